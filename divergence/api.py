@@ -10,11 +10,12 @@ import numpy as np
 import onnx
 
 from divergence.assemble.report import assemble
+from divergence.bisector.agreement import Tolerance
 from divergence.bisector.align import align
 from divergence.bisector.climb import climb
 from divergence.bisector.control import Control
 from divergence.bisector.mapping import ModuleMap
-from divergence.bisector.outputs import Selection, Tolerance
+from divergence.bisector.outputs import Selection
 from divergence.bisector.search import Search
 from divergence.eager.side import Eager, is_module
 from divergence.errors import DivergenceError
@@ -165,8 +166,8 @@ def _side(side: Any) -> Graph | Module:
         return sides.resolve(side)
     raise DivergenceError(
         f"An object of type {type(side).__name__} is not a side. Pass an nn.Module, an ONNX model "
-        "(path, bytes or "
-        "ModelProto), an InferenceSession, or one of Eager, OnnxRuntime and OnnxReference."
+        "(path, bytes or ModelProto), an InferenceSession, or one of Eager, OnnxRuntime and "
+        "OnnxReference."
     )
 
 

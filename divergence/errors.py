@@ -1,5 +1,8 @@
 """The errors that the library raises."""
 
+import signal
+from pathlib import Path
+
 
 class DivergenceError(Exception):
     """The base of every error that the library raises. It says what was wrong and what to try."""
@@ -16,7 +19,18 @@ def cannot_write(path: object, error: OSError) -> DivergenceError:
     )
 
 
-def first_line(error: BaseException, limit: int = 400) -> str:
-    """Return an exception's message, short enough to quote."""
+def refuse_existing(path: Path) -> None:
+    if path.exists() or path.is_symlink():
+        raise DivergenceError(f"{path} exists and will not be overwritten. Use a new name.")
+
+
+def exit_reason(code: int) -> str:
+    """Name the signal or the exit code that ended a child process."""
+    return signal.Signals(-code).name if code < 0 else f"exit code {code}"
+
+
+def first_line(error: BaseException | str, limit: int = 400) -> str:
+    """Return a message, short enough to quote."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return (lines[0] if lines else type(error).__name__)[:limit]
+    silent = "no message" if isinstance(error, str) else type(error).__name__
+    return (lines[0] if lines else silent)[:limit]

@@ -18,7 +18,7 @@ import torch
 from graphs import set_attribute
 
 import divergence as dv
-from divergence.cli.main import parser
+from divergence.cli.options import parser
 from divergence.eager.example import exported_example
 
 ROOT = Path(__file__).parents[1]

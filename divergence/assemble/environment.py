@@ -5,7 +5,8 @@ from __future__ import annotations
 import platform
 import sys
 
-from divergence.bisector.control import Trial
+from divergence.bisector.rungs import GraphRung
+from divergence.bisector.trial import Trial
 from divergence.runtime.backend import Ort
 
 
@@ -24,6 +25,6 @@ def versions() -> dict[str, str]:
 def settings(trial: Trial) -> dict[str, str]:
     found = {}
     for role, rung in (("reference", trial.reference), ("candidate", trial.candidate)):
-        backend = getattr(rung, "backend", None)
+        backend = rung.backend if isinstance(rung, GraphRung) else None
         found[role] = backend.settings.describe() if isinstance(backend, Ort) else rung.label
     return found

@@ -5,21 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from divergence.bisector.outcome import Outcome
+from divergence.bisector.places import owners
 from divergence.bisector.search import Search
-from divergence.graph.dataflow import Node
-from divergence.graph.program import Op
+from divergence.graph.program import in_order
 from divergence.report.data import Row, Unchecked
 
 
-def _name(op: Op) -> str:
-    return op.label if isinstance(op, Node) else f"{op.kind}#{op.index}"
-
-
 def unchecked(search: Search) -> list[Unchecked]:
-    return [
-        Unchecked(_name(op), search.unchecked[op])
-        for op in sorted(search.unchecked, key=lambda op: op.index)
-    ]
+    return [Unchecked(op.label, search.unchecked[op]) for op in in_order(search.unchecked)]
 
 
 def rows(outcomes: list[Outcome]) -> Iterator[Row]:
@@ -27,7 +20,7 @@ def rows(outcomes: list[Outcome]) -> Iterator[Row]:
     for step, outcome in enumerate(outcomes):
         if (search := outcome.search) is None:
             continue
-        program, modules = search.candidate, search.modules()
+        program, modules = search.candidate, owners(search)
         ops = [op for op in program.ops if op.kind != "Constant"]
         numbers = {op: count + at for at, op in enumerate(ops)}
         count += len(ops)
@@ -36,9 +29,9 @@ def rows(outcomes: list[Outcome]) -> Iterator[Row]:
             yield Row(
                 step,
                 search.stage,
-                _name(op),
+                op.label,
                 op.kind,
-                getattr(op, "path", ()),
+                op.path,
                 modules[op],
                 search.own.get(op),
                 search.accumulated.get(op),

@@ -9,47 +9,35 @@ from pathlib import Path
 from divergence.assemble.environment import settings, versions
 from divergence.assemble.nodes import rows, unchecked
 from divergence.assemble.suspects import suspects
-from divergence.bisector.control import Control, Trial
+from divergence.bisector.control import Control
+from divergence.bisector.finding import Finding
 from divergence.bisector.outcome import Outcome
 from divergence.bisector.rank import effects
 from divergence.bisector.rungs import GraphRung
-from divergence.bisector.search import Finding
+from divergence.bisector.search import Search
+from divergence.bisector.trial import Trial
 from divergence.graph.annotate import save_annotated
+from divergence.graph.model import Model
 from divergence.progress import tracker
 from divergence.report.data import Output, Report, Step, Suspect
 
 
 def assemble(trial: Trial, control: Control, outcomes: list[Outcome]) -> Report:
     verdict = _verdict(trial, outcomes)
-    searched = [outcome for outcome in outcomes if outcome.search]
-    shares = _shares(trial, searched)
-    found: list[tuple[Finding, Suspect]] = []
-    for outcome in searched:
-        alone = all(other.verdict == "match" for other in outcomes if other is not outcome)
-        found += suspects(outcome, trial, shares, alone)
-    # Every step's candidate is one graph, or they come in ladder order, so positions compare.
-    found.sort(key=lambda item: item[0].node.index)
+    searches = [outcome.search for outcome in outcomes if outcome.search]
+    found = _found(trial, outcomes, _shares(trial, searches))
     # Expected rounding is everywhere, so it comes first only where there is nothing else.
-    first = min(
-        found, key=lambda item: (not item[0].matters, item[0].rounding), default=(None, None)
-    )[1]
+    leading = min(found, key=lambda item: (not item[0].matters, item[0].rounding), default=None)
     labels = _labels(trial)
-    graphs = [rung for rung in (trial.candidate, trial.reference) if isinstance(rung, GraphRung)]
-    annotated = next(
-        (o.stride.tested for o in searched if isinstance(o.stride.tested, GraphRung)),
-        graphs[0] if graphs else None,
-    )
     return Report(
         verdict=verdict,
         reference=labels[0],
         candidate=labels[1],
-        first=first,
+        first=leading[1] if leading else None,
         suspects=tuple(sorted((s for _, s in found), key=lambda s: (-s.impact, -s.error))),
         outputs=dict(_outputs(trial)),
         steps=tuple(map(_step, outcomes)),
-        unchecked=tuple(
-            dict.fromkeys(each for o in searched if o.search for each in unchecked(o.search))
-        ),
+        unchecked=tuple(dict.fromkeys(each for search in searches for each in unchecked(search))),
         notes=tuple(dict.fromkeys([*trial.notes, *(note for o in outcomes for note in o.notes)])),
         fallback=control.fallback,
         environment=versions() | settings(trial),
@@ -58,8 +46,26 @@ def assemble(trial: Trial, control: Control, outcomes: list[Outcome]) -> Report:
         samples_diverged=_diverged(trial, control) if verdict != "match" else 0,
         sessions=tracker().sessions,
         figures=tuple(rows(outcomes)),
-        _annotate=partial(save_annotated, annotated.model if annotated else None),
+        _annotate=partial(save_annotated, _annotated(trial, outcomes)),
     )
+
+
+def _found(
+    trial: Trial, outcomes: list[Outcome], shares: dict[Finding, float]
+) -> list[tuple[Finding, Suspect]]:
+    found = []
+    for outcome in outcomes:
+        if outcome.search:
+            alone = all(other.verdict == "match" for other in outcomes if other is not outcome)
+            found += suspects(outcome, trial, shares, alone)
+    # Every step's candidate is one graph, or they come in ladder order, so positions compare.
+    return sorted(found, key=lambda item: item[0].node.index)
+
+
+def _annotated(trial: Trial, outcomes: list[Outcome]) -> Model | None:
+    """Choose the graph that was searched, or else any."""
+    rungs = [*(o.stride.tested for o in outcomes if o.search), trial.candidate, trial.reference]
+    return next((rung.model for rung in rungs if isinstance(rung, GraphRung)), None)
 
 
 def _verdict(trial: Trial, outcomes: list[Outcome]) -> str:
@@ -79,10 +85,8 @@ def _diverged(trial: Trial, control: Control) -> int:
     )
 
 
-def _shares(trial: Trial, searched: list[Outcome]) -> dict[Finding, float]:
-    effect = {
-        f: e for outcome in searched if outcome.search for f, e in effects(outcome.search).items()
-    }
+def _shares(trial: Trial, searches: list[Search]) -> dict[Finding, float]:
+    effect = {f: e for search in searches for f, e in effects(search).items()}
     total, seen = sum(effect.values()), trial.agreement.spread
     # Suspects that explain a sliver of the error must not be shown to explain all of it.
     total = seen if total < seen / 30 and trial.agreement.error < float("inf") else total
@@ -96,13 +100,11 @@ def _labels(trial: Trial) -> list[str]:
         r.model.origin.name if isinstance(r, GraphRung) and isinstance(r.model.origin, Path) else ""
         for r in rungs
     ]
-    if all(files) and files[0] != files[1]:
-        return (
-            files
-            if labels[0] == labels[1]
-            else [f"{f} on {label}" for f, label in zip(files, labels, strict=True)]
-        )
-    return labels
+    if not all(files) or files[0] == files[1]:
+        return labels
+    if labels[0] == labels[1]:
+        return files
+    return [f"{file} on {label}" for file, label in zip(files, labels, strict=True)]
 
 
 def _outputs(trial: Trial) -> Iterator[tuple[str, Output]]:

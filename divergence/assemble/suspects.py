@@ -6,13 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from divergence.assemble.environment import versions
-from divergence.bisector.control import Trial
+from divergence.bisector.finding import Finding
 from divergence.bisector.outcome import Outcome
+from divergence.bisector.places import locate
 from divergence.bisector.reproduce import save_reproducer
-from divergence.bisector.search import Finding, Search
-from divergence.causes.case import Diagnosis, call_name
+from divergence.bisector.search import Search
+from divergence.bisector.trial import Trial
+from divergence.causes.case import Diagnosis
 from divergence.causes.check import check_fixes
 from divergence.causes.explain import explain_all
+from divergence.causes.wording import call_name, sentence
 from divergence.graph.dataflow import Node
 from divergence.graph.program import Op
 from divergence.numerics.picture import picture
@@ -79,7 +82,7 @@ def _suspect(
 ) -> Suspect:
     search, finding = handle.search, handle.finding
     node = diagnosis.node or finding.node
-    place, explanation = search.place(finding), diagnosis.explanation
+    place, explanation = locate(search, finding), diagnosis.explanation
     if diagnosis.place and not (finding.op and search.reference.is_opaque(finding.op)):
         place = diagnosis.place
     group = _group(search, finding, node)
@@ -94,11 +97,10 @@ def _suspect(
     if fix is None:
         explanation += _advice(diagnosis)
     evidence = search.evidence(finding) if pictured else None
-    in_graph = isinstance(node, Node)
     return Suspect(
         node=node.name if isinstance(node, Node) else None,
-        op_type=node.kind if in_graph else call_name(node),
-        path=getattr(node, "path", ()),
+        op_type=node.kind if isinstance(node, Node) else call_name(node),
+        path=node.path,
         nodes=tuple(each.name for each in group if isinstance(each, Node)),
         module=place.module,
         source=place.source,
@@ -110,7 +112,7 @@ def _suspect(
         optimizers=finding.optimizers,
         fix=fix,
         estimated=finding.effect is None,
-        context=getattr(node, "context", ""),
+        context=node.context,
         observation=_observation(finding),
         picture=picture(evidence.expected, evidence.actual) if evidence else None,
         _live=handle,
@@ -120,19 +122,14 @@ def _suspect(
 def _advice(diagnosis: Diagnosis) -> str:
     advice = diagnosis.advice
     if not advice and diagnosis.remedies:
-        description = diagnosis.remedies[0].description
-        advice = f"{description[0].upper()}{description[1:]}."
+        advice = f"{sentence(diagnosis.remedies[0].description)}."
     return advice and f" Unchecked advice: {advice}"
 
 
 def _group(search: Search, finding: Finding, node: Op) -> list[Op]:
     """Leave out constants, shape arithmetic, and reshapes that only lead into the region."""
     program = search.candidate
-    group = [
-        each
-        for each in finding.nodes
-        if each is node or not program.dynamic.isdisjoint(each.outputs)
-    ]
+    group = [each for each in finding.nodes if each is node or program.is_dynamic(each)]
     while len(group) > 1 and group[0] is not node and program.is_alias(group[0]):
         del group[0]
     return group if node in group else [node]
@@ -140,7 +137,7 @@ def _group(search: Search, finding: Finding, node: Op) -> list[Op]:
 
 def _is_wide(search: Search, finding: Finding) -> bool:
     working = search.reference.computing(finding.ops)
-    return len({getattr(op, "call", None) or op for op in working}) >= _WIDE
+    return len({op.call or op for op in working}) >= _WIDE
 
 
 def _observation(finding: Finding) -> str:

@@ -6,14 +6,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from divergence.bisector.finding import Pair
 from divergence.bisector.layers import first_layer
 from divergence.bisector.lockstep import LockStep
 from divergence.bisector.missing import find_missing
 from divergence.bisector.resync import Resync
-from divergence.bisector.search import Pair, Search
+from divergence.bisector.search import Search
 from divergence.graph.program import Op
-from divergence.numerics.compare import compare
-from divergence.numerics.dtypes import budget
+from divergence.numerics.compare import agree
+from divergence.numerics.dtypes import is_float
 from divergence.progress import tracker
 
 # Healthy groups, such as attention, rarely run deeper than this without a value that matches.
@@ -29,9 +30,7 @@ def align(search: Search, inputs: Mapping[str, str], *, thorough: bool = False) 
         _walk_on(walk, thorough)
         if _settle_output(walk, *ends[0]):
             del ends[0]
-    for op in search.candidate.ops:
-        if op not in walk.visited and op.kind != "Constant":
-            search.unchecked[op] = "it leads to no output that was compared"
+    search.skip_unused()
     for finding in search.findings:
         find_missing(search, finding)
 
@@ -68,26 +67,15 @@ def _resync(walk: LockStep, end: str, last_resort: Pair | None = None) -> bool:
 
 def _settle_output(walk: LockStep, name: str, target: str) -> bool:
     """Return whether an output is now accounted for; if not, the walk has more to revisit."""
-    search = walk.search
+    search, root = walk.search, walk.matcher.root
     expected, actual = search.values.get(target), walk.values.get(name)
+    pair, paired = Pair(target), search.pairs.get(name)
     if isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray):
-        pair = Pair(
-            target, expected.shape, actual.dtype if budget(actual) and budget(expected) else None
-        )
-    else:
-        pair = Pair(target)
-    paired = search.pairs.get(name)
-    if (
-        paired
-        and walk.matcher.root(paired.target) == walk.matcher.root(target)
-        and paired.shape == pair.shape
-    ):
+        floats = is_float(expected) and is_float(actual)
+        pair = Pair(target, expected.shape, actual.dtype if floats else None)
+    if paired and (root(paired.target), paired.shape) == (root(target), pair.shape):
         return True
-    if (
-        paired
-        or name not in search.candidate.producer
-        or compare(expected, actual).error <= budget(expected, actual)
-    ):
+    if paired or name not in search.candidate.producer or agree(expected, actual):
         walk.force(name, pair)
         return True
     _resync(walk, name, last_resort=pair)

@@ -10,12 +10,13 @@ from itertools import islice
 import numpy as np
 
 from divergence.bisector import judge
-from divergence.bisector.search import Evidence, Finding, Search
+from divergence.bisector.finding import Evidence, Finding
+from divergence.bisector.search import Search
 from divergence.graph import kinds
-from divergence.graph.evaluator import Evaluator
 from divergence.graph.program import boundary
 from divergence.numerics.compare import Difference, compare
-from divergence.numerics.dtypes import NOISE_MARGIN, Array, budget, is_float, widen
+from divergence.numerics.dtypes import Array, is_float, widen
+from divergence.numerics.rounding import NOISE_MARGIN, budget
 from divergence.progress import tracker
 
 _JUMP = 100  # smooth ops rarely multiply an error by more than a few
@@ -43,9 +44,9 @@ def blame(search: Search, finding: Finding, evidence: Evidence) -> Finding:
     finding.allowed = budget(evidence.expected, evidence.actual)
     finding.difference = compare(evidence.expected, evidence.actual)
     for producer in islice(_upstream(search, finding), _PRODUCERS):
-        if not any(op.kind in kinds.PRODUCT or "Reduce" in op.kind for op in producer.nodes) and (
-            _explains(search, producer, finding)
-        ):
+        # A sum's error is relative to its terms, so a small result that is far off shows nothing.
+        sums = any(op.kind in kinds.PRODUCT or "Reduce" in op.kind for op in producer.nodes)
+        if not sums and _explains(search, producer, finding):
             return producer
     return finding
 
@@ -64,10 +65,8 @@ def _upstream(search: Search, finding: Finding) -> Iterator[Finding]:
 def _explains(search: Search, producer: Finding, amplifier: Finding) -> bool:
     """Tell whether the producer's far-off elements alone reproduce the amplifier's error."""
     evidence = search.evidence(producer)
-    if (
-        not is_float(evidence.expected)
-        or compare(evidence.expected, evidence.actual).kind != "values"
-    ):
+    seen = compare(evidence.expected, evidence.actual)
+    if not is_float(evidence.expected) or seen.kind != "values":
         return False
     relative = _relative_errors(search, producer, evidence)
     if not relative.any():
@@ -78,12 +77,11 @@ def _explains(search: Search, producer: Finding, amplifier: Finding) -> bool:
     given = {producer.target: mixed.reshape(clean.shape)}
     result = reference.run_ops(between, search.values.get, [amplifier.target], given)
     caused = compare(search.values.get(amplifier.target), result[amplifier.target])
-    if caused.error < min(amplifier.difference.error, 1) / 4:
+    if caused.error < amplifier.difference.share(4):
         return False
     index = tuple(map(int, np.unravel_index(relative.argmax(), relative.shape)))
     producer.evidence, producer.amplifier = evidence, amplifier
     producer.allowed = budget(evidence.expected)
-    seen = compare(evidence.expected, evidence.actual)
     producer.difference = replace(seen, count=int(np.count_nonzero(relative)), index=index)
     return True
 
@@ -108,10 +106,10 @@ def follow_drift(search: Search) -> None:
     """
     candidate, progress = search.candidate, tracker()
     progress.begin("Following rounding errors", len(candidate.ops))
-    corrected = [each.value for each in search.findings]
-    free = Evaluator(candidate, {name: partial(search.clean, name) for name in corrected})
+    corrected = {each.value for each in search.findings}
+    free = search.corrected(corrected)
     drift: dict[str, float] = {}
-    for op in candidate.ancestors(candidate.outputs):
+    for op in candidate.live:
         progress.reach(op.index)
         before = max((drift.get(name, 0.0) for name in op.inputs), default=0.0)
         for name, value in free.step(op).items():
@@ -127,10 +125,7 @@ def follow_drift(search: Search) -> None:
             if is_jump(search, finding, value, seen, before):
                 clean = search.evidence(finding)
                 inputs = free.many(clean.candidate_inputs)
-                search.add(
-                    blame(
-                        search, finding, Evidence(clean.reference_inputs, inputs, expected, value)
-                    )
-                )
+                evidence = Evidence(clean.reference_inputs, inputs, expected, value)
+                search.add(blame(search, finding, evidence))
                 free.pin(name, partial(search.clean, name))
                 drift[name] = 0.0

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 
+from divergence.bisector.agreement import Agreement
 from divergence.bisector.amplify import makes_choice
-from divergence.bisector.control import Trial
+from divergence.bisector.finding import Finding
 from divergence.bisector.ladder import Stride, ladder
 from divergence.bisector.one_graph import search_one_graph
 from divergence.bisector.outcome import Outcome
-from divergence.bisector.outputs import Agreement
 from divergence.bisector.rungs import GraphRung
-from divergence.bisector.search import Finding, Search
+from divergence.bisector.search import Search
+from divergence.bisector.trial import Trial
 from divergence.bisector.two_programs import search_two_programs
 from divergence.progress import tracker
 

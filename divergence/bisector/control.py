@@ -5,66 +5,25 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from divergence.bisector.agreement import Agreement, Tolerance
 from divergence.bisector.inputs import Binding, bind
-from divergence.bisector.outputs import (
-    Agreement,
-    Pairs,
-    Selection,
-    Tolerance,
-    pair_outputs,
-    rearranged,
-)
-from divergence.bisector.rungs import GraphRung, ModuleRung, Rung, detached, open_side, run_model
+from divergence.bisector.outputs import Selection, pair_outputs
+from divergence.bisector.rungs import GraphRung, ModuleRung, Rung
+from divergence.bisector.trial import Trial
 from divergence.errors import DivergenceError
 from divergence.numerics.compare import Failure
 from divergence.numerics.dtypes import is_float
 from divergence.progress import tracker
 from divergence.runtime.backend import Ort, Runner
 from divergence.runtime.sides import Graph
+from divergence.runtime.whole import detached, open_side, run_model
 
 if TYPE_CHECKING:
     from divergence.eager.module import Module
-
-
-@dataclass
-class Trial:
-    """One sample on both sides."""
-
-    reference: Rung
-    candidate: Rung
-    links: tuple[tuple[str, str], ...]
-    pairs: Pairs
-    agreement: Agreement
-    tolerance: Tolerance
-    index: int = 0
-    notes: list[str] = field(default_factory=list)
-    mix_up: str = ""
-
-    def find_mix_up(self) -> str:
-        """Say how the inputs or outputs are crossed, if that is the whole difference."""
-        if self.mix_up or self.agreement.is_grey():
-            return self.mix_up
-        first, second = (
-            {
-                name: value
-                for name, value, fine in zip(
-                    r.names, r.outputs, self.agreement.accepted, strict=True
-                )
-                if not fine
-            }
-            for r in (self.reference, self.candidate)
-        )
-        if order := rearranged(first, second):
-            return (
-                f"the outputs hold the same values in another order, {order}. "
-                "Mend the order or output_names, or pass that mapping as outputs=."
-            )
-        return ""
 
 
 class Control:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from divergence.bisector.layers import has_product, products
-from divergence.bisector.lockstep import LockStep, Mark
-from divergence.bisector.search import Pair
+from divergence.bisector.finding import Pair
+from divergence.bisector.lockstep import LockStep
 from divergence.graph import kinds
-from divergence.graph.program import Op, Program, boundary
-from divergence.numerics.dtypes import family, is_float
+from divergence.graph.program import Op, products
+from divergence.numerics.dtypes import family
 from divergence.numerics.fingerprint import Fingerprint
 
 Guesses = dict[str, Pair]
@@ -45,28 +44,9 @@ class Guesser:
         found, other = self._walk.prints[name], self._reference.prints[pair.target]
         if pair.target in self._search.matched or other.likeness(found) > 0.5:
             return False
-        region = self._search.region(name, pair.target)
-        ours = self._marks(self._candidate, region.nodes)
-        if not ours or ours <= self._marks(self._reference, region.ops):
-            return False
-        return ours <= self._marks(self._reference, self._reference.ops)
-
-    def _marks(self, program: Program, ops: Iterable[Op]) -> set[Mark]:
-        """Identify the ops' weight matrices in a way that transposing does not change."""
-        inputs = [n for op in ops if op.kind in kinds.PRODUCT for n in op.inputs]
-        static = [name for name in inputs if name not in program.dynamic]
-        names = [
-            n for n in static + boundary(program.ancestors(static)) if n not in program.producer
-        ]
-        known = self._walk.marks
-        for name in names:
-            if (program, name) not in known:
-                value = program.source(name)
-                is_matrix = is_float(value) and value.ndim > 1 and value.size
-                known[program, name] = (
-                    (value.size, float(value.min()), float(value.max())) if is_matrix else None
-                )
-        return {mark for name in names if (mark := known[program, name])}
+        region, marks = self._search.region(name, pair.target), self._walk.marks
+        ours = marks.of(self._candidate, region.nodes)
+        return not ours <= marks.of(self._reference, region.ops) and ours <= marks.in_reference
 
     def _elementwise(self, name: str) -> list[Pair]:
         found, front = self._walk.prints.get(name), self._walk.front.get(name, frozenset())
@@ -80,9 +60,7 @@ class Guesser:
         targets = [
             t for t, other in self._options(front, aliases=False) if other.group == found.group
         ]
-        ranked = self._usable(
-            name, [Pair(t, found.shape, found.dtype) for t in sorted(targets, key=rank)]
-        )
+        ranked = self._usable(name, [Pair.like(t, found) for t in sorted(targets, key=rank)])
         return ranked[:1] + self._as_extra(name, found, front) + ranked[1:]
 
     def other_shape(self, name: str) -> list[Pair]:
@@ -126,11 +104,11 @@ class Guesser:
             found, maker = self._walk.prints.get(name), self._candidate.producer[name]
             if found and name not in self._candidate.dynamic and maker.kind not in kinds.LAYOUT:
                 fitting = (target for target in targets if prints[target].group == found.group)
-                yield from ({name: Pair(target, found.shape, found.dtype)} for target in fitting)
+                yield from ({name: Pair.like(target, found)} for target in fitting)
 
     def is_layer(self, name: str, pair: Pair) -> bool:
         region = self._search.region(name, pair.target)
-        return has_product(region.nodes) and has_product(region.ops)
+        return bool(products(region.nodes) and products(region.ops))
 
     def skips_layers(self, name: str, pair: Pair) -> bool:
         region = self._search.region(name, pair.target)
@@ -155,11 +133,11 @@ class Guesser:
         root = max(front, key=self._matcher.position, default="")
         other = self._reference.prints.get(root)
         fits = other and other.group == found.group and self._walk.depth[name]
-        return [Pair(root, found.shape, found.dtype)] if fits else []
+        return [Pair.like(root, found)] if fits else []
 
     def _ends_call(self, target: str) -> bool:
         """Each side takes a torch function apart in its own way, so its insides need not match."""
-        call = getattr(self._reference.producer[target], "call", None)
+        call = self._reference.producer[target].call
         return call is None or not set(call.results).isdisjoint(self._matcher.members(target))
 
     def _within_reach(self, front: Front) -> list[str]:

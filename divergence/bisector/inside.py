@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from divergence.bisector.rungs import survey
 from divergence.bisector.search import Search
 from divergence.graph.dataflow import Node
+from divergence.graph.evaluator import survey
 from divergence.graph.program import Op, Program
 from divergence.runtime.program import OnnxProgram
 from divergence.runtime.unroll import has_body, unroll
@@ -45,7 +45,7 @@ def _opened(program: OnnxProgram, chosen: set[Op]) -> OnnxProgram:
 
 def _inherit_effects(inner: Search, outer: Search) -> None:
     """A fault is measured with its later iterations correct, and those may repair it."""
-    around = {n.path: f for f in outer.findings for n in f.nodes if isinstance(n, Node)}
+    around = {n.path: f for f in outer.findings for n in f.nodes}
     for finding in inner.findings:
-        if isinstance(finding.node, Node) and (whole := around.get(finding.node.path[:1])):
+        if whole := around.get(finding.node.path[:1]):
             finding.matters, finding.effect = whole.matters, whole.effect

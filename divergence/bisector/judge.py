@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from divergence.bisector.search import Evidence, Finding, Search
+from divergence.bisector.finding import Evidence, Finding
+from divergence.bisector.search import Search
 from divergence.graph import kinds
 from divergence.graph.program import Op, Program
 from divergence.numerics.compare import compare
-from divergence.numerics.dtypes import (
+from divergence.numerics.dtypes import is_float
+from divergence.numerics.rounding import (
     FLOAT32_BUDGET,
     NOISE_MARGIN,
     budget,
-    is_float,
     nudge,
     sum_budget,
     type_budget,
@@ -72,10 +73,7 @@ def _terms(finding: Finding, evidence: Evidence) -> int:
 
 def is_discrete(program: Program, ops: list[Op]) -> bool:
     """Tell whether a region makes a choice, so that no error in it is a small one."""
-    return any(
-        op.kind in kinds.RANKING | kinds.STEPPED and not program.dynamic.isdisjoint(op.outputs)
-        for op in ops
-    )
+    return any(op.kind in kinds.CHOOSING and program.is_dynamic(op) for op in ops)
 
 
 def _ill_conditioned(search: Search, finding: Finding) -> bool:

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from itertools import pairwise
 from typing import Any
 
-from divergence.bisector.control import Trial
-from divergence.bisector.outputs import Agreement, Tolerance
+from divergence.bisector.agreement import Agreement, Tolerance
 from divergence.bisector.rungs import GraphRung, ModuleRung, Rung
+from divergence.bisector.trial import Trial
 from divergence.graph import kinds
 from divergence.runtime.backend import Ort
 from divergence.runtime.providers import CPU
@@ -37,20 +38,13 @@ class Stride:
 def ladder(trial: Trial, *, probe: bool) -> list[Stride]:
     """Return the steps from the reference to the candidate. Only with `probe` is anything run."""
     first, last = trial.reference, trial.candidate
-    same = (
-        isinstance(first, GraphRung) and isinstance(last, GraphRung) and first.model is last.model
-    )
-    down, up = (
-        _descent(first, to_cpu=not same, probe=probe),
-        _descent(last, to_cpu=not same, probe=probe),
-    )
-    if same and _backend(down[-1]) == _backend(up[-1]) and len(down) + len(up) > 2:
+    graphs = [rung for rung in (first, last) if isinstance(rung, GraphRung)]
+    same = len(graphs) == 2 and graphs[0].model is graphs[1].model
+    down, up = (_descent(rung, to_cpu=not same, probe=probe) for rung in (first, last))
+    meet = same and graphs[0].backend.unoptimised() == graphs[1].backend.unoptimised()
+    if meet and len(down) + len(up) > 2:
         (down if len(down) > 1 else up).pop()
     return [_stride(a, b) for a, b in pairwise([*down, *reversed(up)])]
-
-
-def _backend(rung: Rung) -> object:
-    return getattr(rung, "backend", None)
 
 
 def _descent(rung: Rung, *, to_cpu: bool, probe: bool) -> list[Rung]:
@@ -60,11 +54,8 @@ def _descent(rung: Rung, *, to_cpu: bool, probe: bool) -> list[Rung]:
     rungs = [rung]
     if (plain := rung.backend.unoptimised()) != rung.backend:
         rungs.append(rung.varied(backend=plain))
-    if (
-        to_cpu
-        and getattr(plain, "provider", None) != CPU
-        and (isinstance(plain, Ort) or _can_stand_in(rung))
-    ):
+    needs_cpu = plain.provider != CPU if isinstance(plain, Ort) else _can_stand_in(rung)
+    if to_cpu and needs_cpu:
         cpu = rung.varied(backend=(plain if isinstance(plain, Ort) else Ort()).on_cpu())
         # Some models, such as bfloat16 ones, have kernels only on the other provider.
         if not probe or not cpu.raised or rungs[-1].raised:
@@ -74,8 +65,6 @@ def _descent(rung: Rung, *, to_cpu: bool, probe: bool) -> list[Rung]:
 
 def _can_stand_in(rung: GraphRung) -> bool:
     """The CPU runs float16 chains in float32, which would hide what onnx.reference shows."""
-    from importlib.util import find_spec
-
     return find_spec("onnxruntime") is not None and not rung.has_halves
 
 

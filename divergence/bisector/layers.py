@@ -2,22 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
+from divergence.bisector.finding import Finding, Pair
 from divergence.bisector.lockstep import LockStep
-from divergence.bisector.search import Finding, Pair
 from divergence.graph import kinds
 from divergence.graph.program import Op, Program
 
 _BIASED = ("addmm", "convolution", "Gemm", "Conv")
-
-
-def products(ops: Iterable[Op]) -> int:
-    return sum(op.kind in kinds.PRODUCT for op in ops)
-
-
-def has_product(ops: Iterable[Op]) -> bool:
-    return products(ops) > 0
 
 
 def first_layer(walk: LockStep, region: Finding) -> tuple[str, Pair] | None:
@@ -30,7 +20,7 @@ def first_layer(walk: LockStep, region: Finding) -> tuple[str, Pair] | None:
     found = walk.prints.get(value)
     if value == region.value or not found or not walk.matcher.in_shape(target, found.shape):
         return None
-    return value, Pair(target, found.shape, found.dtype)
+    return value, Pair.like(target, found)
 
 
 def _layer(program: Program, ops: list[Op]) -> list[Op]:

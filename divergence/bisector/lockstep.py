@@ -14,18 +14,20 @@ from typing import Any
 import numpy as np
 
 from divergence.bisector import judge
+from divergence.bisector.finding import Finding, Pair
+from divergence.bisector.marks import Marks
 from divergence.bisector.matcher import Match, Matcher
-from divergence.bisector.search import Finding, Pair, Search
-from divergence.graph import kinds
+from divergence.bisector.namesake import namesake
+from divergence.bisector.search import Search
 from divergence.graph.evaluator import Evaluator
-from divergence.graph.program import Op, Program, boundary, in_order
+from divergence.graph.program import Op, boundary, in_order
 from divergence.numerics.compare import Failure, compare
-from divergence.numerics.dtypes import FLOAT32_BUDGET, arrays, family
+from divergence.numerics.dtypes import family, is_float
 from divergence.numerics.fingerprint import Fingerprint
+from divergence.numerics.rounding import FLOAT32_BUDGET
+from divergence.numerics.values import arrays
 
 _SHAPE_SIZED = 8
-
-Mark = tuple[int, float, float]  # a weight's size, least value and greatest value
 
 
 class LockStep:
@@ -38,16 +40,16 @@ class LockStep:
         self.program = program = search.candidate
         self.values = Evaluator(program)
         self.prints: dict[str, Fingerprint] = {}
-        self.marks: dict[tuple[Program, str], Mark | None] = {}
+        self.marks = Marks(search.reference)
         self.failed: set[str] = set()
         self.front: dict[str, frozenset[str]] = {}
         self.depth: dict[str, int] = {}
         self.visited: set[Op] = set()
         self._reshapes: dict[str, str] = {}  # candidate value -> the reference class that it is in
-        self._queue = [op.index for op in program.ancestors(program.outputs)]
+        self._queue = [op.index for op in program.live]
         for name, target in inputs.items():
             if isinstance(value := program.feeds[name], np.ndarray):
-                self._note_pair(name, Pair(target, value.shape, value.dtype))
+                self._note_pair(name, Pair.like(target, value))
 
     def advance(self) -> Op | None:
         """Run and match the next op; return None when there is none left."""
@@ -77,14 +79,21 @@ class LockStep:
         if alias and op.inputs[0] in self._reshapes:
             self._reshapes[name] = root = self._reshapes[op.inputs[0]]
             if target := self.matcher.in_shape(root, value.shape):
-                self._pair(name, Pair(target, value.shape, value.dtype), value)
+                self._pair(name, Pair.like(target, value), value)
                 self.search.own[op] = 0.0
         elif dynamic or family(found.dtype) == "float" or found.size > _SHAPE_SIZED:
             match = self.matcher.find(op, value, found, self.front.get(name, ()), dynamic)
             if match and not self._next_is_nearer(name, value, match):
                 self._matched(op, name, value, match)
             elif not match and dynamic and (target := self._namesake(op, name, found)):
-                self.force(name, Pair(target, value.shape, value.dtype))
+                self.force(name, Pair.like(target, value))
+
+    def _namesake(self, op: Op, name: str, found: Fingerprint) -> str | None:
+        reference = self.search.reference
+        is_live = reference.producer.get(name) in self.matcher.live
+        if not (self.program.is_graph and is_live and name in reference.prints):
+            return None
+        return namesake(self.search, op, name, found, self.depth[name])
 
     def _next_is_nearer(self, name: str, value: Any, match: Match) -> bool:
         """A MatMul passes for the whole Linear while its bias, added next, is under the budget."""
@@ -104,40 +113,9 @@ class LockStep:
             finding.difference, finding.allowed = match.difference, match.allowed
             finding.rounding = True
             search.add(finding)
-        pair = Pair(match.target, value.shape, value.dtype)
+        pair = Pair.like(match.target, value)
         self._pair(name, pair, pair.convert(match.expected))
         search.own[op] = max(search.own.get(op, 0.0), match.difference.error)
-
-    def _namesake(self, op: Op, name: str, found: Fingerprint) -> str | None:
-        """Return the reference value of the same name, if it is plainly this one gone wrong."""
-        reference = self.search.reference
-        maker = reference.producer.get(name)
-        if (
-            maker not in self.matcher.live
-            or name not in reference.prints
-            or not self.program.is_graph
-        ):
-            return None
-        assert maker is not None
-        if (maker.kind, maker.inputs) == (op.kind, op.inputs) and not self.search.lossy:
-            twin = reference.prints[name].shape == found.shape and self.depth[name] == 1
-            return name if twin and name not in self.search.matched else None
-        skipped = [op for op in self.search.region(name, name).ops if op.kind in kinds.PRODUCT]
-        if not self.search.lossy or any(op is not maker for op in skipped):
-            return None
-        # A node that absorbed its neighbour may bear either one's name.
-        after = [n for reader in reference.consumers[name] for n in reader.outputs]
-        options = [
-            n
-            for n in (name, *maker.inputs, *after)
-            if n in reference.prints and n in reference.dynamic and n not in self.search.matched
-            if reference.prints[n].group == found.group and reference.prints[n].shape == found.shape
-        ]
-        if not options or options[0] != name:
-            return None
-        best = min(options, key=lambda n: reference.prints[n].gap(found) * (1 if n == name else 2))
-        alike = reference.prints[best].likeness(found) > 0.5
-        return best if alike else name if maker.kind == op.kind else None
 
     def force(self, name: str, pair: Pair) -> None:
         """Judge the region that ends in a pair, then make the two sides equal there and go on."""
@@ -238,5 +216,4 @@ class LockStep:
 
 
 def _overflowed(value: Any) -> int:
-    floats = [array for array in arrays(value) if family(array.dtype) == "float"]
-    return sum(int(np.count_nonzero(np.isinf(array))) for array in floats)
+    return sum(int(np.isinf(array).sum()) for array in filter(is_float, arrays(value)))

@@ -12,8 +12,8 @@ import numpy as np
 from divergence.bisector.search import Search
 from divergence.graph.program import Op
 from divergence.numerics.compare import Difference, compare
-from divergence.numerics.dtypes import FLOAT32_BUDGET, type_budget
 from divergence.numerics.fingerprint import Fingerprint, Index
+from divergence.numerics.rounding import FLOAT32_BUDGET, type_budget
 
 _TRIED = 8
 
@@ -32,7 +32,7 @@ class Matcher:
     def __init__(self, search: Search) -> None:
         self._search = search
         self._program = program = search.reference
-        self.live = set(program.ancestors(program.outputs))
+        self.live = set(program.live)
         self._roots: dict[str, str] = {}
         self._members: dict[str, list[str]] = defaultdict(list)
         proposed = {}

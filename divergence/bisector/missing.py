@@ -2,79 +2,59 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
-from divergence.bisector.layers import products
-from divergence.bisector.search import Finding, Search, principal
+from divergence.bisector.finding import Evidence, Finding, principal
+from divergence.bisector.search import Search
 from divergence.graph import kinds
-from divergence.graph.program import Op, boundary
+from divergence.graph.program import Op, boundary, products
 from divergence.numerics.compare import compare
 from divergence.numerics.fingerprint import Fingerprint
+from divergence.numerics.values import shaped_like
 
 _SHORTCUTS = 16
 
 
 def find_missing(search: Search, finding: Finding) -> None:
     """Set `finding.missing`, and move the blame to those ops and the node that should read them."""
-    reference = search.reference
-    working = reference.working(finding.ops)
-    passes_on = not any(kinds.weight(op.kind) > 1 for op in finding.nodes)
-    if (
-        finding.difference.kind == "raised"
-        or finding.rounding
-        or finding.extra
-        or search.lossy
-        or not working
-    ):
+    working = set(search.reference.working(finding.ops))
+    if not working or finding.raised or finding.rounding or finding.extra or search.lossy:
         return
+    passes_on = not any(kinds.weight(op.kind) > 1 for op in finding.nodes)
     evidence = search.evidence(finding)
     for source, skipped in islice(_shortcuts(search, finding), _SHORTCUTS):
-        between = reference.ancestors(
-            [skipped], (set(boundary(finding.ops)) | {source}).__contains__
-        )
+        known = {source, *boundary(finding.ops)}
+        between = search.reference.ancestors([skipped], known.__contains__)
         between = [op for op in between if op in finding.ops]
         # Nodes that do nothing in place of one op translate it badly; they do not leave it out.
-        if (
-            set(working) <= set(between)
-            and not passes_on
-            and not _ends_early(search, finding, source)
-        ):
+        if working <= set(between) and not (passes_on or _ends_early(search, finding, source)):
             continue
-        value, shape = _value(search, finding, source), reference.prints[skipped].shape
-        given = {skipped: value.reshape(shape) if value.size == math.prod(shape) else value}
-        result = search.run_reference(finding, evidence, given=given, reshape=False)
-        if np.size(result) == np.size(evidence.actual) and finding.difference.kind != "shape":
-            result = np.reshape(result, np.shape(evidence.actual))
-        if compare(result, evidence.actual).error <= finding.allowed:
+        if _agrees_without(search, finding, evidence, source, skipped):
             _blame(search, finding, between, source)
             return
 
 
+def _agrees_without(
+    search: Search, finding: Finding, evidence: Evidence, source: str, skipped: str
+) -> bool:
+    """Tell whether the reference gives the candidate's result with `source` for `skipped`."""
+    inputs = evidence.reference_inputs
+    value = np.asarray(inputs[source] if source in inputs else search.values.get(source))
+    given = {skipped: shaped_like(value, search.reference.prints[skipped])}
+    result = search.run_reference(finding, evidence, given=given, reshape=False)
+    if finding.difference.kind != "shape":
+        result = shaped_like(result, evidence.actual)
+    return compare(result, evidence.actual).error <= finding.allowed
+
+
 def _ends_early(search: Search, finding: Finding, source: str) -> bool:
     """Tell whether the candidate's last node computes `source`, so that nothing follows it."""
-    maker = search.reference.producer.get(source)
-    return (
-        maker is not None
-        and finding.value in search.candidate.outputs
-        and not any(
-            search.pairs[name].target == source
-            for name in boundary(finding.nodes)
-            if name in search.pairs
-        )
-        and source in search.matched
-    )
-
-
-def _value(search: Search, finding: Finding, name: str) -> Any:
-    evidence = search.evidence(finding)
-    if name in evidence.reference_inputs:
-        return np.asarray(evidence.reference_inputs[name])
-    return np.asarray(search.values.get(name))
+    read = {search.pairs[name].target for name in boundary(finding.nodes) if name in search.pairs}
+    computed = source in search.reference.producer and source in search.matched
+    return computed and source not in read and finding.value in search.candidate.outputs
 
 
 def _shortcuts(search: Search, finding: Finding) -> Iterator[tuple[str, str]]:
@@ -105,14 +85,12 @@ def _blame(search: Search, finding: Finding, missing: list[Op], source: str) -> 
     finding.missing = missing
     finding.op = op = principal(search.reference, missing)
     maker = search.reference.producer.get(source)
-    call = getattr(op, "call", None)
-    if call is not None and getattr(maker, "call", None) is call:
+    if op and op.call and maker and maker.call is op.call:
         # The nodes before did translate this call, but only its first part.
         for name, pair in search.pairs.items():
             if pair.target == source and name in search.candidate.producer:
-                earlier = search.region(name, source)
-                finding.node = earlier.node
+                finding.node = search.region(name, source).node
                 return
-    dynamic = [node for node in finding.nodes if node.outputs[0] in search.candidate.dynamic]
+    dynamic = [node for node in finding.nodes if search.candidate.is_dynamic(node)]
     if source in search.matched and (readers := [n for n in dynamic if kinds.weight(n.kind) > 1]):
         finding.node = readers[0]

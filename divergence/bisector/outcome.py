@@ -8,12 +8,12 @@ from functools import cached_property
 from typing import Any
 
 from divergence.bisector import rank
+from divergence.bisector.agreement import Agreement, Tolerance
 from divergence.bisector.ladder import Stride
-from divergence.bisector.outputs import Agreement, Tolerance
 from divergence.bisector.rungs import ModuleRung
 from divergence.bisector.search import Search
 from divergence.graph.program import Program
-from divergence.numerics.dtypes import FLOAT32_BUDGET
+from divergence.numerics.rounding import FLOAT32_BUDGET
 
 
 @dataclass

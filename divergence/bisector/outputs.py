@@ -1,75 +1,17 @@
-"""Pairs the outputs of two sides, and says how well they agree."""
+"""Pairs the outputs of two sides."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
-from divergence.bisector.inputs import plain_name
+from divergence.bisector.readings import plain_name
 from divergence.errors import DivergenceError
-from divergence.numerics.compare import Difference, Failure, compare
-from divergence.numerics.dtypes import arrays, budget, grey_limit, is_float, widen
+from divergence.numerics.compare import Failure, compare, is_close
+from divergence.report.text import listed
 
 Selection = str | Iterable[str] | Mapping[str, str] | None
 Pairs = list[tuple[str, str]]
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    """What the user accepts. With neither given, outputs must agree to one op's rounding."""
-
-    rtol: float | None = None
-    atol: float | None = None
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if value is not None and not (
-                isinstance(value, int | float | np.floating) and value >= 0
-            ):
-                raise DivergenceError(
-                    f"{name}={value!r} is not usable. Give a number >= 0, or omit it."
-                )
-
-    @property
-    def given(self) -> bool:
-        return self.rtol is not None or self.atol is not None
-
-    def accepts(self, expected: Any, actual: Any, difference: Difference) -> bool:
-        if not self.given or difference.kind != "values":
-            return difference.error <= budget(expected, actual)
-        rtol, atol = self.rtol or 0, self.atol or 0
-        return not difference.error or all(
-            np.allclose(widen(b), widen(a), rtol, atol, equal_nan=True)
-            if is_float(a)
-            else np.array_equal(a, b)
-            for a, b in zip(arrays(expected), arrays(actual), strict=True)
-        )
-
-
-class Agreement:
-    """Two lists of outputs, compared."""
-
-    def __init__(
-        self, expected: Sequence[Any], actual: Sequence[Any], tolerance: Tolerance
-    ) -> None:
-        pairs = list(zip(expected, actual, strict=True))
-        self.differences = [compare(*pair) for pair in pairs]
-        self.accepted = [
-            tolerance.accepts(*p, d) for p, d in zip(pairs, self.differences, strict=True)
-        ]
-        self.agrees = all(self.accepted)
-        self.error = max(difference.error for difference in self.differences)
-        self.spread = min(max(difference.spread for difference in self.differences), 2.0)
-        self._budget = budget(list(expected), list(actual))
-        self._strict = tolerance.given
-
-    def is_grey(self, allowed: float = 0.0) -> bool:
-        """Tell whether rounding could add up to this, in a model whose ops have that budget."""
-        limit = grey_limit(max(allowed, self._budget))
-        return self.agrees or (not self._strict and self.error <= limit)
 
 
 def pair_outputs(
@@ -127,7 +69,7 @@ def _pair_all(first: Mapping[str, Any], second: Mapping[str, Any], notes: list[s
         in_order = dict(zip(left, right, strict=True))
         # A dict's order is no promise, unlike a tuple's.
         is_dict = not any(name[:1].isdigit() for name in left)
-        agree = len(left) < 2 or all(_is_close(left[a], right[b]) for a, b in in_order.items())
+        agree = len(left) < 2 or all(is_close(left[a], right[b]) for a, b in in_order.items())
         other = rearranged(left, right) if is_dict and not agree else None
         if other:
             notes.append(
@@ -141,13 +83,8 @@ def rearranged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str,
     """Return a pairing under which all the values agree, if there is one."""
     found = _by_value(first, second) if len(first) > 1 else {}
     whole = len(found) == len(first) > 1
-    return (
-        found if whole and all(_is_close(first[a], second[b]) for a, b in found.items()) else None
-    )
-
-
-def _is_close(expected: Any, actual: Any) -> bool:
-    return compare(expected, actual).error <= grey_limit(budget(expected, actual))
+    agrees = whole and all(is_close(first[a], second[b]) for a, b in found.items())
+    return found if agrees else None
 
 
 def _by_value(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, str]:
@@ -156,11 +93,8 @@ def _by_value(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, 
     scored = [(compare(first[a], second[b]), a, b) for a in first for b in second]
     found: dict[str, str] = {}
     for difference, a, b in sorted(scored, key=lambda item: item[0].spread):
-        if (
-            difference.kind in ("values", "non-finite")
-            and a not in found
-            and b not in found.values()
-        ):
+        is_free = a not in found and b not in found.values()
+        if is_free and difference.kind in ("values", "non-finite"):
             found[a] = b
     return found
 
@@ -170,9 +104,7 @@ def _note_unpaired(
 ) -> None:
     for side, (label, names) in enumerate((("reference", first), ("candidate", second))):
         if alone := [name for name in names if all(name != pair[side] for pair in pairs)]:
-            shown = ", ".join(map(repr, alone[:4])) + (
-                f" and {len(alone) - 4} more" if len(alone) > 4 else ""
-            )
+            shown = listed(list(map(repr, alone)), 4)
             notes.append(
                 f"Only the {label} has output {shown}; not compared. outputs= pairs by hand."
             )

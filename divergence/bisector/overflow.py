@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from divergence.bisector.search import Evidence, Finding, Search
+from divergence.bisector.finding import Evidence, Finding
+from divergence.bisector.search import Search
 from divergence.graph.evaluator import Evaluator
 from divergence.numerics.compare import compare
-from divergence.numerics.dtypes import FLOAT32_BUDGET, budget, is_float, widen
+from divergence.numerics.dtypes import is_float, widen
+from divergence.numerics.rounding import budget, is_narrow
 
 
 def find_overflow(search: Search, effect: float) -> None:
@@ -17,25 +19,18 @@ def find_overflow(search: Search, effect: float) -> None:
     """
     program = search.candidate
     values = Evaluator(program, keep=0)
-    for node in program.ancestors(program.outputs):
+    for node in program.live:
         inputs = values.many(node.inputs)
         for name, actual in values.step(node, list(inputs.values())).items():
-            if (
-                not is_float(actual)
-                or budget(actual) <= FLOAT32_BUDGET
-                or np.isfinite(actual).all()
-            ):
+            narrow = is_float(actual) and is_narrow(actual.dtype) and name in program.dynamic
+            if not narrow or np.isfinite(actual).all():
                 continue
-            wide = {
-                key: widen(value) if is_float(value) else value for key, value in inputs.items()
-            }
-            expected = search.reference.run_ops([node], wide.__getitem__, [name])[name]
-            difference = compare(expected, actual)
-            if difference.kind == "non-finite" and name in program.dynamic:
-                given = {key: value for key, value in inputs.items() if key in program.dynamic}
-                finding = Finding(
-                    [node], [node], name, name, node, node, difference, budget(actual)
-                )
+            wide = {key: widen(each) if is_float(each) else each for key, each in inputs.items()}
+            expected = search.reference.result([node], wide, name)
+            finding = Finding.in_one_graph([node], name, node)
+            finding.difference, finding.allowed = compare(expected, actual), budget(actual)
+            if finding.difference.kind == "non-finite":
+                given = {key: each for key, each in inputs.items() if key in program.dynamic}
                 finding.evidence = Evidence(given, given, expected, actual)
                 finding.overflows, finding.effect = True, effect
                 search.add(finding)

@@ -5,23 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 
+from divergence.bisector.finding import Finding
+from divergence.bisector.fusions import first_true
 from divergence.bisector.outcome import Outcome
 from divergence.bisector.rungs import GraphRung
-from divergence.bisector.search import Finding, Search
-from divergence.bisector.windows import Windows, first_true
+from divergence.bisector.windows import Windows
 from divergence.progress import tracker
 from divergence.runtime.backend import Ort
-from divergence.runtime.passes import RULES, optimizer_names
+from divergence.runtime.passes import optimizer_names
 
 
-def name_passes(
-    outcome: Outcome, search: Search, windows: Windows, finding: Finding
-) -> tuple[str, ...]:
+def name_passes(outcome: Outcome, windows: Windows, finding: Finding) -> tuple[str, ...]:
     """Search on the small pattern, which is quick, and confirm on the whole model."""
     tested, before = outcome.stride.tested, outcome.agreement
     assert isinstance(tested, GraphRung) and isinstance(tested.backend, Ort)
-    backend, threshold = tested.backend, min(finding.difference.error, 1) / 8
-    nodes = windows.without_constants(finding.nodes)
+    backend, threshold = tested.backend, finding.difference.share(8)
+    nodes = windows.program.without_constants(finding.nodes)
     tracker().begin("Bisecting passes")
 
     def cures_pattern(names: tuple[str, ...]) -> bool:
@@ -33,7 +32,7 @@ def name_passes(
 
     found = _fewest(cures_pattern)
     # In its full context, another pass may take the pattern once these are out of the way.
-    if len(search.findings) == 1 and not before.agrees and not cures_model(found):
+    if len(windows.search.findings) == 1 and not before.agrees and not cures_model(found):
         return _fewest(cures_model) or found
     return found
 
@@ -43,15 +42,11 @@ def _fewest(cures: Callable[[tuple[str, ...]], bool]) -> tuple[str, ...]:
 
     A later pass can repeat the mistake once the first is out of its way, so it may take several.
     """
-    cured = cache(cures)
-    rules = len(RULES.split())
-    names = optimizer_names()
-    # Try late passes first: an early one often only prepares the pattern that a later one breaks.
-    names = (*names[:rules], *reversed(names[rules:]))
+    cured, names = cache(cures), optimizer_names()
     if not cured(names):
         return ()
     needed: tuple[str, ...] = ()
     while names and not (needed and cured(needed)):
-        count = first_true(0, len(names), lambda n: cured(needed + names[:n]))  # noqa: B023
+        count = first_true(len(names), lambda n: cured(needed + names[:n]))  # noqa: B023
         needed, names = (*needed, names[count - 1]), names[: count - 1]
     return needed

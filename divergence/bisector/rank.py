@@ -13,11 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from divergence.bisector.search import Finding, Search
+from divergence.bisector.finding import Finding
+from divergence.bisector.search import Search
 from divergence.graph.evaluator import Evaluator
 from divergence.graph.program import boundary
 from divergence.numerics.compare import compare, errors
-from divergence.numerics.dtypes import FLOAT32_BUDGET, is_float
+from divergence.numerics.dtypes import is_float
+from divergence.numerics.rounding import FLOAT32_BUDGET
+from divergence.numerics.values import shaped_like
 from divergence.progress import tracker
 
 MEASURED = 10
@@ -35,11 +38,7 @@ def _merge(search: Search) -> None:
     merged: dict[Any, Finding] = {}
     for finding in sorted(search.findings, key=lambda each: each.node.index):
         node = finding.node
-        key = (
-            finding.op
-            if finding.missing
-            else getattr(node, "path", None) or getattr(node, "call", None) or node
-        )
+        key = finding.op if finding.missing else node.path or node.call or node
         if merged.setdefault(key, finding) is not finding:
             merged[key].twins.append(finding)
     search.findings = list(merged.values())
@@ -94,15 +93,11 @@ def _faulty(search: Search, finding: Finding) -> Any:
     """Return the reference's value with this finding's error in it, and none of its rounding."""
     evidence = search.evidence(finding)
     expected, actual = evidence.expected, evidence.actual
+    recorded = search.reference.prints.get(finding.target)
     if not is_float(expected) or not is_float(actual) or expected.shape != actual.shape:
         same = finding.difference.kind == "values" and isinstance(actual, np.ndarray)
-        return _as_recorded(search, finding, actual.astype(expected.dtype)) if same else actual
+        return shaped_like(actual.astype(expected.dtype), recorded) if same else actual
     dense = finding.difference.count > finding.difference.size // 2
     if not (finding.rounding or finding.amplifier or search.lossy or dense):
         actual = np.where(errors(expected, actual) > finding.allowed, actual, expected)
-    return _as_recorded(search, finding, actual.astype(expected.dtype, copy=False))
-
-
-def _as_recorded(search: Search, finding: Finding, value: Any) -> Any:
-    recorded = search.reference.prints.get(finding.target)
-    return value.reshape(recorded.shape) if recorded and recorded.size == value.size else value
+    return shaped_like(actual.astype(expected.dtype, copy=False), recorded)

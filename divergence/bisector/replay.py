@@ -9,12 +9,13 @@ from __future__ import annotations
 from typing import Any
 
 from divergence.bisector import amplify, judge
-from divergence.bisector.search import Evidence, Finding, Search
-from divergence.errors import RunError
+from divergence.bisector.finding import Evidence, Finding
+from divergence.bisector.search import Search
 from divergence.graph.evaluator import Evaluator
 from divergence.graph.program import Op
-from divergence.numerics.compare import Failure, compare
-from divergence.numerics.dtypes import budget, size_of
+from divergence.numerics.compare import Difference, Failure, compare
+from divergence.numerics.rounding import budget
+from divergence.numerics.values import size_of
 from divergence.progress import tracker
 from divergence.runtime.program import OnnxProgram
 
@@ -36,12 +37,9 @@ class _Replay:
 
     def run(self) -> None:
         candidate, progress = self._candidate, tracker()
-        live = candidate.ancestors(candidate.outputs)
         # Constants are rebuilt in each segment, and so are checked with the node that reads them.
-        nodes = [node for node in live if not candidate.is_constant(node.outputs[0])]
-        for node in set(candidate.ops).difference(live):
-            if node.kind != "Constant":
-                self._search.unchecked[node] = "it leads to no output that was compared"
+        nodes = candidate.without_constants(candidate.live)
+        self._search.skip_unused()
         progress.begin("Comparing nodes", len(nodes))
         start, length = 0, _SEGMENT_NODES
         while start < len(nodes):
@@ -88,14 +86,10 @@ class _Replay:
         while True:
             feeds = self._seen.many(self._candidate.needs(nodes))
             outputs = [name for node in nodes for name in node.outputs]
-            try:
-                return nodes, feeds | self._candidate.run_part(nodes, feeds, outputs)
-            except RunError as error:
-                if len(nodes) == 1:
-                    return nodes, feeds | dict.fromkeys(
-                        outputs, Failure(nodes[0].index, str(error))
-                    )
-                nodes = nodes[: len(nodes) // 2]
+            results = self._candidate.run_part(nodes, feeds, outputs)
+            if len(nodes) == 1 or not isinstance(results[outputs[0]], Failure):
+                return nodes, feeds | results
+            nodes = nodes[: len(nodes) // 2]
 
     def _check(self, node: Op, expected: dict[str, Any], actual: dict[str, Any]) -> bool:
         search = self._search
@@ -110,7 +104,7 @@ class _Replay:
             if isinstance(replayed[name], Failure):
                 search.unchecked[node] = f"the reference cannot run it: {replayed[name].message}"
                 return False
-            finding = Finding([*group], [*group], name, name, node, node)
+            finding = Finding.in_one_graph(group, name, node)
             evidence = Evidence(inputs, inputs, replayed[name], actual[name])
             is_fault = judge.measure(search, finding, evidence)
             drift = compare(expected[name], actual[name]) if before else finding.difference
@@ -119,18 +113,16 @@ class _Replay:
             search.accumulated[node] = max(search.accumulated.get(node, 0.0), drift.error)
             if is_fault:
                 found.append(finding)
-            elif (
-                before
-                and drift.error > max(budget(actual[name]), finding.allowed)
-                and (
-                    amplify.is_jump(
-                        search, finding, actual[name], drift, max(before, finding.difference.error)
-                    )
-                )
-            ):
+            elif before and self._amplifies(finding, actual[name], drift, before):
                 clean = {each: expected[each] for each in inputs}
                 evidence = Evidence(clean, inputs, expected[name], actual[name])
                 found.append(amplify.blame(search, finding, evidence))
         for finding in found:
             search.add(finding)
         return not found
+
+    def _amplifies(self, finding: Finding, value: Any, drift: Difference, before: float) -> bool:
+        if drift.error <= max(budget(value), finding.allowed):
+            return False
+        before = max(before, finding.difference.error)
+        return amplify.is_jump(self._search, finding, value, drift, before)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from divergence.bisector.search import Finding, Search
-from divergence.errors import DivergenceError, RunError
-from divergence.graph.evaluator import Evaluator
+from divergence.bisector.finding import Finding
+from divergence.bisector.search import Search
+from divergence.errors import DivergenceError
 from divergence.graph.program import Op, in_order
 from divergence.numerics.compare import Failure, compare
 from divergence.runtime.program import OnnxProgram
@@ -26,9 +26,7 @@ def save_reproducer(
     # An error under the budget shows only together with the op that magnifies it.
     end = finding.amplifier or finding
     between = program.descendants([finding.value], set(program.ancestors([end.value])))
-    core = [op for op in {*finding.nodes, *between} if not program.is_constant(op.outputs[0])] or [
-        end.node
-    ]
+    core = program.without_constants({*finding.nodes, *between}) or [end.node]
     cutter = _Cutter(search, program, end)
     for nodes in _growing(program, core):
         if example := cutter.example(nodes):
@@ -60,8 +58,7 @@ class _Cutter:
     def __init__(self, search: Search, program: OnnxProgram, end: Finding) -> None:
         self._search, self._program, self._end = search, program, end
         self._evidence = search.evidence(end)
-        pins = {name: lambda name=name: search.clean(name) for name in search.pairs}
-        self._clean = Evaluator(program, pins)
+        self._clean = search.corrected(search.pairs)
 
     def feeding_end(self, nodes: list[Op]) -> list[Op]:
         outside = set(self._program.needs(nodes))
@@ -72,23 +69,17 @@ class _Cutter:
         """Return these nodes with their data, if the fault shows in them."""
         program, end, evidence = self._program, self._end, self._evidence
         nodes = self.feeding_end(nodes)
+        if not nodes:
+            return None
         needs = program.needs(nodes)
         own = not end.amplifies and set(needs) <= set(evidence.candidate_inputs)
-        feeds = (
-            {name: evidence.candidate_inputs[name] for name in needs}
-            if own
-            else self._clean.many(needs)
-        )
+        feeds = {n: evidence.candidate_inputs[n] for n in needs} if own else self._clean.many(needs)
         expected = evidence.expected if own else self._search.clean(end.value)
-        try:
-            actual = program.run_part(nodes, feeds, [end.value])[end.value]
-        except RunError as error:
-            if end.difference.kind != "raised":
-                return None
-            actual = Failure(-1, str(error))
-        allowed = end.difference.error / 2 if end.rounding else end.allowed
-        if compare(expected, actual).error <= max(allowed, min(end.difference.error, 1) / 16):
+        actual = program.run_part(nodes, feeds, [end.value])[end.value]
+        if isinstance(actual, Failure) and not end.raised:
             return None
-        return Example(
-            program.part(nodes, feeds, [end.value]), feeds, expected, allowed, end.optimizers
-        )
+        allowed = end.difference.error / 2 if end.rounding else end.allowed
+        if compare(expected, actual).error <= max(allowed, end.difference.share(16)):
+            return None
+        model = program.part(nodes, feeds, [end.value])
+        return Example(model, feeds, expected, allowed, end.optimizers)

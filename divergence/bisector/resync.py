@@ -11,17 +11,15 @@ from collections.abc import Mapping
 from itertools import chain, islice, takewhile
 from typing import Any
 
-import numpy as np
-
+from divergence.bisector.finding import Pair
 from divergence.bisector.guesses import REACH, Guesser, Guesses
-from divergence.bisector.layers import first_layer, has_product
+from divergence.bisector.layers import first_layer
 from divergence.bisector.lockstep import LockStep
-from divergence.bisector.search import Pair
 from divergence.graph import kinds
-from divergence.graph.program import Op, Program, boundary
-from divergence.numerics.compare import Failure, compare
-from divergence.numerics.dtypes import budget
+from divergence.graph.program import Op, Program, boundary, products
+from divergence.numerics.compare import Failure, agree
 from divergence.numerics.fingerprint import Fingerprint
+from divergence.numerics.values import shaped_like
 
 _VALUES = 48  # candidate values to guess about
 _TARGETS = 4  # guesses for each
@@ -70,7 +68,7 @@ class Resync:
         if layer := first_layer(self._walk, region):
             after = self._candidate.descendants([layer[0]], set(region.nodes))
             later = self._reference.descendants([layer[1].target], set(region.ops))
-            if has_product(after) and has_product(later):
+            if products(after) and products(later):
                 return dict([layer])
         if inner and name in self._walk.failed:  # what raised leaves nothing to prove with
             return dict(islice(inner.items(), 1))
@@ -91,7 +89,7 @@ class Resync:
         before = {n for op in region.ops[:-1] for n in op.outputs}
         # So does a surplus op. But one that hardly changes its input, such as log1p of tiny
         # values, is not surplus.
-        for root in () if has_product(region.nodes) else self._walk.front.get(name, ()):
+        for root in () if products(region.nodes) else self._walk.front.get(name, ()):
             if root in prints and prints[root].distance(prints[pair.target]) > 1e-3:
                 before.add(root)
         earlier = [
@@ -117,7 +115,7 @@ class Resync:
                 break  # the reference has an op of its own for this one
             if later not in self._search.pairs and not carrying.isdisjoint(op.inputs):
                 carrying.add(later)
-                if not candidate.is_alias(op) and op.kind != "Cast" and _agree(right, value):
+                if not candidate.is_alias(op) and op.kind != "Cast" and agree(right, value):
                     last = later
         return last
 
@@ -149,7 +147,7 @@ class Resync:
                 weighted.add(later)
             if later in pairs or later not in candidate.dynamic:
                 continue
-            if later in outputs and _agree(self._search.values.get(outputs[later]), value):
+            if later in outputs and agree(self._search.values.get(outputs[later]), value):
                 return True
             telling = op.kind not in kinds.LAYOUT or (is_layer and not candidate.is_alias(op))
             telling = (telling or op.kind in kinds.PICKING) and later in weighted
@@ -166,9 +164,7 @@ class Resync:
         ahead = self._candidate.descendants(guesses, set(nodes))
         after = self._candidate.run_ops(ahead, self._walk.values.get, [name], self._forced(guesses))
         right, result = self._forced({name: pair})[name], after[name]
-        if isinstance(result, np.ndarray) and result.size == np.size(right):
-            result = result.reshape(np.shape(right))  # a mended Reshape changes the shape too
-        return _agree(right, result)
+        return agree(right, shaped_like(result, right))  # a mended Reshape changes the shape too
 
     def _fewest(self, guesses: Guesses, nodes: list[Op], name: str, pair: Pair) -> Guesses:
         for dropped in reversed(list(guesses)):
@@ -180,7 +176,3 @@ class Resync:
 
 def _has_weights(program: Program, op: Op) -> bool:
     return op.kind in kinds.PRODUCT and not program.dynamic.issuperset(op.inputs)
-
-
-def _agree(expected: Any, actual: Any) -> bool:
-    return compare(expected, actual).error <= budget(expected, actual)

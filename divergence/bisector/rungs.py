@@ -7,24 +7,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from divergence.errors import DivergenceError, RunError
-from divergence.graph.evaluator import Evaluator
+from divergence.errors import RunError
+from divergence.graph.evaluator import survey
 from divergence.graph.model import Model
 from divergence.graph.program import Program
-from divergence.numerics.compare import Failure, compare
-from divergence.numerics.dtypes import budget, grey_limit
+from divergence.numerics.compare import Failure, is_close
 from divergence.numerics.fingerprint import Fingerprint
-from divergence.runtime.backend import Backend, Ort, Runner
+from divergence.runtime.backend import Backend, Ort
 from divergence.runtime.program import OnnxProgram
-from divergence.runtime.providers import CPU, unusable
-from divergence.runtime.session import Session
-from divergence.runtime.sides import Graph
+from divergence.runtime.whole import detached, run_model
 
 if TYPE_CHECKING:
-    from divergence.eager.module import Arguments, Module
+    from divergence.eager.module import Module
     from divergence.eager.program import EagerProgram
+    from divergence.eager.signature import Arguments
 
 
 class Rung(ABC):
@@ -104,7 +100,7 @@ class ModuleRung(Rung):
     def _reproduces(self, program: EagerProgram) -> bool:
         returned, program.returned = program.returned, {}
         return all(
-            compare(value, returned.get(name)).error <= grey_limit(budget(value))
+            is_close(value, returned.get(name))
             for name, value in zip(self.names, self.outputs, strict=True)
         )
 
@@ -131,13 +127,9 @@ class GraphRung(Rung):
         if self.results is None:
             # Node by node needs no second copy of the weights. But the CPU runs float16 chains in
             # float32, and other providers place a lone node elsewhere, so those need a session.
-            plain = (
-                self.backend == self.backend.unoptimised()
-                and getattr(self.backend, "provider", "") == CPU
-            )
-            self.results = (
-                self._survey() if plain and not self.model.has_halves else detached(self._run())
-            )
+            is_plain_cpu = isinstance(self.backend, Ort) and self.backend == self.backend.on_cpu()
+            by_node = is_plain_cpu and not self.model.has_halves
+            self.results = self._survey() if by_node else detached(self._run())
         return [self.results[name] for name in self.names]
 
     def varied(self, **changes: Any) -> GraphRung:
@@ -167,59 +159,3 @@ class GraphRung(Rung):
 
     def _survey(self) -> dict[str, Any]:
         return survey(self.bare_program(), self.prints)
-
-
-def survey(program: Program, prints: dict[str, Fingerprint]) -> dict[str, Any]:
-    """Run a program freely, noting each value's fingerprint; return its outputs."""
-
-    def note(name: str, value: Any) -> Any:
-        if found := Fingerprint.of(value):
-            prints[name] = found
-        return value
-
-    for name, value in program.feeds.items():
-        note(name, value)
-    return Evaluator(program, keep=0, observe=note).many(program.outputs)
-
-
-def run_model(model: Model, runner: Runner, feeds: dict[str, Any]) -> dict[str, Any]:
-    """Return every output by name. A run that raises gives a Failure for each."""
-    try:
-        return dict(zip(model.outputs, runner(feeds), strict=True))
-    except RunError as error:
-        return dict.fromkeys(model.outputs, Failure(-1, str(error)))
-
-
-def detached(results: dict[str, Any]) -> dict[str, Any]:
-    """Copy results that are kept: an array from the runtime holds its session's whole arena."""
-    return {name: v.copy() if isinstance(v, np.ndarray) else v for name, v in results.items()}
-
-
-def open_side(graph: Graph) -> tuple[Runner, tuple[str, ...]]:
-    """Open a side as the user would; also return the nodes that fell back to the CPU."""
-    backend = graph.backend
-    if not isinstance(backend, Ort):
-        return backend.open(graph.model), ()
-    own = graph.session and Session(
-        graph.model, backend.settings, part=False, small=False, existing=graph.session
-    )
-    if own and backend.provider == CPU:
-        return own, ()
-    try:
-        session = backend.open(graph.model)
-    except RunError as error:
-        if backend.provider != CPU:
-            raise unusable(backend.provider, f"could not load the model: {error}") from error
-        raise DivergenceError(
-            f"ONNX Runtime cannot load the model: {error} Check it with onnx.checker; it may need "
-            "a newer runtime, another provider or custom_op_libraries."
-        ) from error
-    if backend.provider == CPU:
-        return session, ()
-    taken, left = session.placement()
-    if not taken:
-        raise DivergenceError(
-            f"{backend.provider} took none of the model's nodes, so this would compare the CPU "
-            "with itself. Check its options and the ops and types that it supports."
-        )
-    return own or session, left

@@ -1,80 +1,20 @@
-"""What every search works on and what it leaves behind."""
+"""What every search works on: two programs, and the pairs and findings so far."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Container, Iterable
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from divergence.bisector.finding import Evidence, Finding, Pair, principal
 from divergence.graph import kinds
 from divergence.graph.evaluator import Evaluator
-from divergence.graph.program import Op, Place, Program, boundary
-from divergence.numerics.compare import Difference
-from divergence.numerics.dtypes import size_of
+from divergence.graph.program import Given, Op, Program, boundary
+from divergence.numerics.values import shaped_like, size_of
 
 _EVIDENCE_BYTES = 64 << 20
-
-Given = Mapping[str, Any] | None
-
-
-@dataclass(frozen=True)
-class Pair:
-    """The reference value that a candidate value stands for, and the form that it takes there."""
-
-    target: str
-    shape: tuple[int, ...] | None = None
-    dtype: np.dtype[Any] | None = None
-
-    def convert(self, value: Any) -> Any:
-        if not isinstance(value, np.ndarray):
-            return value
-        if self.shape is not None and value.shape != self.shape:
-            value = value.reshape(self.shape)
-        with np.errstate(all="ignore"):
-            return value if self.dtype is None else value.astype(self.dtype, copy=False)
-
-
-@dataclass
-class Evidence:
-    """What goes into a region on each side, weights apart, and what comes out."""
-
-    reference_inputs: dict[str, Any]
-    candidate_inputs: dict[str, Any]
-    expected: Any
-    actual: Any
-
-
-@dataclass(eq=False)
-class Finding:
-    """A region that makes a difference: the candidate's `nodes` against the reference's `ops`.
-
-    They end in `value` and `target`. `node` and `op` are the ones that stand for the region.
-    """
-
-    nodes: list[Op]
-    ops: list[Op]
-    value: str
-    target: str
-    node: Op
-    op: Op | None
-    difference: Difference = field(default_factory=Difference)
-    allowed: float = 0.0
-    evidence: Evidence | None = None
-    amplifies: bool = False  # it is right on identical inputs
-    amplifier: Finding | None = None  # it is within budget, and this is where that shows
-    sensitive: bool = False  # one ulp on its inputs moves the reference as far
-    overflows: bool = False  # on both sides when alone, but the CPU hides it in context
-    rounding: bool = False  # it is within the budget of the candidate's narrower type
-    missing: list[Op] = field(default_factory=list)  # ops without which both sides agree
-    extra: list[Op] = field(default_factory=list)  # nodes without which they do
-    optimizers: tuple[str, ...] = ()
-    twins: list[Finding] = field(default_factory=list)  # other outputs or iterations of the node
-    effect: float | None = None  # the output error that it causes alone
-    matters: bool = True
 
 
 class Search:
@@ -112,6 +52,15 @@ class Search:
         pair = self.pairs[name]
         return pair.convert(self.values.get(pair.target))
 
+    def corrected(self, names: Iterable[str]) -> Evaluator:
+        """Return the candidate's values, with these paired ones made clean."""
+        return Evaluator(self.candidate, {name: partial(self.clean, name) for name in names})
+
+    def skip_unused(self) -> None:
+        for op in set(self.candidate.ops).difference(self.candidate.live):
+            if op.kind != "Constant":
+                self.unchecked[op] = "it leads to no output that was compared"
+
     def region(self, value: str, target: str) -> Finding:
         """Return the ops on each side between the nearest paired values and this pair."""
         nodes = _back_from(self.candidate, value, self.pairs)
@@ -142,9 +91,7 @@ class Search:
             _computed(self.reference, boundary(finding.ops) or [finding.target])
         )
         wanted = _computed(self.candidate, boundary(finding.nodes))
-        if walked is None:
-            pins = {name: lambda name=name: self.clean(name) for name in self.pairs}
-            walked = Evaluator(self.candidate, pins)
+        walked = walked or self.corrected(self.pairs)
         evidence = Evidence(given, walked.many(wanted), self.values.get(finding.target), None)
         evidence.actual = actual = self.run_candidate(finding, evidence)
         pair = self.pairs.get(finding.value)
@@ -163,8 +110,8 @@ class Search:
     ) -> Any:
         """Run the reference's region, or other `ops` in its place, with some values replaced."""
         ops = finding.ops if ops is None else ops
-        result = _run(self.reference, ops, evidence.reference_inputs, given, finding.target)
-        return _shaped_like(result, evidence.expected) if reshape else result
+        result = self.reference.result(ops, evidence.reference_inputs, finding.target, given)
+        return shaped_like(result, evidence.expected) if reshape else result
 
     def run_candidate(
         self,
@@ -174,63 +121,10 @@ class Search:
         given: Given = None,
     ) -> Any:
         nodes = finding.nodes if nodes is None else nodes
-        return _run(self.candidate, nodes, evidence.candidate_inputs, given, finding.value)
-
-    def modules(self) -> dict[Op, str | None]:
-        """Return each candidate op's module: that of the reference op which it was paired with."""
-        found: dict[Op, str | None] = {}
-        if not self.reference.is_graph and self.candidate.is_graph:
-            for name, pair in self.pairs.items():
-                if name in self.candidate.producer:
-                    region = self.region(name, pair.target)
-                    op = region.op or self.reference.producer.get(pair.target)
-                    module = self.place(replace(region, op=op)).module
-                    found.update((node, module) for node in region.nodes if node not in found)
-        return {
-            op: found[op] if op in found else self.candidate.place(op).module
-            for op in self.candidate.ops
-        }
-
-    def absorbed(self) -> dict[str | None, set[Op]]:
-        """Return, for each module, the candidate ops whose regions hold one of its ops."""
-        found: dict[str | None, set[Op]] = {}
-        for name, pair in self.pairs.items():
-            if name in self.candidate.producer:
-                region = self.region(name, pair.target)
-                for op in self.reference.computing(region.ops):
-                    found.setdefault(self.reference.place(op).module, set()).add(region.node)
-        return found
-
-    def place(self, finding: Finding) -> Place:
-        """Prefer what was seen while the module ran to what an exporter wrote down."""
-        seen = self.reference.place(finding.op) if finding.op else Place()
-        written = self.candidate.place(finding.node)
-        if not self.candidate.is_graph:
-            return written  # between two modules, the candidate's code is the one to mend
-        if finding.extra and written.module is not None:  # the reference ran nothing for it
-            return replace(written, module=self._known_module(written.module))
-        # Hooks do not fire inside a scripted or exported module, so its scopes go deeper.
-        opaque = seen.module is None or (finding.op and self.reference.is_opaque(finding.op))
-        module = written.module if opaque and written.module is not None else seen.module
-        return Place(module, seen.source or written.source)
-
-    def _known_module(self, name: str) -> str:
-        """The TorchScript exporter calls the fourth run of module `a` by the name `a_3`."""
-        known = {self.reference.place(op).module for op in self.reference.ops}
-        first = re.sub(r"_\d+(?=\.|$)", "", name)
-        return first if name not in known and first in known else name
+        return self.candidate.result(nodes, evidence.candidate_inputs, finding.value, given)
 
 
-def principal(program: Program, ops: list[Op]) -> Op | None:
-    """Choose the op that a group is about: the weightiest, and of those the last."""
-
-    def rank(op: Op) -> tuple[bool, int, int]:
-        return not program.dynamic.isdisjoint(op.outputs), kinds.weight(op.kind), op.index
-
-    return max(ops, key=rank, default=None)
-
-
-def _back_from(program: Program, name: str, known: Any) -> list[Op]:
+def _back_from(program: Program, name: str, known: Container[str]) -> list[Op]:
     def stop(value: str) -> bool:
         maker = program.producer.get(value)
         return value in known or (maker is not None and maker.kind in kinds.SHAPE_ONLY)
@@ -240,17 +134,3 @@ def _back_from(program: Program, name: str, known: Any) -> list[Op]:
 
 def _computed(program: Program, names: Iterable[str]) -> list[str]:
     return [name for name in names if name in program.producer or name in program.feeds]
-
-
-def _run(
-    program: Program, ops: Iterable[Op], inputs: dict[str, Any], given: Given, result: str
-) -> Any:
-    def fetch(name: str) -> Any:
-        return inputs[name] if name in inputs else program.source(name)
-
-    return program.run_ops(ops, fetch, [result], given)[result]
-
-
-def _shaped_like(value: Any, model: Any) -> Any:
-    both = isinstance(value, np.ndarray) and isinstance(model, np.ndarray)
-    return value.reshape(model.shape) if both and value.size == model.size else value

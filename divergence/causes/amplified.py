@@ -2,41 +2,43 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from divergence.causes.case import Case, Diagnosis, show
-from divergence.causes.tie import passed_on
-from divergence.numerics.compare import compare
-from divergence.numerics.dtypes import is_float, widen
+from divergence.causes.case import Case, Diagnosis
+from divergence.causes.wording import passed_on, show
+from divergence.numerics.compare import Difference, compare
+from divergence.numerics.dtypes import Array, is_float, widen
 
 
 def explain(case: Case) -> Diagnosis | None:
     if not case.finding.amplifies:
         return None
-    pairs = case.search.pairs
-    moved = []
-    for name, value in case.evidence.candidate_inputs.items():
-        if name in pairs and is_float(value):
-            clean = pairs[name].convert(
-                case.evidence.reference_inputs.get(pairs[name].target, value)
-            )
-            moved.append((compare(clean, value), clean, value))
     words = "It is right on identical inputs."
-    if moved:
-        seen, clean, value = max(moved, key=lambda item: item[0].error)
-        words += f" Its inputs differ by at most {seen.worst:.1e}, and that changes its result"
-        index = case.finding.difference.index
-        if (
-            seen.kind == "values"
-            and value.shape == np.shape(case.evidence.actual)
-            and len(index) == value.ndim
-        ):
-            a, b = float(widen(clean)[index]), float(widen(value)[index])
-            results = show(case.evidence.expected[index]), show(case.evidence.actual[index])
-            words += (
-                f": {a:.9g} gives {results[0]}, and {b:.9g} gives {results[1]} (margin "
-                f"{abs(a - b):.1e})"
-            )
-        words += "."
+    if moved := max(_moved_inputs(case), key=lambda item: item[0].error, default=None):
+        seen, clean, value = moved
+        margin = _margin(case, clean, value) if seen.kind == "values" else ""
+        words += (
+            f" Its inputs differ by at most {seen.worst:.1e}, and that changes its result{margin}."
+        )
     advice = "Compute its inputs with more precision, or keep them away from such values."
     return Diagnosis("amplified", words + passed_on(case), advice=advice)
+
+
+def _moved_inputs(case: Case) -> Iterator[tuple[Difference, Array, Array]]:
+    pairs, evidence = case.search.pairs, case.evidence
+    for name, value in evidence.candidate_inputs.items():
+        if name in pairs and is_float(value):
+            clean = pairs[name].convert(evidence.reference_inputs.get(pairs[name].target, value))
+            yield compare(clean, value), clean, value
+
+
+def _margin(case: Case, clean: Array, value: Array) -> str:
+    """Show the input behind the worst element, if the op works element by element."""
+    index, evidence = case.finding.difference.index, case.evidence
+    if value.shape != np.shape(evidence.actual) or len(index) != value.ndim:
+        return ""
+    a, b = float(widen(clean)[index]), float(widen(value)[index])
+    ours, theirs = show(evidence.expected[index]), show(evidence.actual[index])
+    return f": {a:.9g} gives {ours}, and {b:.9g} gives {theirs} (margin {abs(a - b):.1e})"

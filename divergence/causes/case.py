@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from divergence.bisector.finding import Evidence, Finding
+from divergence.bisector.ladder import Stride
 from divergence.bisector.outcome import Outcome
-from divergence.bisector.search import Evidence, Finding, Given, Search
+from divergence.bisector.search import Search
 from divergence.graph.dataflow import Node
 from divergence.graph.patch import Edit, Patch, edited
-from divergence.graph.program import Op, Place, Program, boundary
+from divergence.graph.program import Given, Op, Place, Program, Read, boundary
 from divergence.numerics.compare import compare
 from divergence.numerics.dtypes import Array
+from divergence.numerics.values import shaped_like
 from divergence.runtime.backend import Backend
 from divergence.runtime.program import OnnxProgram
+
+if TYPE_CHECKING:
+    from divergence.eager.ops import EagerOp
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,10 @@ class Diagnosis:
 
 
 class Case:
-    """One finding, with the means to run either side of it again under some change."""
+    """One finding, with the means to run either side of it again under some change.
+
+    `nodes` are the candidate's ops if it is a graph, and `torch_ops` the reference's if it is not.
+    """
 
     def __init__(self, outcome: Outcome, search: Search, finding: Finding) -> None:
         self.outcome, self.search, self.finding = outcome, search, finding
@@ -51,19 +60,10 @@ class Case:
         self.reference: Program = search.reference
         self.candidate: Program = search.candidate
         self.same_graph = self.stage in ("provider", "optimizer")
-        self.trace: Any = None if isinstance(self.reference, OnnxProgram) else self.reference
         self.graph = self.candidate if isinstance(self.candidate, OnnxProgram) else None
         self.nodes = [node for node in finding.nodes if isinstance(node, Node)]
-        stride = outcome.stride
-        roles = (
-            ("the candidate", "the reference")
-            if stride.flipped
-            else ("the reference", "the candidate")
-        )
-        labels = _brief(stride.plain.label, stride.tested.label)
-        self.plain, self.tested = {"export": ("PyTorch", "the graph"), "model": roles}.get(
-            self.stage, labels
-        )
+        self.torch_ops = recorded(self.reference, finding.ops)
+        self.plain, self.tested = _names(outcome.stride)
 
     @cached_property
     def evidence(self) -> Evidence:
@@ -78,14 +78,10 @@ class Case:
         return self._equal(self.evidence.actual, value)
 
     def _equal(self, one: Any, other: Any) -> bool:
-        if isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
-            reshaped = one.size == other.size and self.finding.difference.kind != "shape"
-            other = other.reshape(one.shape) if reshaped else other
+        seen, allowed = self.finding.difference, self.finding.allowed
+        other = other if seen.kind == "shape" else shaped_like(other, one)
         # An error near the budget must really go, not just slip under it.
-        limit = min(
-            self.finding.allowed, max(self.finding.difference.error / 4, self.finding.allowed / 8)
-        )
-        return compare(one, other).error <= limit
+        return compare(one, other).error <= min(allowed, max(seen.error / 4, allowed / 8))
 
     def run_reference(self, changed: Mapping[Op, Op] | None = None, given: Given = None) -> Any:
         ops = [(changed or {}).get(op, op) for op in self.finding.ops]
@@ -96,13 +92,13 @@ class Case:
         return self.search.run_candidate(self.finding, self.evidence, nodes, given)
 
     def run_edited(self, node: Node, edit: Edit, given: Given = None) -> Any:
-        return self.run_candidate({node: replace(node, proto=edited(node.proto, edit)[0])}, given)
+        return self.run_candidate({node: edited(node, edit)}, given)
 
     def reference_value(self, name: str) -> Any:
-        return _inside(self.reference, self.finding.ops, self.evidence.reference_inputs, name)
+        return self.reference.result(self.finding.ops, self.evidence.reference_inputs, name)
 
     def candidate_value(self, name: str) -> Any:
-        return _inside(self.candidate, self.finding.nodes, self.evidence.candidate_inputs, name)
+        return self.candidate.result(self.finding.nodes, self.evidence.candidate_inputs, name)
 
     @cached_property
     def constants(self) -> dict[str, Array]:
@@ -118,50 +114,32 @@ class Case:
         return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
 
     @cached_property
+    def reads(self) -> list[Read]:
+        """What Python had read from tensors by the end of the region, the latest first."""
+        last = max((op.index for op in self.finding.ops), default=len(self.reference.ops))
+        return [read for read in reversed(self.reference.reads) if read.position <= last]
+
+    @cached_property
     def has_dynamic_axes(self) -> bool:
         """Tell whether the sample's sizes can differ from those that the export saw."""
         inputs = self.graph.model.inputs if self.graph else []
         shapes = [value.type.tensor_type.shape.dim for value in inputs]
         return any(not axis.HasField("dim_value") for shape in shapes for axis in shape)
 
-    @property
-    def tracing_hint(self) -> str:
-        if self.stage != "export" or not self.has_dynamic_axes:
-            return ""
-        return (
-            " If a size decides whether or how often that runs, tracing froze it for the example."
-        )
+
+def recorded(program: Program, ops: list[Op]) -> list[EagerOp]:
+    """Return the ops if they are torch ops, and none if they are nodes."""
+    return [] if program.is_graph else cast("list[EagerOp]", ops)
 
 
-def _brief(*labels: str) -> list[str]:
-    """Shorten "ONNX Runtime (CPU, unoptimised)" to "CPU", if that still tells the sides apart."""
+def _names(stride: Stride) -> list[str]:
+    """Return what to call the plain side and the tested one."""
+    if stride.stage == "export":
+        return ["PyTorch", "the graph"]
+    if stride.stage == "model":
+        roles = ["the reference", "the candidate"]
+        return roles[::-1] if stride.flipped else roles
+    # "ONNX Runtime (CPU, unoptimised)" is just "CPU", if that still tells the sides apart.
+    labels = [stride.plain.label, stride.tested.label]
     short = [label.removeprefix("ONNX Runtime (").split(",")[0].rstrip(")") for label in labels]
-    return short if len(set(short)) == len(short) else list(labels)
-
-
-def _inside(program: Program, ops: list[Op], inputs: dict[str, Any], name: str) -> Any:
-    def fetch(value: str) -> Any:
-        return inputs[value] if value in inputs else program.source(value)
-
-    return program.run_ops(ops, fetch, [name])[name]
-
-
-def call_name(op: Op | None) -> str:
-    """Return the torch function that the user called, or else the op's own name."""
-    name = getattr(getattr(op, "call", None), "name", "") or (op.kind if op else "")
-    return name.strip("_") if name.startswith("__") else name
-
-
-def position(index: tuple[int, ...]) -> str:
-    return f"At {list(index)}" if index else "Here"
-
-
-def show(value: Any) -> str:
-    """Format a number or a short list."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, bytes):
-        return repr(value.decode(errors="replace"))
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(show, value[:6])) + (", ...]" if len(value) > 6 else "]")
-    return f"{value:.7g}" if isinstance(value, float) else repr(value)
+    return short if short[0] != short[1] else labels

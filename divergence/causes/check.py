@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from divergence.bisector.control import Trial
+from divergence.bisector.agreement import Agreement
+from divergence.bisector.finding import Finding
 from divergence.bisector.outcome import Outcome
-from divergence.bisector.outputs import Agreement
 from divergence.bisector.rank import effects
 from divergence.bisector.rungs import GraphRung
-from divergence.bisector.search import Finding
+from divergence.bisector.trial import Trial
 from divergence.causes.case import Diagnosis, Remedy
 from divergence.graph.model import Model
 from divergence.graph.patch import apply
@@ -69,41 +69,19 @@ class _Checker:
         assert search is not None
         several = len({(r.description, id(r.patch)) for r in offered.values()}) > 1
         result = None if search.lossy and several else self._run(list(offered.values()))
-        if result and self._cures(result.agreement):
+        if result and result.agreement.cures(self._before):
             others = "with the other suspects' fixes too, " if several else ""
-            error = result.agreement.error
-            agree = f"agree to {error:.0e}" if error else "agree exactly"
-            return {
-                f: (f"{r.description}; {others}the outputs then {agree}.", result.model)
-                for f, r in offered.items()
-            }
+            words = f"{others}the outputs then {_agree(result.agreement)}"
+            return {f: (f"{r.description}; {words}.", result.model) for f, r in offered.items()}
         effect, checked = effects(search), {}
         total = math.hypot(*effect.values())
         for finding in sorted(offered, key=lambda each: -effect[each])[:_CHECKED_ALONE]:
             result = self._run([offered[finding]]) if several else result
-            covered = [effect[finding]] if several else [effect[each] for each in offered]
-            if (
-                result
-                and total
-                and self._takes_share(result.agreement, math.hypot(*covered) / total)
-            ):
-                before, after = (
-                    each.spread if each.error < math.inf else math.inf
-                    for each in (self._before, result.agreement)
-                )
-                change = (
-                    f"goes from {before:.1e} to {after:.1e}"
-                    if before < math.inf
-                    else f"is finite again, at {after:.1e}"
-                )
-                checked[finding] = (
-                    f"{offered[finding].description}; the outputs' rms error then {change}.",
-                    result.model,
-                )
+            covered = effect[finding] if several else math.hypot(*map(effect.__getitem__, offered))
+            if result and total and self._takes_share(result.agreement, covered / total):
+                words = f"the outputs' rms error then {_change(self._before, result.agreement)}"
+                checked[finding] = f"{offered[finding].description}; {words}.", result.model
         return checked
-
-    def _cures(self, after: Agreement) -> bool:
-        return after.agrees or (after.is_grey() and after.error < self._before.error / 30)
 
     def _takes_share(self, after: Agreement, share: float) -> bool:
         """Independent errors add as squares, so that is how much of the total should go."""
@@ -125,10 +103,18 @@ class _Checker:
                 model, backend = apply(tested.model, patches) if patches else None, tested.backend
                 for remedy in remedies:
                     backend = remedy.setting(backend) if remedy.setting else backend
-                outputs = (
-                    self._plain.outputs,
-                    tested.varied(model=model or tested.model, backend=backend).control(),
-                )
+                changed = tested.varied(model=model or tested.model, backend=backend)
+                outputs = self._plain.outputs, changed.control()
         except Exception:  # the remedy then stands as unchecked advice
             return None
         return _Result(self._outcome.stride.agreement(*outputs, self._trial.tolerance), model)
+
+
+def _agree(after: Agreement) -> str:
+    return f"agree to {after.error:.0e}" if after.error else "agree exactly"
+
+
+def _change(before: Agreement, after: Agreement) -> str:
+    if before.error == math.inf:
+        return f"is finite again, at {after.spread:.1e}"
+    return f"goes from {before.spread:.1e} to {after.spread:.1e}"

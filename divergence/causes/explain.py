@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from divergence.bisector.finding import Finding
 from divergence.bisector.outcome import Outcome
 from divergence.bisector.rank import effects
-from divergence.bisector.search import Finding
+from divergence.bisector.search import Search
 from divergence.causes import (
     amplified,
+    argument,
     attribute,
     extra_op,
-    frozen,
+    frozen_flow,
+    frozen_number,
+    frozen_size,
     ignored_argument,
     kernel,
     missing_op,
@@ -38,9 +42,12 @@ CAUSES: tuple[Cause, ...] = (
     rewrite.explain,
     kernel.explain,
     precision.explain,
-    frozen.explain,
+    frozen_flow.explain,
+    frozen_number.explain,
+    frozen_size.explain,
     weights.explain,
     attribute.explain,
+    argument.explain,
     ignored_argument.explain,
     missing_op.explain,
     extra_op.explain,
@@ -68,18 +75,21 @@ def explain_all(outcome: Outcome) -> dict[Finding, Diagnosis]:
     likely = tuple(cause for cause in _CHEAP if cause in seen)
     followers = set(ranked[:_FOLLOWERS])
     for finding in (each for each in search.findings if each not in leading):
-        if finding.rounding:
-            diagnoses[finding] = Diagnosis(
-                "precision", "Its error is within the narrower type's rounding."
-            )
-            continue
-        diagnosis = _explain(
-            Case(outcome, search, finding), likely if finding in followers else (), seen
+        diagnoses[finding] = _follow(
+            outcome, search, finding, likely if finding in followers else ()
         )
-        skipped = Diagnosis("unknown", f"Only the {_PROBED} leading suspects are probed in full.")
-        diagnoses[finding] = skipped if diagnosis.cause == "unknown" else diagnosis
         tracker().reach(len(diagnoses))
     return diagnoses
+
+
+def _follow(
+    outcome: Outcome, search: Search, finding: Finding, causes: tuple[Cause, ...]
+) -> Diagnosis:
+    if finding.rounding:
+        return Diagnosis("precision", "Its error is within the narrower type's rounding.")
+    diagnosis = _explain(Case(outcome, search, finding), causes, set())
+    skipped = Diagnosis("unknown", f"Only the {_PROBED} leading suspects are probed in full.")
+    return skipped if diagnosis.cause == "unknown" else diagnosis
 
 
 def _explain(case: Case, causes: tuple[Cause, ...], seen: set[Cause]) -> Diagnosis:
@@ -90,10 +100,8 @@ def _explain(case: Case, causes: tuple[Cause, ...], seen: set[Cause]) -> Diagnos
         try:
             diagnosis = cause(case)
         except Exception as error:  # a probe must never cost the user the located suspect
-            broken.append(
-                f" The {cause.__module__.rpartition('.')[2]} probe failed: "
-                f"{first_line(error, 120)}."
-            )
+            name = cause.__module__.rpartition(".")[2]
+            broken.append(f" The {name} probe failed: {first_line(error, 120)}.")
             continue
         if diagnosis:
             seen.add(cause)

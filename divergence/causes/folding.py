@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,72 +11,67 @@ from divergence.causes.case import Case
 from divergence.graph.program import boundary
 from divergence.numerics.dtypes import Array, widen
 
+if TYPE_CHECKING:
+    from divergence.eager.ops import EagerOp
+
 _GATES = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2]}  # ONNX's order, as indices into PyTorch's
 
 
 def folded_forms(case: Case) -> Iterator[tuple[str, Array]]:
     """Yield what the graph should hold, with a description of where it comes from."""
-    if case.trace and case.graph:
+    if case.stage == "export":
         yield from _batch_norms(case)
         yield from _recurrent(case)
 
 
+def convolution_before(case: Case, norm: EagerOp) -> EagerOp | None:
+    """Return the convolution in the region that an exporter may have folded a norm into."""
+    source = norm.tensors()["input"]
+    return next(
+        (op for op in case.torch_ops if "convolution" in op.kind and source in op.outputs), None
+    )
+
+
+def epsilon_of(norm: EagerOp) -> Any:
+    return norm.argument("eps") or norm.argument("epsilon") or 0.0  # the latter is cuDNN's
+
+
 def _batch_norms(case: Case) -> Iterator[tuple[str, Array]]:
-    trace = case.trace
-    for norm in (op for op in case.finding.ops if "batch_norm" in op.kind):
-        names = trace.tensors(norm)
-        conv = trace.producer.get(names["input"])
-        if (
-            conv not in case.finding.ops
-            or "convolution" not in conv.kind
-            or "running_var" not in names
-        ):
+    for norm in case.torch_ops:
+        tracks = "batch_norm" in norm.kind and "running_var" in norm.tensors()
+        if not tracks or not (conv := convolution_before(case, norm)):
             continue
-        stats = {
-            key: widen(case.reference_value(name)) for key, name in names.items() if key != "input"
-        }
-        eps = next(argument.value for argument in trace.arguments(norm) if "eps" in argument.name)
-        scale = stats.get("weight", 1) / np.sqrt(stats["running_var"] + eps)
-        stored = trace.tensors(conv)
-        weight = widen(case.reference_value(stored["weight"]))
-        bias = widen(case.reference_value(stored["bias"])) if "bias" in stored else 0
-        transposed = any(a.name == "transposed" and a.value for a in trace.arguments(conv))
-        label = f"{trace.labels.get(stored['weight'], 'convolution')} with its BatchNorm folded in"
-        if weight.shape[transposed] == scale.size:
-            yield label, weight * scale.reshape(-1, *[1] * (weight.ndim - 1 - transposed))
-        yield (
-            label.replace(".weight", ".bias"),
-            (bias - stats["running_mean"]) * scale + stats.get("bias", 0),
-        )
+        stats, stored = _parameters(case, norm), _parameters(case, conv)
+        scale = stats.get("weight", 1) / np.sqrt(stats["running_var"] + epsilon_of(norm))
+        weight, axis = stored["weight"], int(bool(conv.argument("transposed")))
+        name = case.reference.weight_name(conv.tensors()["weight"]) or "convolution"
+        label = f"{name} with its BatchNorm folded in"
+        if weight.shape[axis] == scale.size:
+            yield label, weight * scale.reshape(-1, *[1] * (weight.ndim - 1 - axis))
+        bias = (stored.get("bias", 0) - stats["running_mean"]) * scale + stats.get("bias", 0)
+        yield label.replace(".weight", ".bias"), bias
+
+
+def _parameters(case: Case, op: EagerOp) -> dict[str, Array]:
+    tensors = op.tensors().items()
+    return {key: widen(case.reference_value(name)) for key, name in tensors if key != "input"}
 
 
 def _recurrent(case: Case) -> Iterator[tuple[str, Array]]:
     gates = next((_GATES[node.kind] for node in case.nodes if node.kind in _GATES), None)
     if gates is None:
         return
-    labels = case.trace.labels
-    stored = {
-        labels[name]: case.reference_value(name)
-        for name in boundary(case.finding.ops)
-        if name in labels
-    }
+    labels = {case.reference.weight_name(name): name for name in boundary(case.finding.ops)}
+    stored = {label: case.reference_value(name) for label, name in labels.items() if label}
 
     def reordered(label: str) -> Array:
         directions = [stored[name] for name in (label, f"{label}_reverse") if name in stored]
-        return np.stack(
-            [
-                np.concatenate([np.split(each, len(gates))[at] for at in gates])
-                for each in directions
-            ]
-        )
+        parts = [np.split(each, len(gates)) for each in directions]
+        return np.stack([np.concatenate([each[at] for at in gates]) for each in parts])
 
     for label in (name for name in stored if not name.endswith("_reverse")):
         if "weight_ih" in label or "weight_hh" in label:
             yield label, reordered(label)
         elif "bias_ih" in label:
-            yield (
-                label,
-                np.concatenate(
-                    [reordered(label), reordered(label.replace("bias_ih", "bias_hh"))], 1
-                ),
-            )
+            both = reordered(label), reordered(label.replace("bias_ih", "bias_hh"))
+            yield label, np.concatenate(both, 1)

@@ -10,20 +10,12 @@ from onnx import helper
 
 from divergence.causes.case import Case
 from divergence.graph.dataflow import Node, subgraphs
-from divergence.graph.patch import Edit, Patch, Path
-from divergence.graph.program import Op, boundary, in_order
-from divergence.numerics.dtypes import is_float, widen
+from divergence.graph.patch import Edit, Patch, renamed
+from divergence.graph.program import NodePath, Op, boundary
+from divergence.numerics.values import peak
 from divergence.runtime.program import OnnxProgram
 
 _MOST_OPS = 48
-
-
-def peak(value: Any) -> float:
-    """Return a tensor's largest finite magnitude."""
-    if not is_float(value):
-        return 0.0
-    sizes = np.abs(widen(value))
-    return float(sizes[np.isfinite(sizes)].max(initial=0))
 
 
 def graft(case: Case, largest: float) -> tuple[Patch, list[str]] | None:
@@ -34,7 +26,7 @@ def graft(case: Case, largest: float) -> tuple[Patch, list[str]] | None:
     twins = {
         pair.target: name
         for name, pair in reversed(search.pairs.items())
-        if pair.shape == getattr(reference.prints.get(pair.target), "shape", None)
+        if pair.target in reference.prints and pair.shape == reference.prints[pair.target].shape
     }
     ops, ends = _extent(case, twins, largest)
     nodes = [reference.ops[op.index] for op in ops]
@@ -53,15 +45,13 @@ def graft(case: Case, largest: float) -> tuple[Patch, list[str]] | None:
         else:
             weights[prefix + name] = reference.source(name)
     added += [_prefixed(node.proto, prefix) for node in nodes]
-    edits: dict[Path, Edit] = {}
+    edits: dict[NodePath, Edit] = {}
     for end, maker in zip(ends, makers, strict=True):
         assert isinstance(maker, Node)
         back = _cast(prefix + end, twins[end], search.pairs[twins[end]].dtype)
         edits[maker.path] = _take_over(twins[end], prefix, [*added, back])
         added = []
-    return Patch(edits, weights), [
-        n.label for n in nodes if n.outputs[0] in reference.dynamic and not reference.is_alias(n)
-    ]
+    return Patch(edits, weights), [node.label for node in reference.working(nodes)]
 
 
 def _extent(case: Case, twins: dict[str, str], largest: float) -> tuple[list[Op], list[str]]:
@@ -74,17 +64,16 @@ def _extent(case: Case, twins: dict[str, str], largest: float) -> tuple[list[Op]
         if name in passed or name in ends:
             continue
         readers = reference.consumers.get(name, [])
-        if name in twins and (
-            not readers or largest == np.inf or peak(case.search.values.get(name)) <= largest
-        ):
+        may_end = name in twins
+        if may_end and readers and largest < np.inf:
+            may_end = peak(case.search.values.get(name)) <= largest
+        if may_end:
             ends.append(name)
         else:
             passed.add(name)
             pending += [op.outputs[0] for op in readers]
-    ops = reference.ancestors(
-        ends + pending, lambda name: name in twins and name not in passed and name not in ends
-    )
-    return in_order(ops), ends
+    outside = twins.keys() - passed - set(ends)
+    return reference.ancestors(ends + pending, outside.__contains__), ends
 
 
 def _cast(source: str, result: str, dtype: Any) -> onnx.NodeProto:
@@ -94,11 +83,10 @@ def _cast(source: str, result: str, dtype: Any) -> onnx.NodeProto:
 
 
 def _prefixed(source: onnx.NodeProto, prefix: str) -> onnx.NodeProto:
-    node = onnx.NodeProto()
-    node.CopyFrom(source)
-    node.name = prefix + (node.name or node.output[0])
-    node.input[:] = [name and prefix + name for name in node.input]
-    node.output[:] = [name and prefix + name for name in node.output]
+    node = renamed(
+        source, {name: prefix + name for name in [*source.input, *source.output] if name}
+    )
+    node.name = prefix + (source.name or source.output[0])
     return node
 
 

@@ -3,36 +3,50 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING
 
-import numpy as np
+from divergence.causes.case import Case, Diagnosis
+from divergence.causes.wording import call_name, example, show
 
-from divergence.causes.case import Case, Diagnosis, call_name, position, show
+if TYPE_CHECKING:
+    from divergence.eager.ops import Argument, EagerOp
+
+_CALLS = 3
+_OPS = 8
 
 
 def explain(case: Case) -> Diagnosis | None:
     if case.stage != "export":
         return None
-    ops: list[Any] = [op for op in case.finding.ops if not case.trace.is_alias(op)]
-    for call in list(dict.fromkeys(op.call for op in ops if op.call))[-3:]:
-        made = {name for op in case.finding.ops for name in op.outputs}
-        for argument, results in case.trace.without_each_option(call, case.search.values.get):
+    ops = [op for op in case.torch_ops if not case.reference.is_alias(op)]
+    return _of_a_call(case, ops) or _of_an_op(case, ops)
+
+
+def _of_a_call(case: Case, ops: list[EagerOp]) -> Diagnosis | None:
+    from divergence.eager.rerun import without_each_option
+
+    made = {name for op in case.finding.ops for name in op.outputs}
+    last_ops = {op.call: op for op in ops if op.call}
+    for call, op in list(last_ops.items())[-_CALLS:]:
+        for argument, results in without_each_option(call, case.search.values.get):
             given = {name: value for name, value in results.items() if name in made}
             if given and case.reproduces(case.run_reference(given=given)):
-                return _ignored(case, next(op for op in reversed(ops) if op.call is call), argument)
-    for op in ops[-8:]:
-        for argument in case.trace.arguments(op):
-            if (
-                argument.default is not inspect.Parameter.empty
-                and argument.value != argument.default
-            ):
-                changed = {op: case.trace.with_argument(op, argument.name, argument.default)}
-                if case.reproduces(case.run_reference(changed)):
-                    return _ignored(case, op, argument)
+                return _ignored(case, op, argument)
     return None
 
 
-def _ignored(case: Case, op: Any, argument: Any) -> Diagnosis:
+def _of_an_op(case: Case, ops: list[EagerOp]) -> Diagnosis | None:
+    for op in ops[-_OPS:]:
+        for argument in op.arguments():
+            if argument.default is inspect.Parameter.empty or argument.value == argument.default:
+                continue
+            changed = op.with_argument(argument.name, argument.default)
+            if case.reproduces(case.run_reference({op: changed})):
+                return _ignored(case, op, argument)
+    return None
+
+
+def _ignored(case: Case, op: EagerOp, argument: Argument) -> Diagnosis:
     plain = isinstance(argument.value, int | float | str | list | tuple)
     given = f"{argument.name}={show(argument.value)}" if plain else argument.name
     return Diagnosis(
@@ -41,21 +55,4 @@ def _ignored(case: Case, op: Any, argument: Any) -> Diagnosis:
         f"it.{example(case)}",
         advice="Write that argument's effect out with other ops, or try the other exporter.",
         place=op.place,
-    )
-
-
-def example(case: Case) -> str:
-    """Show one element: the inputs that line up with it, and both results."""
-    seen, evidence = case.finding.difference, case.evidence
-    if seen.kind not in ("values", "non-finite") or not isinstance(evidence.expected, np.ndarray):
-        return ""
-    shape, inputs = evidence.expected.shape, []
-    for name, value in evidence.reference_inputs.items():
-        if name in case.reference.dynamic and np.shape(value) == shape:
-            inputs.append(show(value[seen.index]))
-    ours, theirs = show(evidence.expected[seen.index]), show(evidence.actual[seen.index])
-    given = f" (input{'s' * (len(inputs) > 1)} {', '.join(inputs)})" if inputs else ""
-    return (
-        f" {position(seen.index)}{given}, {case.plain} gives {ours} and {case.tested} gives "
-        f"{theirs}."
     )

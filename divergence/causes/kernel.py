@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from divergence.causes.case import Case, Diagnosis, Remedy, position, show
-from divergence.causes.precision import underneath
+from divergence.causes.case import Case, Diagnosis, Remedy
+from divergence.causes.wording import example, underneath
 from divergence.graph.program import boundary
 from divergence.numerics.compare import Failure, compare
-from divergence.numerics.dtypes import FLOAT32_BUDGET, budget, is_float
+from divergence.numerics.dtypes import is_float
+from divergence.numerics.rounding import FLOAT32_BUDGET, budget
 from divergence.runtime.backend import Ort, Reference
 from divergence.runtime.program import OnnxProgram
 from divergence.runtime.providers import CPU
@@ -24,20 +25,20 @@ def explain(case: Case) -> Diagnosis | None:
     remedies = _keep_on_cpu(case)
     if case.finding.amplifier:
         return Diagnosis("kernel", underneath(case), remedies)
-    if case.finding.difference.kind == "raised":
+    if case.finding.raised:
         return Diagnosis(
             "kernel", f"{case.tested} raises on inputs that {case.plain} accepts.", remedies
         )
     if not case.agrees(case.run_candidate()):
         words = (
-            f"Run alone on the same inputs, it still differs.{_example(case)}{_third_opinion(case)}"
+            f"Run alone on the same inputs, it still differs.{example(case)}{_third_opinion(case)}"
         )
         return Diagnosis("kernel", words, remedies, "Report it with save_reproducer().")
     if budget(*case.evidence.candidate_inputs.values()) > FLOAT32_BUDGET:
         return Diagnosis(
             "precision",
             f"Run alone it agrees. Among its neighbours, {case.tested} does not round its 16-bit "
-            f"input as the graph says, so it sees another value.{_example(case)}",
+            f"input as the graph says, so it sees another value.{example(case)}",
             remedies,
             "Keep the nodes before it in float32, so that both sides round alike.",
         )
@@ -45,7 +46,7 @@ def explain(case: Case) -> Diagnosis | None:
         f"It differs only among its neighbours, which {case.tested} may fuse with it or need to "
         "take it."
     )
-    return Diagnosis("kernel", words + _example(case), remedies)
+    return Diagnosis("kernel", words + example(case), remedies)
 
 
 def _keep_on_cpu(case: Case) -> tuple[Remedy, ...]:
@@ -65,14 +66,6 @@ def _keep_on_cpu(case: Case) -> tuple[Remedy, ...]:
     return (Remedy(f"keep it on the CPU with session_options={entry}", setting=setting),)
 
 
-def _example(case: Case) -> str:
-    seen, evidence = case.finding.difference, case.evidence
-    if seen.kind not in ("values", "non-finite") or not isinstance(evidence.expected, np.ndarray):
-        return ""
-    ours, theirs = show(evidence.expected[seen.index]), show(evidence.actual[seen.index])
-    return f" {position(seen.index)}, {case.plain} gives {ours} and {case.tested} gives {theirs}."
-
-
 def _third_opinion(case: Case) -> str:
     """Say which side is nearer onnx.reference, run in float64."""
     assert case.graph is not None
@@ -84,7 +77,7 @@ def _third_opinion(case: Case) -> str:
     wide: dict[str, Any] = {
         n: v.astype(np.float64) if is_float(v) else v for n, v in inputs.items()
     }
-    exact = judge.run_ops(finding.nodes, wide.__getitem__, [finding.value])[finding.value]
+    exact = judge.result(finding.nodes, wide, finding.value)
     if isinstance(exact, Failure):
         return ""
     errors = compare(exact, evidence.expected).error, compare(exact, evidence.actual).error

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from divergence.causes.case import Case, Diagnosis, call_name
+from typing import TYPE_CHECKING
+
+from divergence.causes.case import Case, Diagnosis, recorded
+from divergence.causes.wording import call_name, tracing_hint
+
+if TYPE_CHECKING:
+    from divergence.eager.ops import EagerOp
 
 
 def explain(case: Case) -> Diagnosis | None:
@@ -22,13 +28,14 @@ def explain(case: Case) -> Diagnosis | None:
     if any(op.kind == "write_through_view" for op in case.finding.ops):
         words += " It writes in place through a view, and the write never reaches the base tensor."
         advice = "Assign the result instead of writing through the view."
-    elif case.trace and any(
-        op.kind == "add" and type(a.value) is float and 0 < abs(a.value) <= 1e-7
-        for op in missing
-        for a in case.trace.arguments(op)
-    ):
+    elif any(map(_adds_next_to_nothing, recorded(case.reference, missing))):
         advice = (
             "An export optimiser may take so small a constant for zero: use clamp(min=...), or "
             "export with optimize=False."
         )
-    return Diagnosis("missing-op", words + case.tracing_hint, advice=advice)
+    return Diagnosis("missing-op", words + tracing_hint(case), advice=advice)
+
+
+def _adds_next_to_nothing(op: EagerOp) -> bool:
+    other = op.argument("other")
+    return op.kind == "add" and isinstance(other, float) and 0 < abs(other) <= 1e-7

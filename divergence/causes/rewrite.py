@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from divergence.causes.case import Case, Diagnosis, Remedy
+from divergence.report.text import listed
 
 
 def explain(case: Case) -> Diagnosis | None:
     if case.stage != "optimizer":
         return None
-    pattern = [node.kind for node in case.nodes if node.kind != "Constant"]
-    shown = ", ".join(pattern[:10]) + (
-        f" and {len(pattern) - 10} more" if len(pattern) > 10 else ""
-    )
+    shown = listed([node.kind for node in case.nodes if node.kind != "Constant"], 10)
     passes = case.finding.optimizers
     if not passes:
         return Diagnosis(

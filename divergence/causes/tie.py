@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
-from divergence.causes.case import Case, Diagnosis, show
+from divergence.causes.case import Case, Diagnosis
+from divergence.causes.wording import passed_on, show
 from divergence.graph import kinds
-from divergence.numerics.compare import compare, scale_of
-from divergence.numerics.dtypes import Array, budget, family, widen
+from divergence.numerics.compare import compare
+from divergence.numerics.dtypes import Array, family, widen
+from divergence.numerics.rounding import budget
+from divergence.numerics.values import scale_of
 
 _ADVICE = (
     "Break the tie in the model, for example by adding a small multiple of the index to the "
@@ -51,21 +55,22 @@ def _picked(
         if max(expected.max(), actual.max()) < scores.size:
             yield wide.ravel()[expected], wide.ravel()[actual], same_set, scores
     else:
-        for axis in reversed(range(scores.ndim)):
-            rest = scores.shape[:axis], scores.shape[axis + 1 :]
-            ours, theirs = (
-                a if a.ndim == scores.ndim else np.expand_dims(a, min(axis, a.ndim))
-                for a in (expected, actual)
-            )
-            fits = (ours.shape[:axis], ours.shape[axis + 1 :]) == rest
-            if fits and max(ours.max(), theirs.max()) < scores.shape[axis]:
-                same_set = np.array_equal(np.sort(ours, axis), np.sort(theirs, axis))
-                yield (
-                    np.take_along_axis(wide, ours, axis),
-                    np.take_along_axis(wide, theirs, axis),
-                    same_set,
-                    scores,
-                )
+        for axis, ours, theirs in _along_axes(scores.shape, expected, actual):
+            same_set = np.array_equal(np.sort(ours, axis), np.sort(theirs, axis))
+            picked = partial(np.take_along_axis, wide, axis=axis)
+            yield picked(ours), picked(theirs), same_set, scores
+
+
+def _along_axes(shape: tuple[int, ...], *indices: Array) -> Iterator[tuple[int, Array, Array]]:
+    """Yield each axis that both sides' indices could run along, with that axis put back."""
+    for axis in reversed(range(len(shape))):
+        ours, theirs = (
+            each if each.ndim == len(shape) else np.expand_dims(each, min(axis, each.ndim))
+            for each in indices
+        )
+        fits = ours.shape[:axis] == shape[:axis] and ours.shape[axis + 1 :] == shape[axis + 1 :]
+        if fits and max(ours.max(), theirs.max()) < shape[axis]:
+            yield axis, ours, theirs
 
 
 def _words(case: Case, ours: Array, theirs: Array, same_set: bool, scores: Array) -> str:
@@ -83,18 +88,4 @@ def _words(case: Case, ours: Array, theirs: Array, same_set: bool, scores: Array
     return (
         f"The scores that the sides rank differently {tied}. The result is "
         f"{result}.{passed_on(case)}"
-    )
-
-
-def passed_on(case: Case) -> str:
-    """Name the ops after an amplifier where the damage shows, and clear them."""
-    names, value = [], case.finding.value
-    while (readers := case.candidate.consumers.get(value)) and readers[0].kind in kinds.LAYOUT:
-        names.append(readers[0].kind)
-        value = readers[0].outputs[0]
-    shown = list(dict.fromkeys(names))[:4]
-    return (
-        f" The {', '.join(shown)} after it only pass{'es' * (len(shown) == 1)} the difference on."
-        if shown
-        else ""
     )

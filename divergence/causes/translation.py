@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from divergence.bisector.search import Given
-from divergence.causes.case import Case, Diagnosis, call_name
-from divergence.causes.graft import peak
-from divergence.causes.ignored_argument import example
-from divergence.causes.weights import unaccounted
+from divergence.causes.case import Case, Diagnosis
+from divergence.causes.stand_ins import unaccounted
+from divergence.causes.wording import call_name, example, sentence
 from divergence.causes.wrong_op import other_op
-from divergence.graph.program import Op
+from divergence.graph.program import Given, Op
 from divergence.numerics.compare import compare
 from divergence.numerics.dtypes import Array, family, widen
+from divergence.numerics.values import peak
 
 
 def _distinct(indices: Array) -> Array:
@@ -40,7 +39,7 @@ _EDGES: tuple[tuple[str, tuple[str, ...], Callable[[Array], Any]], ...] = (
 
 
 def explain(case: Case) -> Diagnosis | None:
-    if case.same_graph or case.finding.op is None or case.finding.difference.kind == "raised":
+    if case.same_graph or case.finding.op is None or case.finding.raised:
         return None
     name = call_name(case.finding.op)
     advice = (
@@ -50,7 +49,7 @@ def explain(case: Case) -> Diagnosis | None:
     )
     if edge := next(_curing_edges(case), None):
         words = (
-            f"{_upper(case.tested)} gets {name} wrong for {edge}: on the same inputs without "
+            f"{sentence(case.tested)} gets {name} wrong for {edge}: on the same inputs without "
             "them, both agree."
         )
     elif (
@@ -59,7 +58,7 @@ def explain(case: Case) -> Diagnosis | None:
         and (_same_line(case) or not _could_be_frozen(case))
     ):
         words = (
-            f"{_upper(case.tested)} computes something other than {name}; no attribute or weight "
+            f"{sentence(case.tested)} computes something other than {name}; no attribute or weight "
             "explains it."
         )
     else:
@@ -68,10 +67,6 @@ def explain(case: Case) -> Diagnosis | None:
     node, remedy = (None if _could_be_frozen(case) else other_op(case)) or (None, None)
     remedies = (remedy,) if remedy else ()
     return Diagnosis("translation", words + example(case), remedies, advice, node=node)
-
-
-def _upper(text: str) -> str:
-    return text[:1].upper() + text[1:]
 
 
 def _curing_edges(case: Case) -> Iterator[str]:
@@ -94,12 +89,11 @@ def _shared_inputs(case: Case) -> Iterator[tuple[str, str, Array]]:
     """Yield each input's name on both sides, and the reference's value."""
     pairs, evidence = case.search.pairs, case.evidence
     for name, given in evidence.candidate_inputs.items():
-        for target, value in evidence.reference_inputs.items():
-            usable = (
-                name in pairs and name in case.candidate.dynamic and isinstance(value, np.ndarray)
-            )
-            if usable and (target == pairs[name].target or _same_bytes(value, given)):
-                yield name, target, value
+        if name in pairs and name in case.candidate.dynamic:
+            for target, value in evidence.reference_inputs.items():
+                is_tensor = isinstance(value, np.ndarray)
+                if is_tensor and (target == pairs[name].target or _same_bytes(value, given)):
+                    yield name, target, value
 
 
 def _same_bytes(value: Array, other: Any) -> bool:
@@ -122,7 +116,7 @@ def _could_be_branch(case: Case) -> bool:
     place = case.reference.place(case.finding.op)
     return any(
         read.place.source and (read.place.source != place.source or isinstance(read.value, bool))
-        for read in (case.trace.reads if case.trace else ())
+        for read in case.reference.reads
         if read.place.module == place.module
     )
 
@@ -131,22 +125,20 @@ def _is_one_call(case: Case) -> bool:
     program = case.reference
 
     def origin(op: Op) -> object:
-        return getattr(op, "call", None) or (case.trace and program.place(op).source) or op
+        return op if program.is_graph else op.call or program.place(op).source or op
 
     return len(set(map(origin, program.working(case.finding.ops)))) <= 1
 
 
 def _same_line(case: Case) -> bool:
     """Tell whether the exporter itself says that the nodes stand for this call."""
-    seen, written = (
-        case.reference.place(case.finding.op).source,
-        case.candidate.place(case.finding.node).source,
-    )
+    seen = case.reference.place(case.finding.op).source
+    written = case.candidate.place(case.finding.node).source
     return seen is not None and written is not None and seen.text == written.text
 
 
 def _could_be_frozen(case: Case) -> bool:
     if case.stage != "export":
         return False
-    sized_by_data = case.finding.difference.kind == "shape" and bool(case.trace.reads)
+    sized_by_data = case.finding.difference.kind == "shape" and bool(case.reference.reads)
     return case.has_dynamic_axes or sized_by_data or _could_be_branch(case)

@@ -13,6 +13,7 @@ import onnx
 from onnx import numpy_helper
 
 from divergence.errors import DivergenceError, first_line
+from divergence.graph.load import LFS_POINTER
 from divergence.graph.model import Model
 
 MAX_BYTES = 16 << 30
@@ -76,7 +77,7 @@ def _read(path: Path, model: Model, notes: list[str]) -> Any:
 
 def _refuse_unusable(path: Path) -> None:
     with path.open("rb") as file:
-        if file.read(64).startswith(b"version https://git-lfs"):
+        if file.read(64).startswith(LFS_POINTER):
             raise DivergenceError(f"{path} is a Git LFS pointer. Run `git lfs pull`.")
     size = path.stat().st_size
     if zipfile.is_zipfile(path):

@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 import torch
 
 from divergence.eager import tree
-from divergence.eager.module import Arguments, Module
-from divergence.errors import first_line
+from divergence.eager.module import Module
+from divergence.eager.signature import Arguments
+from divergence.errors import exit_reason, first_line
 from divergence.graph.load import load_model
 
 
@@ -89,8 +90,7 @@ def attempt(
     finally:
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if code or not data:
-        how = signal.Signals(-code).name if code < 0 else f"exit code {code}"
-        return Attempt(f"the exporter crashed its process ({how})")
+        return Attempt(f"the exporter crashed its process ({exit_reason(code)})")
     result: Attempt = pickle.loads(data)
     return result
 

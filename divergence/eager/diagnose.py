@@ -11,7 +11,7 @@ import inspect
 import linecache
 import re
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -20,7 +20,8 @@ import onnx
 import torch
 
 from divergence.eager.attempt import Attempt, Cut, attempt, events
-from divergence.eager.module import Arguments, Module
+from divergence.eager.module import Module
+from divergence.eager.signature import Arguments
 from divergence.eager.trace import trace
 from divergence.errors import DivergenceError
 from divergence.graph.lost_shape import where_lost
@@ -41,39 +42,39 @@ def diagnose(side: Any, inputs: Any, options: dict[str, Any]) -> ExportDiagnosis
     if not whole.reason:
         return ExportDiagnosis(None, "The export works with these options.")
     tracker().begin("Exporting parts of the forward pass")
-    part = cache(lambda stop: _attempt(module, call, options, stop))
-    # Ending the pass early upsets torch.export, so it only finds what fails while that traces.
-    run_on = bool(timeline) and not part(Cut(len(timeline) - 1, False)).fails_like(whole)
-
-    def until(event: int) -> Attempt:
-        return part(Cut(event, run_on and options.get("dynamo", True)))
-
+    until = _part_exporter(module, call, options, len(timeline), whole)
     first = bisect_left(range(len(timeline)), True, key=lambda stop: until(stop).fails_like(whole))
     name = _running_at(timeline, first)
-    owner = dict(module.root.named_modules())[name]
+    kind = type(dict(module.root.named_modules())[name]).__name__
     source = _source(module, call, outputs, name, whole)
-    shown = repr(name) if name else "The top module"
+    shown, line = repr(name) if name else "The top module", f", at {source}" if source else ""
     words = [
-        f"{shown} ({type(owner).__name__}) cannot be exported{f', at {source}' if source else ''}.",
+        f"{shown} ({kind}) cannot be exported{line}.",
         f"The reason: {whole.reason.rstrip('.')}.",
     ]
     if first and _ABOUT_SHAPES.search(whole.reason) and until(first - 1).graph:
         words.append(_lost_shape(until(first - 1).graph))
     tracker().begin("Trying other options")
-    tried = [
-        (change, _attempt(module, call, _merged(options, change)))
-        for change in _alternatives(options)
-    ]
-    worked = tuple(change for change, result in tried if not result.reason)
-    for label, changes in (
-        ("It exports", worked),
-        ("It also fails", [c for c, result in tried if result.reason]),
-    ):
-        listed = [
-            ", ".join(f"{key}={value}" for key, value in change.items()) for change in changes
-        ]
-        words += [f"{label} with {'; with '.join(listed)}."] * bool(listed)
-    return ExportDiagnosis(name, " ".join(filter(None, words)), source, worked)
+    changes = list(_alternatives(options))
+    failed = [each for each in changes if _attempt(module, call, _merged(options, each)).reason]
+    worked = [each for each in changes if each not in failed]
+    words += [_tried("It exports", worked), _tried("It also fails", failed)]
+    return ExportDiagnosis(name, " ".join(filter(None, words)), source, tuple(worked))
+
+
+def _part_exporter(
+    module: Module, call: Arguments, options: dict[str, Any], count: int, whole: Attempt
+) -> Callable[[int], Attempt]:
+    """Return a function that exports the pass up to one of its `count` events."""
+    part = cache(lambda stop: _attempt(module, call, options, stop))
+    # Ending the pass early upsets torch.export, so it only finds what fails while that traces.
+    run_on = bool(count) and not part(Cut(count - 1, False)).fails_like(whole)
+    return lambda event: part(Cut(event, run_on and options.get("dynamo", True)))
+
+
+def _tried(outcome: str, changes: list[dict[str, Any]]) -> str:
+    listed = [", ".join(f"{key}={value}" for key, value in each.items()) for each in changes]
+    return f"{outcome} with {'; with '.join(listed)}." if listed else ""
 
 
 def _arguments(module: Module, inputs: Any, options: dict[str, Any]) -> Arguments:
@@ -148,11 +149,10 @@ def _lost_shape(graph: bytes) -> str:
 
 def _alternatives(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
     dynamo, opset = options.get("dynamo", True), options.get("opset_version")
-    yield {"dynamo": not dynamo} | (
-        {"opset_version": 18} if not dynamo and (opset or 18) < 18 else {}
-    )
-    newer = 23 if dynamo else 20
-    yield {"opset_version": newer if (opset or 20) < newer else 17 + dynamo}
+    too_old = not dynamo and (opset or 18) < 18  # for the dynamo exporter
+    yield {"dynamo": True, "opset_version": 18} if too_old else {"dynamo": not dynamo}
+    newer, older = (23, 18) if dynamo else (20, 17)
+    yield {"opset_version": newer if (opset or 20) < newer else older}
 
 
 def _merged(options: dict[str, Any], change: dict[str, Any]) -> dict[str, Any]:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import copy
-import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,27 +12,10 @@ import torch
 
 from divergence.eager import tree
 from divergence.eager.side import Eager
+from divergence.eager.signature import Arguments, Signature
 from divergence.eager.state import Backup, preserved
 from divergence.eager.tensors import to_numpy, to_torch
 from divergence.errors import DivergenceError, first_line
-
-_Kind = inspect.Parameter
-
-
-@dataclass(frozen=True)
-class Arguments:
-    """One call of `forward`. `names` are the parameters that `args` go to."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    names: tuple[str, ...]
-
-    def rebuilt(self, convert: Callable[[Any], Any]) -> Arguments:
-        args, kwargs = tree.rebuild((self.args, self.kwargs), convert)
-        return Arguments(args, kwargs, self.names)
-
-    def leaves(self) -> dict[str, Any]:
-        return dict(tree.leaves({**dict(zip(self.names, self.args, strict=True)), **self.kwargs}))
 
 
 class Module:
@@ -58,7 +39,7 @@ class Module:
         self._floats = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
         self.has_halves = not {self.dtype, *self._floats}.isdisjoint((torch.half, torch.bfloat16))
         self.is_training = any(getattr(each, "training", False) for each in self.root.modules())
-        self._signature = _signature(self.target)
+        self.signature = Signature(self.target)
 
     @property
     def label(self) -> str:
@@ -66,54 +47,10 @@ class Module:
         details = [str(part).removeprefix("torch.") for part in (device, self.dtype) if part]
         return f"eager ({', '.join(details)})" if details else "eager"
 
-    @property
-    def parameter_names(self) -> list[str]:
-        named = (_Kind.POSITIONAL_ONLY, _Kind.POSITIONAL_OR_KEYWORD, _Kind.KEYWORD_ONLY)
-        return [p.name for p in self._signature.parameters.values() if p.kind in named]
-
-    def takes(self, inputs: Mapping[str, Any]) -> bool:
-        """Tell whether a mapping's keys are the names of `forward`'s parameters."""
-        try:
-            self._signature.bind(**inputs)
-        except TypeError:
-            return False
-        return not inputs or not set(inputs).isdisjoint(self.parameter_names)
-
     def bind(self, inputs: Any, notes: list[str]) -> Arguments:
-        """Work out how a sample is passed to `forward`."""
-        problem = None
-        for args, kwargs in self._readings(inputs):
-            try:
-                self._signature.bind(*args, **kwargs)
-            except TypeError as error:
-                problem = problem or error
-                continue
-            positional = (_Kind.POSITIONAL_ONLY, _Kind.POSITIONAL_OR_KEYWORD)
-            names = [p.name for p in self._signature.parameters.values() if p.kind in positional]
-            names += [f"args.{at}" for at in range(len(args))]
-            return self._tidy(Arguments(args, kwargs, tuple(names[: len(args)])), notes)
-        raise DivergenceError(
-            f"The inputs do not fit forward({', '.join(self._signature.parameters)}): {problem}. "
-            "Pass a tuple of its positional arguments, or a mapping by argument name."
-        )
+        """Return a sample as arguments of `forward`, with its harmless slips mended."""
+        call = self.signature.bind(inputs)
 
-    def _readings(self, inputs: Any) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
-        if isinstance(inputs, Mapping):
-            yield (), dict(inputs)
-            if not set(inputs) & set(self.parameter_names):
-                yield (inputs,), {}
-        elif isinstance(inputs, tuple | list):
-            # torch.onnx.export reads a trailing dict as keyword arguments.
-            last = inputs[-1] if inputs else None
-            if isinstance(last, dict) and last and set(last) <= set(self.parameter_names):
-                yield tuple(inputs[:-1]), last
-            yield tuple(inputs), {}
-            if isinstance(inputs, list):
-                yield (inputs,), {}
-        else:
-            yield (inputs,), {}
-
-    def _tidy(self, call: Arguments, notes: list[str]) -> Arguments:
         def tidy(value: Any) -> Any:
             if isinstance(value, np.ndarray) and value.dtype.kind in "OUS":
                 return value
@@ -152,7 +89,7 @@ class Module:
                     raise
                 raise DivergenceError(
                     f"The keys {list(call.args[0])} are not among forward's parameters "
-                    f"{self.parameter_names}, and it raised when given them as one dict. Rename "
+                    f"{self.signature.names}, and it raised when given them as one dict. Rename "
                     "them, or pass a tuple."
                 ) from error
             # Copied, since an output may be a buffer that is about to be restored.
@@ -206,19 +143,3 @@ def _converted(module: torch.nn.Module, side: Eager) -> torch.nn.Module:
             f"The module could not be copied and converted ({first_line(error)}). "
             "Build a second one, convert it yourself and pass that."
         ) from error
-
-
-def _signature(module: Any) -> inspect.Signature:
-    forward = getattr(module, "_orig_mod", module).forward
-    if (schema := getattr(forward, "schema", None)) is None:
-        return inspect.signature(forward)
-    return inspect.Signature(
-        [
-            _Kind(
-                a.name,
-                _Kind.POSITIONAL_OR_KEYWORD,
-                default=None if a.has_default_value() else _Kind.empty,
-            )
-            for a in schema.arguments[1:]
-        ]
-    )

@@ -104,7 +104,6 @@ def preserved(module: torch.nn.Module) -> Iterator[Backup]:
         for container, content in zip(containers, saved, strict=True):
             if container or content:
                 container.clear()
-                (container.extend if isinstance(container, list) else container.update)(
-                    content or ()
-                )
+                refill = container.extend if isinstance(container, list) else container.update
+                refill(content or ())
         backup.restore()

@@ -22,27 +22,22 @@ from torch.nn.modules import module as hooks
 from torch.overrides import TorchFunctionMode
 
 from divergence.eager import state, tree
-from divergence.eager.module import Arguments, Module
-from divergence.eager.program import (
-    Call,
-    EagerOp,
-    EagerProgram,
-    Geometry,
-    Read,
-    Slot,
-    flat,
-    mapped,
-    write_through_view,
-)
+from divergence.eager.module import Module
+from divergence.eager.ops import EagerOp, Geometry, Slot, flat, mapped
+from divergence.eager.program import EagerProgram
+from divergence.eager.rerun import write_through_view
+from divergence.eager.signature import Arguments
 from divergence.eager.state import Backup, Mode, storage_key, written
 from divergence.eager.tensors import fingerprint, is_plain, to_numpy
 from divergence.graph.kinds import RANDOM
-from divergence.graph.program import Place
+from divergence.graph.program import Call, Place, Read
 from divergence.numerics.fingerprint import Fingerprint
 from divergence.report.data import Source
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = (__file__, state.__file__)
+_READS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
+_QUERIES = frozenset({"__get__", "size", "dim", "numel", "__len__", "is_contiguous"})
 
 
 def trace(
@@ -146,7 +141,7 @@ class _Recorder(Mode):
             if op.kind in RANDOM:
                 op.random_state = torch.get_rng_state()
             result = func(*args, **kwargs)
-            if isinstance(result, bool | int | float) and op.kind in Read.KINDS:
+            if isinstance(result, bool | int | float) and op.kind in _READS:
                 result = self._answers.get(len(self._reads), result)
                 self._reads.append(Read(len(self._ops), result, op.place))
             else:
@@ -174,7 +169,9 @@ class _Recorder(Mode):
     def _new_op(self, kind: str, func: Any, template: Any, changed: frozenset[str]) -> EagerOp:
         inputs = tuple(dict.fromkeys(slot.name for slot in flat(template, Slot)))
         place = Place(self._stack[-1] if self._stack else "", _source())
-        return EagerOp(len(self._ops), kind, inputs, (), func, template, changed, place, self.call)
+        return EagerOp(
+            len(self._ops), kind, inputs, (), func, template, changed, place, call=self.call
+        )
 
     def _record(self, op: EagerOp, results: list[Any], targets: list[torch.Tensor]) -> None:
         if not results:
@@ -271,9 +268,6 @@ class _Calls(TorchFunctionMode):
             recorder.call = None
         call.results = tuple(recorder.known(tensor).name for tensor in flat(result, torch.Tensor))
         return result
-
-
-_QUERIES = frozenset({"__get__", "size", "dim", "numel", "__len__", "is_contiguous"})
 
 
 def _source() -> Source | None:

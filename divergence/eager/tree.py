@@ -37,7 +37,7 @@ def _children(value: Any) -> Any:
     if hasattr(value, "self_attention_cache"):
         return [("self", value.self_attention_cache), ("cross", value.cross_attention_cache)]
     if isinstance(getattr(value, "layers", None), list) and hasattr(value, "get_seq_length"):
-        return [(at, {"key": l.keys, "value": l.values}) for at, l in enumerate(value.layers)]  # noqa: E741
+        return enumerate({"key": layer.keys, "value": layer.values} for layer in value.layers)
     return ()
 
 

@@ -9,6 +9,7 @@ import onnx
 from divergence.errors import DivergenceError
 from divergence.graph.model import Model
 from divergence.graph.patch import Edit, Patch, apply
+from divergence.graph.program import NodePath
 from divergence.report.data import Report
 
 
@@ -18,7 +19,7 @@ def save_annotated(model: Model | None, report: Report, path: Path) -> None:
         raise DivergenceError(
             "Both sides are modules, so there is no graph to annotate. Save .html."
         )
-    notes: dict[tuple[int | str, ...], dict[str, str]] = {}
+    notes: dict[NodePath, dict[str, str]] = {}
     for row in report.figures:
         for key, value in (("error", row.error), ("accumulated", row.accumulated)):
             if value is not None and row.path:
@@ -29,9 +30,8 @@ def save_annotated(model: Model | None, report: Report, path: Path) -> None:
             f"{suspect.explanation}"
         )
         notes.setdefault(suspect.path, {}).setdefault("divergence.suspect", words)
-    apply(model, [Patch({path: _annotation(each) for path, each in notes.items() if path})]).save(
-        path
-    )
+    edits = {at: _annotation(each) for at, each in notes.items() if at}
+    apply(model, [Patch(edits)]).save(path)
 
 
 def _annotation(notes: dict[str, str]) -> Edit:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import onnx
 
 from divergence.errors import DivergenceError
-from divergence.graph.program import Op
+from divergence.graph.program import NodePath, Op
+from divergence.report.data import node_label
 
 
 @dataclass(eq=False)
@@ -16,8 +17,6 @@ class Node(Op):
     """An ONNX node. Its `inputs` include the outer values that its subgraphs read."""
 
     proto: onnx.NodeProto
-    path: tuple[int | str, ...]
-    context: str = ""
 
     @property
     def name(self) -> str:
@@ -25,7 +24,7 @@ class Node(Op):
 
     @property
     def label(self) -> str:
-        return self.name or "#" + "/".join(map(str, self.path))
+        return node_label(self.name, self.path)
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[tuple[str, onnx.GraphProto]]:
@@ -51,9 +50,9 @@ def reads(node: onnx.NodeProto) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def make_node(index: int, proto: onnx.NodeProto, path: tuple[int | str, ...]) -> Node:
+def make_node(index: int, proto: onnx.NodeProto, path: NodePath) -> Node:
     outputs = tuple(name for name in proto.output if name)
-    return Node(index, proto.op_type, reads(proto), outputs, proto, path)
+    return Node(index, proto.op_type, reads(proto), outputs, proto, path=path)
 
 
 def sorted_nodes(graph: onnx.GraphProto, *, nested: bool = False) -> list[Node]:

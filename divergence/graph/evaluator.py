@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from divergence.graph.program import Op, Program
-from divergence.numerics.dtypes import size_of
+from divergence.numerics.fingerprint import Fingerprint
+from divergence.numerics.values import size_of
 
 KEEP_BYTES = 48 << 20
 _TINY = 2048  # smaller than its own fingerprint, so never worth computing twice
@@ -36,7 +37,7 @@ class Evaluator:
         self._values: dict[str, Any] = {}
         self._spent: dict[str, int] = {}  # oldest first
         self._spent_bytes = 0
-        self._waiting = set(program.ancestors(program.outputs))
+        self._waiting = set(program.live)
         self._readers = Counter(name for op in self._waiting for name in op.inputs)
         self._readers.update(program.outputs)
 
@@ -131,3 +132,16 @@ class Evaluator:
             self._spent_bytes += size
             while self._spent_bytes > self._keep:
                 self.forget(next(iter(self._spent)))
+
+
+def survey(program: Program, prints: dict[str, Fingerprint]) -> dict[str, Any]:
+    """Run a program freely, noting each value's fingerprint; return its outputs."""
+
+    def note(name: str, value: Any) -> Any:
+        if found := Fingerprint.of(value):
+            prints[name] = found
+        return value
+
+    for name, value in program.feeds.items():
+        note(name, value)
+    return Evaluator(program, keep=0, observe=note).many(program.outputs)

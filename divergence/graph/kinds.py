@@ -47,6 +47,7 @@ STEPPED = _names(
     floor ceil round trunc sign gt ge lt le eq ne floor_divide remainder fmod nonzero bucketize
     searchsorted threshold hardshrink fake_quantize_per_tensor_affine_cachemask"""
 )
+CHOOSING = RANKING | STEPPED
 RANDOM = _names(
     """RandomNormal RandomUniform RandomNormalLike RandomUniformLike Multinomial Bernoulli
     rand randn rand_like randn_like randint randint_like randperm bernoulli bernoulli_ normal

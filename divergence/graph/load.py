@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 
 from divergence.errors import DivergenceError
 from divergence.graph.dataflow import subgraphs
+from divergence.graph.external import external_weight
 from divergence.graph.model import Model
 from divergence.graph.weights import InMemory, OnDisk, Weight, copy_without, nominal_bytes
 from divergence.graph.wire import SMALL, read_skeleton
@@ -21,8 +22,9 @@ MAX_NODES = 1_000_000
 MAX_NESTING = 24
 MAX_TENSOR_BYTES = 2**36
 
+LFS_POINTER = b"version https://git-lfs"
 _NOT_ONNX = {
-    b"version https://git-lfs": "a Git LFS pointer, not the model. Run `git lfs pull`",
+    LFS_POINTER: "a Git LFS pointer, not the model. Run `git lfs pull`",
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint. Export the model to ONNX first",
     b"<": "an HTML or XML page, probably from a failed download. Download the model again",
 }
@@ -127,7 +129,7 @@ def _finish(
                 "Upgrade onnx if the model is newer than it; otherwise export the model again."
             )
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            weight = _external(tensor, origin)
+            weight = external_weight(tensor, origin)
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
             if is_main and weight.length > SMALL:
@@ -152,42 +154,3 @@ def _tensors(model: onnx.ModelProto) -> Iterator[tuple[onnx.TensorProto, bool]]:
             for _, graph in subgraphs(node):
                 yield from ((tensor, False) for tensor in graph.initializer)
                 pending.append((graph.node, depth + 1))
-
-
-def _external(tensor: onnx.TensorProto, origin: Path | bytes | None) -> OnDisk:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
-    if not isinstance(origin, Path):
-        raise DivergenceError(
-            f"Tensor {tensor.name!r} is stored in {location!r}, and a model in memory does not "
-            "say where that is. Pass the path of the .onnx file."
-        )
-    file = _data_file(origin, location)
-    status = file.stat()
-    try:
-        offset = int(entries.get("offset", 0))
-        length = int(entries.get("length", min(nominal_bytes(tensor), status.st_size - offset)))
-    except ValueError:
-        offset = length = -1
-    if min(offset, length) < 0 or offset + length > status.st_size:
-        raise DivergenceError(
-            f"External data {origin.parent / location} is truncated: it does not hold "
-            f"{tensor.name!r}. Copy or download it again."
-        )
-    return OnDisk(file, offset, length, status.st_mtime_ns)
-
-
-def _data_file(model: Path, location: str) -> Path:
-    file = (model.parent / location.replace("\0", "")).resolve()
-    # A Hugging Face cache links both the model and its data into one folder of blobs.
-    homes = model.parent.resolve(), model.resolve().parent
-    if Path(location).is_absolute() or not any(file.is_relative_to(home) for home in homes):
-        raise DivergenceError(
-            f"External data {location!r} points outside the model's folder, so it is not read. "
-            "Put the data beside the model."
-        )
-    if not file.is_file():
-        raise DivergenceError(
-            f"External data {model.parent / location} is missing. Copy it beside {model.name}."
-        )
-    return file

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import onnx
 
+_JOINS = ("Concat", "Add", "Sub", "Mul", "Div", "Where", "MatMul")
+
 
 def where_lost(model: onnx.ModelProto) -> tuple[onnx.NodeProto, str, str] | None:
     """Walk back from the first output; return the node, and its shapes before and after."""
@@ -40,6 +42,3 @@ def where_lost(model: onnx.ModelProto) -> tuple[onnx.NodeProto, str, str] | None
             return node, before, after
         name = source
     return None
-
-
-_JOINS = ("Concat", "Add", "Sub", "Mul", "Div", "Where", "MatMul")

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from divergence.errors import DivergenceError, cannot_write
+from divergence.errors import cannot_write, refuse_existing
 from divergence.graph.dataflow import Node, sorted_nodes
 from divergence.graph.weights import OnDisk, Weight, point_at, to_array
 from divergence.numerics.dtypes import Array
@@ -137,8 +137,7 @@ class Model:
         large = self._bytes(self.weights) > PROTOBUF_LIMIT
         files = [path, path.with_name(path.name + ".data")] if large else [path]
         for file in files:
-            if file.exists() or file.is_symlink():
-                raise DivergenceError(f"{file} exists and will not be overwritten. Use a new name.")
+            refuse_existing(file)
         try:
             proto = self._with_data_file(files[1]) if large else self.proto()
             path.write_bytes(proto.SerializeToString())

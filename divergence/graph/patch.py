@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from divergence.graph.dataflow import reads, sorted_nodes, subgraphs
+from divergence.graph.dataflow import Node, reads, sorted_nodes, subgraphs
 from divergence.graph.model import Model
+from divergence.graph.program import NodePath
 from divergence.graph.weights import InMemory
 from divergence.graph.wire import SMALL
 from divergence.numerics.dtypes import Array
 
-Path = tuple[int | str, ...]
 Edit = Callable[[onnx.NodeProto], list[onnx.NodeProto]]
 
 
@@ -24,7 +25,7 @@ Edit = Callable[[onnx.NodeProto], list[onnx.NodeProto]]
 class Patch:
     """`edits` turn the node at a path into its replacements; `weights` are set or added."""
 
-    edits: Mapping[Path, Edit] = field(default_factory=dict)
+    edits: Mapping[NodePath, Edit] = field(default_factory=dict)
     weights: Mapping[str, Array] = field(default_factory=dict)
 
 
@@ -39,17 +40,33 @@ def with_attributes(changes: Mapping[str, Any]) -> Edit:
     return edit
 
 
-def edited(node: onnx.NodeProto, edit: Edit) -> list[onnx.NodeProto]:
-    copy = onnx.NodeProto()
-    copy.CopyFrom(node)
-    return edit(copy)
+def rename(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
+    """Rename values in a node and in its subgraphs, in place."""
+    node.input[:] = [names.get(name, name) for name in node.input]
+    node.output[:] = [names.get(name, name) for name in node.output]
+    for _, graph in subgraphs(node):
+        for inner in graph.node:
+            rename(inner, names)
+        named: list[Any] = [*graph.input, *graph.output, *graph.initializer]
+        for value in named:
+            value.name = names.get(value.name, value.name)
+
+
+def renamed(node: onnx.NodeProto, names: Mapping[str, str]) -> onnx.NodeProto:
+    node = deepcopy(node)
+    rename(node, names)
+    return node
+
+
+def edited(node: Node, edit: Edit) -> Node:
+    """Return a node as an edit leaves it, to try in its place."""
+    return replace(node, proto=edit(deepcopy(node.proto))[0])
 
 
 def apply(model: Model, patches: Iterable[Patch]) -> Model:
-    skeleton = onnx.ModelProto()
-    skeleton.CopyFrom(model.skeleton)
+    skeleton = deepcopy(model.skeleton)
     weights = dict(model.weights)
-    edits: dict[Path, Edit] = {}
+    edits: dict[NodePath, Edit] = {}
     for patch in patches:
         edits.update(patch.edits)
         for name, array in patch.weights.items():
@@ -57,7 +74,7 @@ def apply(model: Model, patches: Iterable[Patch]) -> Model:
     # From the back, so that a longer replacement moves no path that is still to come.
     for path in sorted(edits, key=lambda p: [(isinstance(x, str), x) for x in p], reverse=True):
         nodes, at = _siblings(skeleton, path), int(path[-1])
-        replacements = edited(nodes[at], edits[path])
+        replacements = edits[path](deepcopy(nodes[at]))
         del nodes[at]
         for offset, node in enumerate(replacements):
             nodes.insert(at + offset, node)
@@ -76,7 +93,7 @@ def _set_weight(graph: onnx.GraphProto, weights: dict[str, Any], name: str, arra
     (graph.initializer.add() if old is None else old).CopyFrom(tensor)
 
 
-def _siblings(model: onnx.ModelProto, path: Path) -> Any:
+def _siblings(model: onnx.ModelProto, path: NodePath) -> Any:
     nodes = model.graph.node
     for at, key in zip(path[:-1:2], path[1::2], strict=True):
         bodies: dict[Any, Any] = dict(subgraphs(nodes[int(at)]))

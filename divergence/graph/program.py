@@ -9,23 +9,47 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from divergence.errors import RunError
 from divergence.graph import kinds
 from divergence.numerics.compare import Failure
-from divergence.numerics.dtypes import FLOAT32_BUDGET, type_budget
 from divergence.numerics.fingerprint import Fingerprint
+from divergence.numerics.rounding import FLOAT32_BUDGET, type_budget
 from divergence.report.data import Source
+
+# Positions in the file, with the name of each subgraph or function on the way.
+NodePath = tuple[int | str, ...]
+Given = Mapping[str, Any] | None  # values that replace those which a program would use
+
+
+@dataclass(eq=False)
+class Call:
+    """A torch function as the user called it. It may have run several ops."""
+
+    name: str
+    func: Any
+    template: Any
+    results: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
 class Op:
+    """Only a recorded op has a `call`, and only an ONNX node a `path` and a `context`."""
+
     index: int
     kind: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    call: Call | None = field(default=None, kw_only=True)
+    path: NodePath = field(default=(), kw_only=True)
+    context: str = field(default="", kw_only=True)
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind}#{self.index}"
 
 
 @dataclass(frozen=True)
@@ -34,6 +58,15 @@ class Place:
 
     module: str | None = None
     source: Source | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Read:
+    """Python read a tensor's value, before op number `position`. A tracer freezes such values."""
+
+    position: int
+    value: bool | int | float
+    place: Place
 
 
 class Program(ABC):
@@ -49,6 +82,7 @@ class Program(ABC):
         self.consumers: dict[str, list[Op]] = defaultdict(list)
         self.dynamic = set(feeds)
         self.prints: dict[str, Fingerprint] = {}
+        self.reads: list[Read] = []
         for op in ops:
             for name in op.inputs:
                 self.consumers[name].append(op)
@@ -56,6 +90,11 @@ class Program(ABC):
                 op.kind not in kinds.SHAPE_ONLY and not self.dynamic.isdisjoint(op.inputs)
             ):
                 self.dynamic.update(op.outputs)
+
+    @cached_property
+    def live(self) -> list[Op]:
+        """The ops that lead to an output, in order."""
+        return self.ancestors(self.outputs)
 
     @abstractmethod
     def stored(self, name: str) -> Any:
@@ -79,13 +118,20 @@ class Program(ABC):
     def release(self) -> None:  # noqa: B027 - most programs hold nothing
         """Let go of sessions."""
 
+    def weight_name(self, name: str) -> str:
+        """Return what the user calls a stored value, or "" if it has no name of theirs."""
+        return name
+
     def is_alias(self, op: Op) -> bool:
         """Tell whether an op keeps its first input's elements and their order."""
         return op.kind in kinds.ALIAS and bool(op.inputs)
 
+    def is_dynamic(self, op: Op) -> bool:
+        return not self.dynamic.isdisjoint(op.outputs)
+
     def working(self, ops: Iterable[Op]) -> list[Op]:
         """Return the ops that do something to the input's data."""
-        return [op for op in ops if op.outputs[0] in self.dynamic and not self.is_alias(op)]
+        return [op for op in ops if self.is_dynamic(op) and not self.is_alias(op)]
 
     def computing(self, ops: Iterable[Op]) -> list[Op]:
         """Return the working ops that do more than move elements."""
@@ -117,7 +163,7 @@ class Program(ABC):
         ops: Iterable[Op],
         fetch: Callable[[str], Any],
         wanted: Collection[str],
-        given: Mapping[str, Any] | None = None,
+        given: Given = None,
     ) -> dict[str, Any]:
         """Run a few ops and return `wanted`. `given` overrides values; `fetch` has the others."""
         values = dict(given or {})
@@ -129,6 +175,16 @@ class Program(ABC):
         for _ in self.stream(reversed(kept), fetch, values, wanted):
             pass
         return {name: values[name] if name in values else fetch(name) for name in wanted}
+
+    def result(
+        self, ops: Iterable[Op], inputs: Mapping[str, Any], name: str, given: Given = None
+    ) -> Any:
+        """Compute one value of a group of ops from its `inputs` and the program's own weights."""
+
+        def fetch(each: str) -> Any:
+            return inputs[each] if each in inputs else self.source(each)
+
+        return self.run_ops(ops, fetch, [name], given)[name]
 
     def stream(
         self,
@@ -183,3 +239,8 @@ def boundary(ops: Iterable[Op]) -> list[str]:
     ops = list(ops)
     made = {name for op in ops for name in op.outputs}
     return list(dict.fromkeys(name for op in ops for name in op.inputs if name not in made))
+
+
+def products(ops: Iterable[Op]) -> int:
+    """Count the matrix products, convolutions and other ops that make a layer."""
+    return sum(op.kind in kinds.PRODUCT for op in ops)

@@ -10,6 +10,7 @@ from onnx import TensorProto, helper
 
 from divergence.graph.cut import type_of
 from divergence.graph.model import Model
+from divergence.graph.patch import rename
 from divergence.numerics.dtypes import Array, family
 
 
@@ -62,8 +63,7 @@ def _widen_ends(graph: onnx.GraphProto, values: Mapping[str, Array]) -> None:
             TensorProto.FLOAT if family(values[name].dtype) == "float" else TensorProto.INT32
         )
         for node in graph.node:
-            node.input[:] = [inner if each == name else each for each in node.input]
-            node.output[:] = [inner if each == name else each for each in node.output]
+            rename(node, {name: inner})
         if is_input:
             graph.node.insert(0, helper.make_node("Cast", [name], [inner], to=narrow))
         else:

@@ -12,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from divergence.numerics.dtypes import Array, budget, family, widen
-
-_CHUNK = 1 << 16  # small enough that the temporaries stay in the processor's cache
-_MASK = -9e3  # attention masks run from -1e4 to the type's lowest value
+from divergence.numerics.dtypes import Array, family, widen
+from divergence.numerics.rounding import budget, grey_limit
+from divergence.numerics.values import CHUNK, scale_of
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,10 @@ class Difference:
     size: int = 0
     index: tuple[int, ...] = ()
     detail: str = ""
+
+    def share(self, parts: int) -> float:
+        """Return a fraction of the error, capped at 1 first, to tell whether it is still there."""
+        return min(self.error, 1) / parts
 
     def describe(self) -> str:
         if self.kind != "values":
@@ -65,7 +68,7 @@ def compare(expected: Any, actual: Any, allowed: float | None = None) -> Differe
     if expected is None and actual is None:
         return Difference()
     if not isinstance(expected, np.ndarray) or not isinstance(actual, np.ndarray):
-        return _unlike("type", f"got {describe(actual)}, expected {describe(expected)}")
+        return _unlike("type", f"got {_describe(actual)}, expected {_describe(expected)}")
     if expected.shape != actual.shape:
         return _unlike("shape", f"the shape is {list(actual.shape)}, not {list(expected.shape)}")
     if family(expected.dtype) != family(actual.dtype):
@@ -79,35 +82,24 @@ def compare(expected: Any, actual: Any, allowed: float | None = None) -> Differe
         return _compare_floats(expected, actual, allowed)
 
 
+def agree(expected: Any, actual: Any) -> bool:
+    """Tell whether one op's rounding explains the difference."""
+    return compare(expected, actual).error <= budget(expected, actual)
+
+
+def is_close(expected: Any, actual: Any) -> bool:
+    """Tell whether the rounding of a whole model could add up to the difference."""
+    return compare(expected, actual).error <= grey_limit(budget(expected, actual))
+
+
 def brief(gap: float) -> str:
     return f"{gap:.2g}" if gap < 10 else f"{gap:.4g}"
 
 
-def describe(value: Any) -> str:
+def _describe(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return f"{value.dtype}{list(value.shape)}"
     return "nothing" if value is None else f"a {type(value).__name__}"
-
-
-def scale_of(values: Array) -> float:
-    """Return the rms of the finite values, leaving out a mask's huge negative ones."""
-    flat = values.reshape(-1)
-    if not flat.size:
-        return 0.0
-    with np.errstate(all="ignore"):
-        squares, lowest = 0.0, 0.0
-        for start in range(0, flat.size, _CHUNK):
-            part = _real(flat[start : start + _CHUNK])
-            squares += float(np.einsum("i,i->", part, part))
-            lowest = min(lowest, float(part.min()))
-        if 1e-30 < squares < math.inf and lowest > _MASK:
-            return math.sqrt(squares / flat.size)
-        finite = _real(flat)
-        finite = finite[np.isfinite(finite)]
-        rest = _rms(finite[finite > _MASK])
-        masked = finite[finite <= _MASK]
-        is_mask = masked.size and (masked.max() < -1e30 or 0 < 100 * rest < -masked.max())
-        return rest if is_mask else _rms(finite)
 
 
 def errors(expected: Array, actual: Array) -> Array:
@@ -123,15 +115,6 @@ def errors(expected: Array, actual: Array) -> Array:
 
 def _scale(expected: Array, actual: Array) -> float:
     return max(scale_of(expected) or scale_of(actual), 1e-37)
-
-
-def _real(values: Array) -> Array:
-    return np.abs(values) if values.dtype.kind == "c" else widen(values)
-
-
-def _rms(values: Array) -> float:
-    peak = float(np.abs(values).max()) if values.size else 0.0
-    return peak * math.sqrt(float(np.mean(np.square(values / peak)))) if peak else 0.0
 
 
 def _unlike(kind: str, detail: str) -> Difference:
@@ -170,8 +153,8 @@ def _compare_floats(expected: Array, actual: Array, allowed: float) -> Differenc
     scale = _scale(left, right)
     error = worst = squares = 0.0
     count = position = 0
-    for start in range(0, left.size, _CHUNK):
-        a, b = widen(left[start : start + _CHUNK]), widen(right[start : start + _CHUNK])
+    for start in range(0, left.size, CHUNK):
+        a, b = widen(left[start : start + CHUNK]), widen(right[start : start + CHUNK])
         gap = np.abs(a - b)
         peak = float(gap.max())
         if not math.isfinite(peak):

@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from divergence.numerics import heap
-from divergence.numerics.compare import scale_of
 from divergence.numerics.dtypes import Array, family
+from divergence.numerics.values import scale_of
 
 SAMPLES = 256
 _HUGE = 1e30
+# Unequal tensors share one projection by chance about once in a thousand, and four hardly ever.
+_DIRECTIONS = np.cos(np.outer([2.39996, 1.41421, 0.73205, 1.93185], np.arange(SAMPLES)))
 
 
 @lru_cache(maxsize=512)
@@ -85,31 +87,41 @@ class Fingerprint:
         norm = float(np.sqrt((left @ left) * (right @ right)))
         return max(share, float(left @ right) / norm if norm else 0.0)
 
-    def summary(self) -> tuple[float, float]:
-        """Return a projection of the sample, and the size that its rounding scales with."""
+    def summary(self) -> tuple[Array, float]:
+        """Return a few projections of the sample, and the size that their rounding scales with."""
         plain = np.where(np.abs(self.sample) < _HUGE, self.sample, 0)
-        weights = _WEIGHTS[: plain.size]
-        return float(plain @ weights), float(np.sqrt(plain.size * (plain @ plain)))
-
-
-_WEIGHTS = np.cos(np.arange(SAMPLES) * 2.39996)
+        return _DIRECTIONS[:, : plain.size] @ plain, float(np.sqrt(plain.size * (plain @ plain)))
 
 
 class Index:
     """Finds the fingerprints that may equal a given one, in the order in which they were given."""
 
     def __init__(self, prints: Mapping[str, Fingerprint]) -> None:
-        groups: dict[tuple[int, str], list[str]] = defaultdict(list)
+        groups: dict[tuple[int, str], dict[str, Array]] = defaultdict(dict)
         for name, fingerprint in prints.items():
-            groups[fingerprint.group].append(name)
-        self._groups = {
-            group: (names, np.array([prints[name].summary()[0] for name in names]))
-            for group, names in groups.items()
-        }
+            groups[fingerprint.group][name] = fingerprint.summary()[0]
+        self._groups = {group: _Sorted(keys) for group, keys in groups.items()}
 
     def near(self, fingerprint: Fingerprint, allowed: float) -> list[str]:
         if fingerprint.group not in self._groups:
             return []
-        names, keys = self._groups[fingerprint.group]
         key, size = fingerprint.summary()
-        return [names[i] for i in np.flatnonzero(np.abs(keys - key) <= 2 * allowed * size)]
+        return self._groups[fingerprint.group].within(key, 2 * allowed * size)
+
+
+class _Sorted:
+    """Keys in the order of their first projection, so that a lookup scans only a narrow band."""
+
+    def __init__(self, keys: Mapping[str, Array]) -> None:
+        self._names, stacked = list(keys), np.stack(list(keys.values()))
+        self._order = np.argsort(stacked[:, 0])
+        self._keys = stacked[self._order]
+        self._first = self._keys[:, 0].copy()
+
+    def within(self, key: Array, radius: float) -> list[str]:
+        band = slice(
+            self._first.searchsorted(key[0] - radius, "left"),
+            self._first.searchsorted(key[0] + radius, "right"),
+        )
+        close = (np.abs(self._keys[band] - key) <= radius).all(axis=1)
+        return [self._names[at] for at in sorted(self._order[band][close].tolist())]

@@ -45,6 +45,11 @@ def _live(handle: _T | None, what: str) -> _T:
     return handle
 
 
+def node_label(name: str, path: tuple[int | str, ...]) -> str:
+    """A node need not have a name; its position then stands for one."""
+    return name or "#" + "/".join(map(str, path))
+
+
 @dataclass(frozen=True)
 class Source:
     """A line of the user's code."""
@@ -105,7 +110,7 @@ class Suspect:
         """The node's name, or failing that its position or its module."""
         if self.node is None:
             return self.module or "the top module"
-        return self.node or "#" + "/".join(map(str, self.path))
+        return node_label(self.node, self.path)
 
     def values(self) -> Values:
         """Return the op's inputs and both sides' results, as arrays."""

@@ -35,6 +35,11 @@ def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else "..." + text[3 - limit :]
 
 
+def listed(names: Sequence[str], limit: int) -> str:
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     cells = [[safe(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -116,9 +121,9 @@ def _ranking(suspects: Sequence[Suspect]) -> list[str]:
         for rank, s in enumerate(suspects[:_ROWS], 1)
     ]
     lines = table(("#", "node", "op", "module", "own error", "impact", "cause"), rows)
-    return lines + [f" ... and {len(suspects) - _ROWS} more in report.suspects"] * (
-        len(suspects) > _ROWS
-    )
+    if len(suspects) > _ROWS:
+        lines.append(f" ... and {len(suspects) - _ROWS} more in report.suspects")
+    return lines
 
 
 def footnotes(report: Report) -> Iterator[str]:
@@ -140,9 +145,6 @@ def footnotes(report: Report) -> Iterator[str]:
     elif report.verdict == "match":
         yield "Only the outputs were compared; thorough=True checks every node."
     if report.fallback:
-        names = ", ".join(shorten(name, _CELL) for name in report.fallback[:3])
-        yield (
-            f"{len(report.fallback)} node(s) fell back to the CPU: "
-            f"{names}{', ...' * (len(report.fallback) > 3)}"
-        )
+        names = listed([shorten(name, _CELL) for name in report.fallback], 3)
+        yield f"{len(report.fallback)} node(s) fell back to the CPU: {names}"
     yield from (f"Note: {note}" for note in report.notes)

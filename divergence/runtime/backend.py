@@ -14,14 +14,14 @@ import numpy as np
 from divergence.errors import RunError, first_line
 from divergence.graph import kinds
 from divergence.graph.model import Model
-from divergence.numerics.dtypes import TF32_BUDGET, budget
+from divergence.numerics.rounding import TF32_BUDGET, type_budget
 from divergence.progress import tracker
 from divergence.runtime.providers import CPU, CUDA, TENSORRT, short_name
-from divergence.runtime.session import Session, Settings
+from divergence.runtime.session import Session
+from divergence.runtime.settings import UNOPTIMISED, Settings
 
 Runner = Callable[[Mapping[str, Any]], list[Any]]
 
-UNOPTIMISED = "ORT_DISABLE_ALL"
 _OFF = ("0", "false")
 
 
@@ -82,7 +82,8 @@ class Ort(Backend):
         return self.changed(level=UNOPTIMISED, disabled=())
 
     def on_cpu(self) -> Self:
-        return self.unoptimised().changed(providers=((CPU, {}),))
+        plain = self.unoptimised()
+        return plain if self.provider == CPU else plain.changed(providers=((CPU, {}),))
 
     def without_tf32(self) -> Self:
         """TensorRT has no such option; it obeys only NVIDIA_TF32_OVERRIDE."""
@@ -94,16 +95,13 @@ class Ort(Backend):
         if self.provider == TENSORRT:
             for option, dtype in (("trt_bf16_enable", "bfloat16"), ("trt_fp16_enable", "float16")):
                 if self.options.get(option, "0").lower() not in _OFF:
-                    return budget(np.empty(0, dtype))
+                    return type_budget(np.dtype(dtype))
         tf32 = self.provider == TENSORRT or (
             self.provider == CUDA and self.options.get("use_tf32", "1").lower() not in _OFF
         )
         allowed = tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
-        return (
-            TF32_BUDGET
-            if allowed and (kind in kinds.PRODUCT or kind in kinds.CONTROL_FLOW)
-            else 0.0
-        )
+        may_multiply = kind in kinds.PRODUCT or kind in kinds.CONTROL_FLOW
+        return TF32_BUDGET if allowed and may_multiply else 0.0
 
 
 @dataclass(frozen=True)
@@ -120,9 +118,8 @@ class Reference(Backend):
         def run(feeds: Mapping[str, Any]) -> list[Any]:
             try:
                 with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-                    results = ReferenceEvaluator(model.in_order(model.proto())).run(
-                        None, dict(feeds)
-                    )
+                    evaluator = ReferenceEvaluator(model.in_order(model.proto()))
+                    results = evaluator.run(None, dict(feeds))
             except Exception as error:
                 raise RunError(f"onnx.reference: {first_line(error)}") from error
             return [_as_value(result) for result in results]

@@ -19,14 +19,15 @@ def signature(value: onnx.ValueInfoProto) -> tuple[np.dtype[Any] | None, list[in
     tensor = value.type.tensor_type
     if not tensor.elem_type:
         return None, None
-    axes: list[int | str] = [
-        axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    if not tensor.HasField("shape"):
+        return dtype, None
+    return dtype, [
+        axis.dim_value
+        if axis.HasField("dim_value") and axis.dim_value >= 0
+        else axis.dim_param or "?"
         for axis in tensor.shape.dim
     ]
-    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-    return dtype, [axis if axis != "" else "?" for axis in axes] if tensor.HasField(
-        "shape"
-    ) else None
 
 
 def listing(model: Model) -> str:
@@ -80,18 +81,13 @@ def conform(value: onnx.ValueInfoProto, given: Any, notes: list[str]) -> Any:
             f"{_declared(value)}. {_shape_advice(array.shape, axes)}"
         )
     if not array.flags.c_contiguous:
-        _note(notes, f"Input {value.name!r} is not contiguous; a contiguous copy was fed.")
+        notes.append(f"Input {value.name!r} is not contiguous; a contiguous copy was fed.")
     if array.dtype != dtype:
         converted = _convert(value.name, array, dtype, typed)
         if typed and family(dtype) != "text":
-            _note(notes, f"Input {value.name!r} was converted from {array.dtype} to {dtype}.")
+            notes.append(f"Input {value.name!r} was converted from {array.dtype} to {dtype}.")
         array = converted
     return np.asarray(array, order="C")
-
-
-def _note(notes: list[str], note: str) -> None:
-    if note not in notes:
-        notes.append(note)
 
 
 def _declared(value: onnx.ValueInfoProto) -> str:
@@ -104,7 +100,7 @@ def _declared(value: onnx.ValueInfoProto) -> str:
 def _as_array(name: str, given: Any, notes: list[str]) -> Array:
     if hasattr(given, "detach"):
         if given.requires_grad:
-            _note(notes, f"Input {name!r} requires grad; a detached copy was used.")
+            notes.append(f"Input {name!r} requires grad; a detached copy was used.")
         given = given.detach().cpu()
         dtype = str(given.dtype).removeprefix("torch.")
         narrow = dtype.startswith(("bfloat", "float8"))
@@ -123,9 +119,8 @@ def _convert(name: str, array: Array, dtype: np.dtype[Any], typed: bool) -> Arra
     if have == want == "text":
         return array.astype(str).astype(object)
     # A Python number has no type of its own, so 2 may stand for 2.0.
-    if (have == want and array.dtype.kind != "c") or (
-        not typed and (have, want) == ("int", "float")
-    ):
+    is_number = not typed and (have, want) == ("int", "float")
+    if is_number or (have == want and array.dtype.kind != "c"):
         with np.errstate(all="ignore"):
             converted = array.astype(dtype)
         if want == "float":

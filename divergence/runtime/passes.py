@@ -10,7 +10,7 @@ from functools import cache
 from onnx import TensorProto, helper
 
 # Rules are logged only under the name of their group, yet each can be disabled singly.
-RULES = (
+_RULES = (
     "EliminateIdentity EliminateSlice UnsqueezeElimination EliminateDropout ExpandElimination "
     "CastElimination CastChainElimination PreShapeNodeElimination NoopElimination DivMulFusion "
     "FuseReluClip GemmSumFusion GemmTransposeFusion NotWhereFusion ConvAddFusion ConvMulFusion "
@@ -31,7 +31,10 @@ ort.InferenceSession(sys.stdin.buffer.read(), options, providers=["CPUExecutionP
 
 @cache
 def optimizer_names() -> tuple[str, ...]:
-    """Return single rules first, then every pass in the order in which the runtime applies it."""
+    """Return single rules, and then passes from the last that the runtime applies to the first.
+
+    That is the order to try them in: an early pass often only prepares what a later one breaks.
+    """
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy")
     graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "probe", [x], [y])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
@@ -41,5 +44,5 @@ def optimizer_names() -> tuple[str, ...]:
         log = done.stderr.replace(b"\0", b"").decode(errors="replace")  # UTF-16 on Windows
     except OSError:
         log = ""
-    logged = re.findall(r"GraphTransformer (\S+) modified", log)
-    return tuple(dict.fromkeys([*RULES.split(), *logged]))
+    passes = dict.fromkeys(re.findall(r"GraphTransformer (\S+) modified", log))
+    return tuple(dict.fromkeys([*_RULES.split(), *reversed(passes)]))

@@ -9,13 +9,15 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from divergence.errors import RunError
 from divergence.graph import kinds
 from divergence.graph.cut import cut
 from divergence.graph.dataflow import Node, subgraphs
 from divergence.graph.model import Model
 from divergence.graph.program import Op, Place, Program, boundary, in_order
 from divergence.graph.provenance import place_of
-from divergence.numerics.dtypes import size_of
+from divergence.numerics.compare import Failure
+from divergence.numerics.values import size_of
 from divergence.runtime.backend import Backend, Runner
 
 _KEPT_SESSIONS = 128
@@ -97,6 +99,9 @@ class OnnxProgram(Program):
         constants = self.ancestors(filter(self.is_constant, boundary(nodes)))
         return [self.ops[op.index] for op in in_order({*nodes, *constants})]
 
+    def without_constants(self, nodes: Iterable[Op]) -> list[Op]:
+        return [node for node in nodes if node not in self._constant]
+
     def needs(self, nodes: Iterable[Op]) -> list[str]:
         """Return the values that a part made of `nodes` must be fed."""
         return [name for name in boundary(nodes) if not self.is_constant(name)]
@@ -109,14 +114,17 @@ class OnnxProgram(Program):
 
     def run_part(
         self,
-        nodes: Iterable[Op],
+        nodes: Sequence[Op],
         feeds: Mapping[str, Any],
         outputs: Sequence[str],
         backend: Backend | None = None,
     ) -> dict[str, Any]:
-        """Run nodes together in one session, or raise RunError."""
-        session = (backend or self.backend).open(self.part(nodes, feeds, outputs), part=True)
-        return dict(zip(outputs, session(feeds), strict=True))
+        """Run nodes together in one session. If that raises, each result is the Failure."""
+        try:
+            session = (backend or self.backend).open(self.part(nodes, feeds, outputs), part=True)
+            return dict(zip(outputs, session(feeds), strict=True))
+        except RunError as error:
+            return dict.fromkeys(outputs, Failure(nodes[0].index, str(error)))
 
 
 def _anonymous(node: Node) -> onnx.NodeProto:

@@ -18,8 +18,8 @@ from onnx import numpy_helper
 from divergence.errors import DivergenceError, cannot_write, first_line
 from divergence.graph.model import Model
 from divergence.graph.standalone import standalone
-from divergence.numerics.compare import scale_of
 from divergence.numerics.dtypes import Array, family, is_float, widen
+from divergence.numerics.values import scale_of
 from divergence.runtime.backend import Backend, Ort
 from divergence.runtime.values import is_exotic
 
@@ -44,9 +44,8 @@ def write_reproducer(
         raise DivergenceError(
             "A reproducer runs on ONNX Runtime. Compare against OnnxRuntime(model)."
         )
-    if not all(
-        isinstance(value, np.ndarray) for value in [*example.feeds.values(), example.expected]
-    ):
+    values = [*example.feeds.values(), example.expected]
+    if not all(isinstance(value, np.ndarray) for value in values):
         raise DivergenceError(
             "This suspect works on sequences, which .npz cannot hold. Use values()."
         )
@@ -68,39 +67,34 @@ def write_reproducer(
 def _write_and_run(
     example: Example, backend: Ort, folder: Path, versions: Mapping[str, str]
 ) -> None:
-    feeds = {name: _storable(value) for name, value in example.feeds.items()}
-    expected = _storable(example.expected)
-    data = folder / "test_data_set_0"
-    data.mkdir(parents=True)
-    for at, (name, value) in enumerate(feeds.items()):
-        onnx.save_tensor(numpy_helper.from_array(value, name), data / f"input_{at}.pb")
-    onnx.save_tensor(
-        numpy_helper.from_array(expected, example.model.outputs[0]), data / "output_0.pb"
-    )
-    # Keys are positions: a name from the model must never become a path inside the archive.
-    arrays: dict[str, Any] = {f"input_{at}": value for at, value in enumerate(feeds.values())} | {
-        "output_0": expected
-    }
-    np.savez(
-        folder / "data.npz",
-        **{k: v.astype(str) if v.dtype == object else v for k, v in arrays.items()},
-    )
+    _write_data(example, folder)
     (folder / "config.json").write_text(json.dumps(_config(example, backend, versions), indent=2))
-    shutil.copyfile(Path(__file__).with_name("reproducer_script.py"), folder / "reproduce.py")
+    script = folder / "reproduce.py"
+    shutil.copyfile(Path(__file__).with_name("reproducer_script.py"), script)
     for tidy in (True, False):  # graphsurgeon cannot carry every graph unchanged
-        onnx.save(
-            standalone(example.model, example.feeds, example.expected, tidy=tidy),
-            folder / "model.onnx",
-        )
-        done = subprocess.run(
-            [sys.executable, str(folder / "reproduce.py")], capture_output=True, text=True
-        )
+        model = standalone(example.model, example.feeds, example.expected, tidy=tidy)
+        onnx.save(model, folder / "model.onnx")
+        done = subprocess.run([sys.executable, script], capture_output=True, text=True)
         if _SHOWN in done.stdout:
             return
-    said = first_line(Exception((done.stdout + done.stderr).strip().rpartition("\n")[2]))
+    said = first_line((done.stdout + done.stderr).strip().rpartition("\n")[2])
     raise DivergenceError(
         f"The reproducer did not show the fault in a fresh process ({said}). Use values()."
     )
+
+
+def _write_data(example: Example, folder: Path) -> None:
+    # Keys are positions: a name from the model must never become a path.
+    named = {f"input_{at}": item for at, item in enumerate(example.feeds.items())}
+    named["output_0"] = example.model.outputs[0], example.expected
+    data = folder / "test_data_set_0"
+    data.mkdir(parents=True)
+    archive: dict[str, Any] = {}
+    for key, (name, value) in named.items():
+        array = _storable(value)
+        onnx.save_tensor(numpy_helper.from_array(array, name), data / f"{key}.pb")
+        archive[key] = array.astype(str) if array.dtype == object else array
+    np.savez(folder / "data.npz", **archive)
 
 
 def _storable(value: Array) -> Array:

@@ -7,7 +7,6 @@ import tempfile
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,43 +15,12 @@ from divergence.graph.model import Model
 from divergence.progress import tracker
 from divergence.runtime import values
 from divergence.runtime.providers import CPU, runtime, unusable
+from divergence.runtime.settings import UNOPTIMISED, Settings
 
-_FATAL = 4  # failures are raised; logging them too would only litter the terminal
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(?:cc|h):\d+ (?:.*?\) (?:const )?)?"
     r"|Non-zero status code returned while running \w+ node. Name:'.*?' Status Message: "
 )
-
-
-@dataclass(frozen=True)
-class Settings:
-    """`options` holds attributes of SessionOptions and, where a key has a dot, config entries."""
-
-    providers: tuple[tuple[str, Mapping[str, str]], ...] = ((CPU, {}),)
-    level: str = "ORT_ENABLE_ALL"
-    options: Mapping[str, Any] = field(default_factory=dict)
-    disabled: tuple[str, ...] = ()
-    libraries: tuple[str, ...] = ()
-
-    def describe(self) -> str:
-        parts = [
-            name + (f" {dict(options)}" if options else "") for name, options in self.providers
-        ]
-        parts += [self.level, *(f"{key}={value}" for key, value in self.options.items())]
-        return ", ".join([*parts, *(f"without {name}" for name in self.disabled), *self.libraries])
-
-    def session_options(self, defaults: Mapping[str, Any]) -> Any:
-        ort = runtime()
-        built = ort.SessionOptions()
-        for key, value in {"log_severity_level": _FATAL, **defaults, **self.options}.items():
-            if "." in key:
-                built.add_session_config_entry(key, str(value))
-            else:
-                setattr(built, key, value)
-        built.graph_optimization_level = getattr(ort.GraphOptimizationLevel, self.level)
-        for library in self.libraries:
-            built.register_custom_ops_library(library)
-        return built
 
 
 class Session:
@@ -91,7 +59,7 @@ def _defaults(settings: Settings, part: bool, small: bool) -> dict[str, Any]:
     if part:
         # Many parts are alive at once: none may hoard memory or keep a core spinning.
         defaults = {"enable_cpu_mem_arena": False, "session.intra_op.allow_spinning": "0"}
-        if settings.level == "ORT_DISABLE_ALL":
+        if settings.level == UNOPTIMISED:
             defaults["session.disable_prepacking"] = "1"
     elif settings.providers[0][0] != CPU:
         defaults["session.record_ep_graph_assignment_info"] = "1"
@@ -132,4 +100,4 @@ def _create(model: Model, settings: Settings, defaults: dict[str, Any]) -> Any:
 
 
 def _message(error: Exception) -> str:
-    return first_line(Exception(_NOISE.sub("", " ".join(str(error).split()))))
+    return first_line(_NOISE.sub("", " ".join(str(error).split())))

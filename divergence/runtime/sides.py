@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,38 +13,14 @@ from divergence.graph.load import load_model
 from divergence.graph.model import Model
 from divergence.report.data import PathLike
 from divergence.runtime import providers
-from divergence.runtime.backend import UNOPTIMISED, Backend, Ort, Reference
-from divergence.runtime.session import Settings
-
-_LEVELS = {"none": UNOPTIMISED, "disable": UNOPTIMISED, "disable_all": UNOPTIMISED}
-_ATTRIBUTES = (
-    "enable_cpu_mem_arena",
-    "enable_mem_pattern",
-    "enable_mem_reuse",
-    "execution_mode",
-    "execution_order",
-    "inter_op_num_threads",
-    "intra_op_num_threads",
-    "use_deterministic_compute",
-)
-# SessionOptions cannot list its entries, so these are the ones read: those that change results.
-_ENTRIES = (
-    "mlas.disable_kleidiai",
-    "mlas.enable_gemm_fastmath_arm64_bfloat16",
-    "mlas.use_lut_gemm",
-    "optimization.disable_specified_optimizers",
-    "optimization.enable_cast_chain_elimination",
-    "optimization.enable_gelu_approximation",
-    "session.disable_aot_function_inlining",
-    "session.disable_double_qdq_remover",
-    "session.disable_prepacking",
-    "session.disable_quant_qdq",
-    "session.enable_quant_qdq_cleanup",
-    "session.name_based_layer_assignment",
-    "session.qdq_matmulnbits_accuracy_level",
-    "session.qdqisint8allowed",
-    "session.set_denormal_as_zero",
-    "session.x64quantprecision",
+from divergence.runtime.backend import Backend, Ort, Reference
+from divergence.runtime.settings import (
+    Settings,
+    check_settings,
+    level_name,
+    option_text,
+    pop_disabled,
+    read_options,
 )
 
 
@@ -103,20 +77,22 @@ def resolve(side: Any) -> Graph:
     side = side if isinstance(side, OnnxRuntime) else OnnxRuntime(side)
     model = load_model(side.model)
     name = providers.resolve(side.provider)
-    chain = [(name, {key: _text(value) for key, value in (side.provider_options or {}).items()})]
+    chain = [
+        (name, {key: option_text(value) for key, value in (side.provider_options or {}).items()})
+    ]
     if name == providers.TENSORRT:
         chain.append((providers.CUDA, {}))  # as its docs advise, for the nodes that it declines
-    options = _session_options(side.session_options)
+    options = read_options(side.session_options)
     level = options.pop("graph_optimization_level", True)
-    disabled = _disabled(options)
+    disabled = pop_disabled(options)
     settings = Settings(
         tuple(chain),
-        _level(level if side.optimize is True else side.optimize),
+        level_name(level if side.optimize is True else side.optimize),
         options,
         disabled + _strings(side.disabled_optimizers),
         _strings(side.custom_op_libraries),
     )
-    _check(settings)
+    check_settings(settings)
     return Graph(model, Ort(settings))
 
 
@@ -126,66 +102,15 @@ def _from_session(session: Any) -> Graph:
         raise DivergenceError(
             "This InferenceSession does not hold its model. Pass OnnxRuntime(path, provider)."
         )
-    options = _session_options(session.get_session_options())
-    level = _level(options.pop("graph_optimization_level"))
+    options = read_options(session.get_session_options())
+    level = level_name(options.pop("graph_optimization_level"))
     given = session.get_provider_options()
     names = [name for name in session.get_providers() if name != providers.CPU] or [providers.CPU]
     chain = tuple((name, dict(given.get(name, {}))) for name in names)
     return Graph(
-        load_model(source), Ort(Settings(chain, level, options, _disabled(options))), session
+        load_model(source), Ort(Settings(chain, level, options, pop_disabled(options))), session
     )
-
-
-def _session_options(given: Any) -> dict[str, Any]:
-    if given is None or isinstance(given, Mapping):
-        return {k: _text(v) if "." in k else v for k, v in (given or {}).items()}
-    ort = providers.runtime()
-    if not isinstance(given, ort.SessionOptions):
-        raise DivergenceError("session_options takes an onnxruntime.SessionOptions or a mapping.")
-    default = ort.SessionOptions()
-    options = {
-        k: getattr(given, k) for k in _ATTRIBUTES if getattr(given, k) != getattr(default, k)
-    }
-    for key in _ENTRIES:
-        with suppress(RuntimeError):  # the only way to learn that an entry is not set
-            options[key] = given.get_session_config_entry(key)
-    return {**options, "graph_optimization_level": given.graph_optimization_level}
-
-
-def _disabled(options: dict[str, Any]) -> tuple[str, ...]:
-    """Take out the config entry, which `disabled_optimizers=` would override, not add to."""
-    return tuple(
-        re.findall(r"[^,;\s]+", options.pop("optimization.disable_specified_optimizers", ""))
-    )
-
-
-def _level(optimize: Any) -> str:
-    if isinstance(optimize, bool):
-        return "ORT_ENABLE_ALL" if optimize else UNOPTIMISED
-    levels = providers.runtime().GraphOptimizationLevel.__members__
-    key = str(getattr(optimize, "name", optimize)).lower().removeprefix("ort_")
-    wanted = _LEVELS.get(key, "ORT_ENABLE_" + key.removeprefix("enable_").upper())
-    for name, level in levels.items():
-        if name == wanted or key == str(int(level)):
-            return str(name)
-    raise DivergenceError(
-        f"optimize={optimize!r} is not a level. Use True, False, 'basic', 'extended' or 'all'."
-    )
-
-
-def _check(settings: Settings) -> None:
-    try:
-        settings.session_options({})
-    except Exception as error:
-        raise DivergenceError(
-            f"ONNX Runtime refused session_options or custom_op_libraries: {error}. "
-            "Use attributes of SessionOptions, its config keys, and paths of existing libraries."
-        ) from error
 
 
 def _strings(given: Any) -> tuple[str, ...]:
     return tuple(map(str, [given] if isinstance(given, str | os.PathLike) else given or ()))
-
-
-def _text(value: Any) -> str:
-    return str(int(value)) if isinstance(value, bool) else str(value)

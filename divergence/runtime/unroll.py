@@ -6,6 +6,7 @@ The result is a flat program, so every search works inside control flow unchange
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -17,6 +18,7 @@ from onnx import helper, numpy_helper
 from divergence.graph.dataflow import Node, make_node, sorted_nodes, subgraphs
 from divergence.graph.evaluator import Evaluator
 from divergence.graph.kinds import CONTROL_FLOW
+from divergence.graph.patch import renamed
 from divergence.graph.program import Op
 from divergence.numerics.compare import Failure
 from divergence.runtime.program import OnnxProgram
@@ -44,10 +46,8 @@ def unroll(program: OnnxProgram, chosen: Collection[Op]) -> list[Node]:
     for node in program.ops:
         opened = [node]
         if node in chosen:
-            try:
+            with suppress(_StaysWholeError):
                 opened = _Opener(program, node, values.many(node.inputs)).nodes
-            except _StaysWholeError:
-                opened = [node]
         nodes += opened
     return [replace(node, index=index) for index, node in enumerate(nodes)]
 
@@ -109,7 +109,7 @@ class _Opener:
         context = f"{context} of {outer.label!r}" + (outer.context and f", in {outer.context}")
         for inner in sorted_nodes(graph, nested=True):
             names.update((name, next(self._names)) for name in inner.outputs)
-            node = make_node(0, _renamed(inner.proto, names), (*outer.path, key, *inner.path))
+            node = make_node(0, renamed(inner.proto, names), (*outer.path, key, *inner.path))
             self._add(replace(node, context=context))
         return [names.get(value.name, value.name) for value in graph.output]
 
@@ -190,19 +190,3 @@ def _bind(graph: onnx.GraphProto, given: Mapping[str, onnx.AttributeProto]) -> N
             else:
                 attribute.CopyFrom(value)
                 attribute.name = name
-
-
-def _renamed(source: onnx.NodeProto, names: Mapping[str, str]) -> onnx.NodeProto:
-    node = onnx.NodeProto()
-    node.CopyFrom(source)
-    pending = [node]
-    while pending:
-        each = pending.pop()
-        each.input[:] = [names.get(name, name) for name in each.input]
-        each.output[:] = [names.get(name, name) for name in each.output]
-        for _, graph in subgraphs(each):
-            pending += graph.node
-            named: list[Any] = [*graph.input, *graph.output, *graph.initializer]
-            for value in named:
-                value.name = names.get(value.name, value.name)
-    return node
