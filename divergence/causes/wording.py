@@ -8,7 +8,7 @@ import numpy as np
 
 from divergence.causes.case import Case
 from divergence.graph import kinds
-from divergence.graph.program import Op
+from divergence.graph.program import Op, products
 
 
 def call_name(op: Op) -> str:
@@ -34,7 +34,9 @@ def example(case: Case) -> str:
     if seen.kind not in ("values", "non-finite") or not isinstance(evidence.expected, np.ndarray):
         return ""
     shape, inputs = evidence.expected.shape, []
-    for name, value in evidence.reference_inputs.items():
+    # A kernel that is at fault is seldom elementwise, and a product never is.
+    lines_up = not case.same_graph and not products(case.finding.ops)
+    for name, value in evidence.reference_inputs.items() if lines_up else ():
         if name in case.reference.dynamic and np.shape(value) == shape:
             inputs.append(show(value[seen.index]))
     ours, theirs = show(evidence.expected[seen.index]), show(evidence.actual[seen.index])
