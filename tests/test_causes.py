@@ -143,7 +143,7 @@ def test_padding_lost_to_a_size_branch_is_not_patched_into_the_next_conv():
     module = vision(lambda x: F.pad(x, (0, 4 - x.shape[-1] % 4)) if x.shape[-1] % 4 else x)
     model = export(module, torch.randn(1, 4, 8, 8), input_names=["x"], dynamic_axes={"x": {3: "w"}})
     first = dv.find_first_divergence(module, model, torch.randn(1, 4, 8, 6)).first
-    assert (first.module, first.cause, first.fix) == ("block", "missing-op", None)
+    assert (first.module, first.cause, first.fix) == ("block", "frozen-value", None)
     assert "tracing froze" in first.explanation
 
 

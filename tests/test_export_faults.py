@@ -159,6 +159,12 @@ FROZEN = {
     "table": (lambda x: x + torch.arange(len(x))[:, None], "Add", "shape"),
     "item": (lambda x: x / x.abs().max().item(), "Div", "read from a tensor"),
     "branch": (lambda x: x.tanh() if x.abs().sum() > 15 else x.relu(), "Relu", "other branch"),
+    "index": (lambda x: x * x[:, int(x.std(0).argmax())][:, None], "Gather", "read from a tensor"),
+    "data": (lambda x: x / x.data.abs().max(), "Div", "computes max from the input"),
+    "size_branch": (lambda x: x.relu() if x.shape[0] > 6 else x.sigmoid(), "Sigmoid", "size 4"),
+    "size_skip": (lambda x: x * 2 if x.size(0) % 2 else x, "Gemm", "A size decides"),
+    "size_axis": (lambda x: x.softmax(0) if len(x) > 6 else x.tanh(), "Tanh", "A size decides"),
+    "padding": (lambda x: F.pad(x, (0, 0, 0, -len(x) % 4)), "Pad", "argument of pad"),
 }
 
 
@@ -173,11 +179,25 @@ def test_value_frozen_by_tracing(name):
     assert first.fix is None and "Unchecked advice" in first.explanation
 
 
-def test_branch_on_a_shape_is_located_and_no_cause_is_made_up():
-    module = dense(lambda x: x.relu() if x.shape[0] > 6 else x.sigmoid())
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: x + torch.cdist(x, x, p=1).mean(1, True), "translation"),
+        (lambda x: F.softplus(x * 8, threshold=1).view(x.shape[0], -1), "translation"),
+        (lambda x: x.roll(11, 0)[: x.shape[0]], "unknown"),  # right once there are 11 rows
+    ],
+)
+def test_dynamic_axes_alone_do_not_make_a_fault_frozen(function, cause):
+    module = dense(function)
     model = export(module, torch.zeros(6, 8), input_names=["x"], dynamic_axes={"x": {0: "n"}})
-    first = dv.find_first_divergence(module, model, torch.randn(9, 8)).first
-    assert (first.op_type, first.cause) == ("Sigmoid", "unknown")
+    assert dv.find_first_divergence(module, model, torch.randn(9, 8)).first.cause == cause
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_active_dropout_is_one_suspect(dynamo):
+    module, x = dense(lambda x: F.dropout(x, 0.3)), torch.randn(6, 8)
+    report = dv.find_first_divergence(module, export(module, x, dynamo), x)
+    assert [(s.op_type, s.cause) for s in report.suspects] == [("Dropout", "training-mode")]
 
 
 def test_node_that_raises_is_reported_with_the_divergence_before_it():

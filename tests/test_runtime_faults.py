@@ -76,7 +76,7 @@ def test_each_wrong_fusion_is_found_with_its_pass(tmp_path):
     assert found["DivMulFusion",].nodes == ("inverse", "product")
     cured = run(model, feeds, disabled_optimizers=[name for (name,) in found])[0]
     assert np.allclose(cured, run(model, feeds, optimize=False)[0], atol=1e-5)
-    assert "disabled_optimizers=['LayerNormFusionL1']" in report.first.fix.description
+    assert "=['LayerNormFusionL1', 'DivMulFusion']" in report.first.fix.description
     folder = report.first.save_reproducer(tmp_path / "bug")
     assert len(onnx.load(folder / "model.onnx").graph.node) <= 9
     assert shows_in_fresh_process(folder)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -59,7 +60,21 @@ def _found(
             alone = all(other.verdict == "match" for other in outcomes if other is not outcome)
             found += suspects(outcome, trial, shares, alone)
     # Every step's candidate is one graph, or they come in ladder order, so positions compare.
-    return sorted(found, key=lambda item: item[0].node.index)
+    return sorted(_distinct(found), key=lambda item: item[0].node.index)
+
+
+def _distinct(found: list[tuple[Finding, Suspect]]) -> list[tuple[Finding, Suspect]]:
+    """Two regions can turn out, once explained, to share their fault."""
+    merged: dict[object, tuple[Finding, Suspect]] = {}
+    for finding, suspect in found:
+        key: object = (suspect.stage, suspect.path, suspect.cause) if suspect.path else finding
+        if suspect.path and suspect.cause in ("training-mode", "nondeterministic"):
+            key = suspect.path, suspect.node  # a random node differs in every step
+        if key in merged:
+            finding, earlier = merged[key]
+            suspect = replace(earlier, impact=earlier.impact + suspect.impact)
+        merged[key] = finding, suspect
+    return list(merged.values())
 
 
 def _annotated(trial: Trial, outcomes: list[Outcome]) -> Model | None:

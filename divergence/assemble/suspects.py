@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from divergence.assemble.environment import versions
@@ -62,19 +62,7 @@ def suspects(
         suspect = _suspect(handle, diagnoses[each], fixes.get(each), shares[each], each in pictured)
         found.append((each, suspect))
     search.release()
-    return _distinct(found)
-
-
-def _distinct(found: list[tuple[Finding, Suspect]]) -> list[tuple[Finding, Suspect]]:
-    """Two regions can turn out, once explained, to share their fault."""
-    merged: dict[object, tuple[Finding, Suspect]] = {}
-    for finding, suspect in found:
-        key = (suspect.path, suspect.cause) if suspect.path else finding
-        if key in merged:
-            finding, earlier = merged[key]
-            suspect = replace(earlier, impact=earlier.impact + suspect.impact)
-        merged[key] = finding, suspect
-    return list(merged.values())
+    return found
 
 
 def _suspect(

@@ -13,6 +13,7 @@ from divergence.bisector.finding import Evidence, Finding
 from divergence.bisector.ladder import Stride
 from divergence.bisector.outcome import Outcome
 from divergence.bisector.search import Search
+from divergence.graph.axes import dynamic_axes
 from divergence.graph.dataflow import Node
 from divergence.graph.patch import Edit, Patch, edited
 from divergence.graph.program import Given, Op, Place, Program, Read, boundary
@@ -122,9 +123,12 @@ class Case:
     @cached_property
     def has_dynamic_axes(self) -> bool:
         """Tell whether the sample's sizes can differ from those that the export saw."""
-        inputs = self.graph.model.inputs if self.graph else []
-        shapes = [value.type.tensor_type.shape.dim for value in inputs]
-        return any(not axis.HasField("dim_value") for shape in shapes for axis in shape)
+        return self.graph is not None and bool(dynamic_axes(self.graph.model))
+
+    @property
+    def may_hold_sizes(self) -> bool:
+        """Tell whether the module's code looks at sizes that the export could have frozen."""
+        return self.reference.reads_sizes and self.has_dynamic_axes
 
 
 def recorded(program: Program, ops: list[Op]) -> list[EagerOp]:

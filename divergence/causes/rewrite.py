@@ -18,10 +18,13 @@ def explain(case: Case) -> Diagnosis | None:
             "cures it.",
             (Remedy("pass optimize=False (ORT_DISABLE_ALL)", setting=lambda b: b.unoptimised()),),
         )
+    # The line to paste should cure the model, not just this pattern.
+    others = (name for each in case.search.findings if each.matters for name in each.optimizers)
+    every = tuple(dict.fromkeys([*others, *passes]))
     again = " It takes all of them off to cure it." if len(passes) > 1 else ""
     return Diagnosis(
         "rewrite",
         f"{' and '.join(passes)} rewrite{'s' * (len(passes) == 1)} {shown} into something that "
         f"computes another result.{again}",
-        (Remedy(f"pass disabled_optimizers={list(passes)}", setting=lambda b: b.without(passes)),),
+        (Remedy(f"pass disabled_optimizers={list(every)}", setting=lambda b: b.without(every)),),
     )

@@ -115,9 +115,9 @@ def _could_be_branch(case: Case) -> bool:
     """Tell whether the module's own code read a tensor's value, outside this very call."""
     place = case.reference.place(case.finding.op)
     return any(
-        read.place.source and (read.place.source != place.source or isinstance(read.value, bool))
+        read.explicit or read.place.source != place.source or isinstance(read.value, bool)
         for read in case.reference.reads
-        if read.place.module == place.module
+        if read.place.source and read.place.module == place.module
     )
 
 
@@ -141,4 +141,4 @@ def _could_be_frozen(case: Case) -> bool:
     if case.stage != "export":
         return False
     sized_by_data = case.finding.difference.kind == "shape" and bool(case.reference.reads)
-    return case.has_dynamic_axes or sized_by_data or _could_be_branch(case)
+    return case.may_hold_sizes or sized_by_data or _could_be_branch(case)

@@ -58,7 +58,7 @@ def _substitutions(case: Case, choices: dict[str, list[StandIn]]) -> Iterator[di
 def _diagnosis(case: Case, given: dict[str, StandIn]) -> Diagnosis:
     name, option = next(iter(given.items()))
     shown = case.candidate.weight_name(name) or name
-    how = _how(case.constants[name], option.value)
+    how = _how(case.constants[name], option)
     readers = case.candidate.descendants([name], set(case.finding.nodes))
     node = next(filter(case.candidate.is_dynamic, readers), None)
     if not option.label:
@@ -79,7 +79,8 @@ def _diagnosis(case: Case, given: dict[str, StandIn]) -> Diagnosis:
     return Diagnosis("weights", words, advice="Load the same weights into both.", node=node)
 
 
-def _how(stored: Array, right: Array) -> str:
+def _how(stored: Array, option: StandIn) -> str:
+    right = option.value
     if stored.shape != right.shape:
         return f"its shape is {list(stored.shape)}, not {list(right.shape)}"
     if stored.ndim == 2 and compare(right.T, stored).error <= budget(stored):
@@ -90,7 +91,8 @@ def _how(stored: Array, right: Array) -> str:
     if stored.size > 1 and compare(theirs * ours.dtype.type(factor), ours).error <= budget(stored):
         return f"it is scaled by {factor:.5g}"
     seen = compare(right, stored)
-    stale = ", as in another checkpoint" if seen.count > stored.size // 2 > 0 else ""
+    is_stale = option.label and seen.count > stored.size // 2 > 0
+    stale = ", as in another checkpoint" if is_stale else ""
     return seen.describe() + stale
 
 

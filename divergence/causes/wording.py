@@ -69,7 +69,7 @@ def underneath(case: Case) -> str:
 
 
 def tracing_hint(case: Case) -> str:
-    if case.stage != "export" or not case.has_dynamic_axes:
+    if case.stage != "export" or not case.may_hold_sizes:
         return ""
     return " If a size decides whether or how often that runs, tracing froze it for the example."
 

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from divergence.eager import tree
+from divergence.eager.tensors import to_torch
 from divergence.errors import DivergenceError
+from divergence.numerics.dtypes import Array
 
 _Parameter = inspect.Parameter
 _POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
@@ -27,6 +29,12 @@ class Arguments:
     def rebuilt(self, convert: Callable[[Any], Any]) -> Arguments:
         args, kwargs = tree.rebuild((self.args, self.kwargs), convert)
         return Arguments(args, kwargs, self.names)
+
+    def with_leaves(self, arrays: Mapping[str, Array]) -> Arguments:
+        """Return the call with the tensors at some paths replaced."""
+        leaves = self.leaves()
+        new = {id(leaves[path]): to_torch(array) for path, array in arrays.items()}
+        return self.rebuilt(lambda old: new[id(old)].to(old.dtype) if id(old) in new else old)
 
     def leaves(self) -> dict[str, Any]:
         return dict(tree.leaves({**dict(zip(self.names, self.args, strict=True)), **self.kwargs}))

@@ -10,6 +10,7 @@ import linecache
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -37,6 +38,9 @@ from divergence.report.data import Source
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = (__file__, state.__file__)
 _READS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
+_CONVERSIONS = ("item", "__int__", "__float__", "__bool__", "__index__")
+_SIZES = frozenset({"size", "numel", "__len__", "__iter__", "unbind"})
+_SHAPE = vars(torch._C.TensorBase)["shape"].__get__
 _QUERIES = frozenset({"__get__", "size", "dim", "numel", "__len__", "is_contiguous"})
 
 
@@ -97,6 +101,7 @@ class _Recorder(Mode):
         self._stack: list[str] = []
         self._count = 0
         self.call: Call | None = None
+        self.reads_sizes = False
         root = module.root
         self._owned = {
             (storage_key(tensor), Geometry.of(tensor)): name
@@ -126,7 +131,9 @@ class _Recorder(Mode):
         with (
             hooks.register_module_forward_pre_hook(enter),
             hooks.register_module_forward_hook(leave, always_call=True),
+            warnings.catch_warnings(),
         ):
+            warnings.filterwarnings("ignore", "Using `torch.compile.* global hooks")
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -143,7 +150,8 @@ class _Recorder(Mode):
             result = func(*args, **kwargs)
             if isinstance(result, bool | int | float) and op.kind in _READS:
                 result = self._answers.get(len(self._reads), result)
-                self._reads.append(Read(len(self._ops), result, op.place))
+                explicit = self.call is not None and self.call.name in _CONVERSIONS
+                self._reads.append(Read(len(self._ops), result, op.place, explicit))
             else:
                 self._record(op, flat(result, torch.Tensor), targets)
         return result
@@ -159,6 +167,7 @@ class _Recorder(Mode):
         program = EagerProgram(self._ops, self._feeds, outputs, self._constants, self._prints)
         program.returned = {path: np.array(to_numpy(tensor)) for path, tensor in tensors.items()}
         program.labels, program.reads = self._labels, self._reads
+        program.reads_sizes = self.reads_sizes
         program.opaque = {
             name
             for name, each in self._module.root.named_modules()
@@ -256,9 +265,10 @@ class _Calls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
+        recorder = self._recorder
+        recorder.reads_sizes |= name in _SIZES or func == _SHAPE
         if name in _QUERIES:
             return func(*args, **kwargs)
-        recorder = self._recorder
         recorder.call = call = Call(
             name, func, mapped((args, kwargs), torch.Tensor, recorder.known)
         )

@@ -62,11 +62,15 @@ class Place:
 
 @dataclass(frozen=True, eq=False)
 class Read:
-    """Python read a tensor's value, before op number `position`. A tracer freezes such values."""
+    """Python read a tensor's value, before op number `position`. A tracer freezes such values.
+
+    It is `explicit` if the user's code asked for the value, rather than a torch function.
+    """
 
     position: int
     value: bool | int | float
     place: Place
+    explicit: bool
 
 
 class Program(ABC):
@@ -83,6 +87,7 @@ class Program(ABC):
         self.dynamic = set(feeds)
         self.prints: dict[str, Fingerprint] = {}
         self.reads: list[Read] = []
+        self.reads_sizes = False  # Python asked for some tensor's size
         for op in ops:
             for name in op.inputs:
                 self.consumers[name].append(op)
