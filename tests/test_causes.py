@@ -144,7 +144,7 @@ def test_padding_lost_to_a_size_branch_is_not_patched_into_the_next_conv():
     model = export(module, torch.randn(1, 4, 8, 8), input_names=["x"], dynamic_axes={"x": {3: "w"}})
     first = dv.find_first_divergence(module, model, torch.randn(1, 4, 8, 6)).first
     assert (first.module, first.cause, first.fix) == ("block", "frozen-value", None)
-    assert "tracing froze" in first.explanation
+    assert "A size decides" in first.explanation
 
 
 def test_two_layers_with_swapped_weights():
