@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -13,7 +15,7 @@ from divergence.assemble.report import assemble
 from divergence.bisector.agreement import Tolerance
 from divergence.bisector.align import align
 from divergence.bisector.climb import climb
-from divergence.bisector.control import Control
+from divergence.bisector.control import ALL_NAN, Control
 from divergence.bisector.mapping import ModuleMap
 from divergence.bisector.outputs import Selection
 from divergence.bisector.search import Search
@@ -65,6 +67,8 @@ def find_first_divergence(
         isinstance(samples, Mapping | str) or hasattr(samples, "shape") or not _iterable(samples)
     ):
         raise DivergenceError("samples= takes an iterable of samples. Pass a single one as inputs.")
+    if isinstance(inputs, os.PathLike) or (isinstance(inputs, str) and os.path.isfile(inputs)):
+        raise DivergenceError(f"inputs is the path {str(inputs)!r}. Load it, and pass the arrays.")
     with tracking(progress), np.errstate(all="ignore"):
         pair, notes = _sides(reference, candidate), []
         if samples is None and inputs is None:
@@ -106,6 +110,8 @@ def assert_consistent(
     )
     if report.verdict != "match":
         raise AssertionError(report)
+    if ALL_NAN in report.notes:  # nobody reads the report of a test that passes
+        warnings.warn(ALL_NAN, stacklevel=2)
     return report
 
 

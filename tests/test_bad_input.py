@@ -121,3 +121,11 @@ def test_arguments():
 def test_no_runtime_installed(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     refused("pip install onnxruntime", MODEL, MODEL, FEEDS)
+
+
+def test_input_of_another_float_type_or_left_in_its_file(tmp_path):
+    module, x = conv_net()
+    model = export(module, x)
+    refused("is torch.float16", module, model, x.half())
+    np.save(tmp_path / "x.npy", x.numpy())
+    refused("Load it", module, model, str(tmp_path / "x.npy"))

@@ -157,3 +157,26 @@ def test_two_layers_with_swapped_weights():
         ("before.2", "weights"),
         ("after.0", "weights"),
     }
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_untrained_batch_norm_is_blamed_at_the_conv_that_absorbed_it(dynamo):
+    module, x = vision(nn.BatchNorm2d(4)), torch.randn(2, 4, 8, 8)
+    module.block = nn.Sequential(module.block, nn.ReLU()).eval()
+    model = export(module, x, dynamo)
+    first = dv.find_first_divergence(module.train(), model, x).first
+    assert (first.op_type, first.module, first.cause) == ("Conv", "block.0", "training-mode")
+    assert_fixed(first.fix, module, x)
+
+
+@pytest.mark.parametrize("fault", ["swapped", "other value"])
+def test_node_that_reads_the_wrong_values(fault):
+    module, x = dense(lambda x: (x + x.sigmoid()).exp() - x), torch.randn(6, 8)
+    model = export(module, x)
+    nodes = {node.op_type: node for node in model.graph.node}
+    a, b = nodes["Sub"].input
+    nodes["Sub"].input[:] = [b, a] if fault == "swapped" else [a, nodes["Sigmoid"].output[0]]
+    first = dv.find_first_divergence(module, model, x).first
+    assert (first.op_type, first.cause) == ("Sub", "translation")
+    assert first.explanation.startswith("It reads")
+    assert_fixed(first.fix, module, x)

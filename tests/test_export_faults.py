@@ -216,6 +216,23 @@ def test_ignored_argument_of_a_layer():
     assert "divisor_override=1" in first.explanation
 
 
+def test_adaptive_pool_with_its_window_frozen():
+    module = vision(nn.AdaptiveAvgPool2d(2))
+    model = export(module, torch.randn(1, 4, 8, 8))
+    for axis in model.graph.input[0].type.tensor_type.shape.dim[2:]:
+        axis.dim_param = "side"
+    first = dv.find_first_divergence(module, model, torch.randn(1, 4, 12, 12)).first
+    assert (first.op_type, first.cause) == ("AveragePool", "frozen-value")
+
+
+def test_lookup_that_loses_its_norm_is_not_called_frozen():
+    table = torch.arange(64.0).view(8, 8)
+    module = dense(lambda x: F.embedding(x.argmax(1), table.clone(), max_norm=1.0))
+    x = torch.randn(8, 8)
+    first = dv.find_first_divergence(module, export(module, x), x).first
+    assert (first.op_type, first.cause) == ("Gather", "translation")
+
+
 def test_tie_inside_a_scripted_function():
     @torch.jit.script
     def best(x):

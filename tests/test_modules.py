@@ -89,7 +89,9 @@ def test_fused_path_that_computes_something_else_is_named():
     report = dv.find_first_divergence(module.eval(), export(module, args), args)
     assert report.verdict == "diverged"
     assert report.first.module.startswith("encoder")
-    assert any("fused attention path" in note for note in report.notes)
+    assert "fused attention path" in report.first.explanation
+    assert "set_fastpath_enabled(False)" in report.first.fix.description
+    assert torch.backends.mha.get_fastpath_enabled()
 
 
 class Twice(nn.Module):
@@ -381,3 +383,9 @@ def test_agreeing_on_nan_is_noted():
         nn.Linear(2, 2), nn.Linear(2, 2), torch.full((1, 2), torch.nan)
     )
     assert any("all NaN" in note for note in report.notes)
+
+
+def test_assertion_that_passes_on_nan_warns():
+    module, x = dense(torch.relu), torch.full((2, 8), torch.nan)
+    with pytest.warns(UserWarning, match="all NaN"):
+        dv.assert_consistent(module, export(module, x), x)

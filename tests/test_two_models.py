@@ -16,6 +16,14 @@ from torch import nn
 import divergence as dv
 
 
+class Calibration(CalibrationDataReader):
+    def __init__(self, feeds):
+        self.batches = iter([feeds])
+
+    def get_next(self):
+        return next(self.batches, None)
+
+
 class HandWrittenNorm(nn.Module):
     def __init__(self, unbiased):
         super().__init__()
@@ -139,13 +147,8 @@ def test_quantised_layer_that_hurts_most_ranks_first(how, tmp_path):
     source, target = tmp_path / "a.onnx", tmp_path / "b.onnx"
     onnx.save(model, source)
     if how == "static":
-        samples = iter([feeds])
-        reader = type(
-            "Reader", (CalibrationDataReader,), {"get_next": lambda _: next(samples, None)}
-        )
-        quantize_static(
-            source, target, reader(), op_types_to_quantize=["MatMul"], reduce_range=True
-        )
+        options = {"op_types_to_quantize": ["MatMul"], "reduce_range": True}
+        quantize_static(source, target, Calibration(feeds), **options)
     else:
         quantize_dynamic(source, target, reduce_range=True)
     quantised, names = anonymise(onnx.load(target))
@@ -156,3 +159,31 @@ def test_quantised_layer_that_hurts_most_ranks_first(how, tmp_path):
     expected = run(model, feeds)[0]
     errors = [np.linalg.norm(run(each, feeds)[0] - expected) for each in (target, top.fix.model)]
     assert errors[1] < 0.8 * errors[0]
+
+
+class Residual(nn.Module):
+    """Its branch adds so little that its result looks like its input."""
+
+    def __init__(self):
+        super().__init__()
+        self.branch = nn.Sequential(nn.Conv2d(4, 4, 1), nn.LeakyReLU(), nn.Conv2d(4, 4, 1))
+        self.branch[2].weight.data *= 0.3
+        self.branch[2].bias.data *= 0.1
+        self.pool = nn.AvgPool2d(3, 2, 1)
+
+    def forward(self, x):
+        return self.pool(x + self.branch(x))
+
+
+@pytest.mark.parametrize("against", ["module", "file"])
+def test_real_fault_in_an_int8_file_comes_before_its_rounding(against, tmp_path):
+    module, x = vision(Residual()), torch.randn(1, 4, 12, 12)
+    model = export(module, x, input_names=["x"])
+    quantize_static(copy.deepcopy(model), tmp_path / "int8.onnx", Calibration({"x": x.numpy()}))
+    small, reference = onnx.load(tmp_path / "int8.onnx"), module if against == "module" else model
+    healthy = dv.find_first_divergence(reference, small, x)
+    assert {s.cause for s in healthy.suspects} == {"precision"}
+    assert max(s.error for s in healthy.suspects) < 0.1
+    broken, name = set_attribute(small, "AveragePool", "count_include_pad", 0)
+    first = dv.find_first_divergence(reference, broken, x).first
+    assert (first.node, first.cause, bool(first.fix)) == (name, "attribute", True)

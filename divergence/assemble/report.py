@@ -27,14 +27,13 @@ def assemble(trial: Trial, control: Control, outcomes: list[Outcome]) -> Report:
     verdict = _verdict(trial, outcomes)
     searches = [outcome.search for outcome in outcomes if outcome.search]
     found = _found(trial, outcomes, _shares(trial, searches))
-    # Expected rounding is everywhere, so it comes first only where there is nothing else.
-    leading = min(found, key=lambda item: (not item[0].matters, item[0].rounding), default=None)
+    first = _first(found, lossy=any(search.lossy for search in searches))
     labels = _labels(trial)
     return Report(
         verdict=verdict,
         reference=labels[0],
         candidate=labels[1],
-        first=leading[1] if leading else None,
+        first=first,
         suspects=tuple(sorted((s for _, s in found), key=lambda s: (-s.impact, -s.error))),
         outputs=dict(_outputs(trial)),
         steps=tuple(map(_step, outcomes)),
@@ -61,6 +60,17 @@ def _found(
             found += suspects(outcome, trial, shares, alone)
     # Every step's candidate is one graph, or they come in ladder order, so positions compare.
     return sorted(_distinct(found), key=lambda item: item[0].node.index)
+
+
+def _first(found: list[tuple[Finding, Suspect]], *, lossy: bool) -> Suspect | None:
+    """Expected rounding is everywhere, so it comes first only where there is nothing else."""
+
+    def rank(item: tuple[Finding, Suspect]) -> tuple[bool, bool, bool]:
+        finding, suspect = item
+        expected = lossy and suspect.cause in ("precision", "unknown")
+        return not finding.matters, finding.rounding, expected
+
+    return min(found, key=rank)[1] if found else None
 
 
 def _distinct(found: list[tuple[Finding, Suspect]]) -> list[tuple[Finding, Suspect]]:

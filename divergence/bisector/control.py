@@ -25,6 +25,8 @@ from divergence.runtime.whole import detached, open_side, run_model
 if TYPE_CHECKING:
     from divergence.eager.module import Module
 
+ALL_NAN = "An output of the reference is all NaN, so agreeing on it shows little."
+
 
 class Control:
     """Screens samples with one session for each side."""
@@ -107,7 +109,7 @@ class Control:
                 rungs.append(ModuleRung(side, given, names, results[at]))
         agreement = Agreement(rungs[0].outputs, rungs[1].outputs, self._tolerance)
         if any(_all_nan(value) for value in rungs[0].outputs):
-            notes.append("An output of the reference is all NaN, so agreeing on it shows little.")
+            notes.append(ALL_NAN)
         return Trial(
             rungs[0], rungs[1], binding.links, pairs, agreement, self._tolerance, notes=notes
         )

@@ -91,9 +91,15 @@ class Guesser:
                 if self._front(pair.target) == self._walk.front[name]
             ]
             gap, pair = min(options, key=lambda option: option[0], default=(1.0, None))
+            if nearest and gap >= self._gap_to_front(name, found):
+                continue  # it is only a rounded copy of what it was made from
             if pair and gap < 1 and (not nearest or gap < chosen.get(pair.target, (1.0,))[0]):
                 chosen[pair.target] = gap, name, pair
         return {name: pair for _, name, pair in chosen.values()}
+
+    def _gap_to_front(self, name: str, found: Fingerprint) -> float:
+        before = filter(None, map(self._reference.prints.get, self._walk.front[name]))
+        return min((each.gap(found) for each in before if each.group == found.group), default=1.0)
 
     def constants(self, names: list[str], among: set[str]) -> Iterator[Guesses]:
         """Yield guesses for values, such as masks, that do not depend on the input's data."""
@@ -158,10 +164,18 @@ class Guesser:
             for name in op.outputs:
                 is_open = name not in self._search.matched or matcher.root(name) in starts
                 if is_open and name in reference.dynamic:
-                    found += [name] if op.index >= after and matcher.is_used(name) else []
+                    usable = op.index >= after and matcher.is_used(name) and not self._is_step(op)
+                    found += [name] if usable else []
                     for reader in reference.consumers[name]:
                         heapq.heappush(queue, reader.index)
         return found
+
+    def _is_step(self, op: Op) -> bool:
+        """Tell whether an op is in the middle of a recurrent layer that the graph runs whole."""
+        if op.call is None or op.call.name not in kinds.RECURRENT or not self._walk.is_recurrent:
+            return False
+        joins = op.kind in ("stack", "cat") or "rnn" in op.kind
+        return not joins and not self._ends_call(op.outputs[0])
 
     def _first_ops(self, front: Front, starts: Front) -> list[Op]:
         reference = self._reference

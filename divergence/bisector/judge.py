@@ -24,6 +24,7 @@ from divergence.numerics.rounding import (
 
 # These round nothing, so a narrow type excuses nothing.
 _EXACT = ("Floor", "Ceil", "Round", "Sign")
+_INEXACT = ("exp", "pow", "log", "reciprocal", "rsqrt", "linspace")
 _SUMS = ("Reduce", "Global", "Normalization", "CumSum", "Softmax")
 
 
@@ -93,6 +94,14 @@ def _ill_conditioned(search: Search, finding: Finding) -> bool:
 
 
 def nudged(search: Search, finding: Finding, evidence: Evidence, seed: int = 0) -> Any:
-    inputs = evidence.reference_inputs.items()
-    given = {name: nudge(value, seed + at) for at, (name, value) in enumerate(inputs)}
+    """Run the reference's region with an ulp on its inputs, and on the constants that it computes.
+
+    An exporter works those out in its own way, with its own rounding.
+    """
+    program, inputs = search.reference, evidence.reference_inputs
+    given = {name: nudge(value, seed + at) for at, (name, value) in enumerate(inputs.items())}
+    for op in finding.ops if not program.is_graph else ():
+        if op.kind in _INEXACT and not program.is_dynamic(op):
+            value = program.result(finding.ops, inputs, op.outputs[0], given)
+            given[op.outputs[0]] = nudge(value, seed + op.index)
     return search.run_reference(finding, evidence, given=given)

@@ -19,8 +19,9 @@ from divergence.bisector.marks import Marks
 from divergence.bisector.matcher import Match, Matcher
 from divergence.bisector.namesake import namesake
 from divergence.bisector.search import Search
+from divergence.graph import kinds
 from divergence.graph.evaluator import Evaluator
-from divergence.graph.program import Op, boundary, in_order
+from divergence.graph.program import Op, boundary, in_order, products
 from divergence.numerics.compare import Failure, compare
 from divergence.numerics.dtypes import family, is_float
 from divergence.numerics.fingerprint import Fingerprint
@@ -41,6 +42,7 @@ class LockStep:
         self.values = Evaluator(program)
         self.prints: dict[str, Fingerprint] = {}
         self.marks = Marks(search.reference)
+        self.is_recurrent = any(op.kind in kinds.RECURRENT for op in program.ops)
         self.failed: set[str] = set()
         self.front: dict[str, frozenset[str]] = {}
         self.depth: dict[str, int] = {}
@@ -126,6 +128,8 @@ class LockStep:
         evidence = search.evidence(finding, self.values)
         if isinstance(evidence.actual, Failure):
             finding.node = self.program.ops[evidence.actual.origin]
+            if products(finding.nodes) > products(finding.ops):  # it may have no counterpart
+                finding.op = None
         is_fault = judge.measure(search, finding, evidence)
         finding.rounding = search.lossy and not is_fault
         search.own[finding.node] = finding.difference.error

@@ -73,9 +73,9 @@ class Matcher:
     def allowed(self, target: str, found: Fingerprint) -> float:
         if not (allowed := type_budget(found.dtype)):
             return 0.0
-        op = self._program.producer[target]
+        program, op = self._program, self._program.producer.get(target)  # an input has none
         return max(
-            allowed, type_budget(self._program.prints[target].dtype), self._program.rounding(op)
+            allowed, type_budget(program.prints[target].dtype), program.rounding(op) if op else 0
         )
 
     def find(

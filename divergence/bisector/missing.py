@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import accumulate, islice
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from divergence.numerics.fingerprint import Fingerprint
 from divergence.numerics.values import shaped_like
 
 _SHORTCUTS = 16
+_TAIL = 256  # ops at the end of a region that shortcuts are looked for in
 
 
 def find_missing(search: Search, finding: Finding) -> None:
@@ -25,7 +26,12 @@ def find_missing(search: Search, finding: Finding) -> None:
         return
     passes_on = not any(kinds.weight(op.kind) > 1 for op in finding.nodes)
     evidence = search.evidence(finding)
-    for source, skipped in islice(_shortcuts(search, finding), _SHORTCUTS):
+    for source, skipped in dict.fromkeys(
+        [
+            *islice(_shortcuts(search, finding), _SHORTCUTS),
+            *islice(_long_cuts(search, finding), _SHORTCUTS),
+        ]
+    ):
         known = {source, *boundary(finding.ops)}
         between = search.reference.ancestors([skipped], known.__contains__)
         between = [op for op in between if op in finding.ops]
@@ -52,9 +58,9 @@ def _agrees_without(
 
 def _ends_early(search: Search, finding: Finding, source: str) -> bool:
     """Tell whether the candidate's last node computes `source`, so that nothing follows it."""
-    read = {search.pairs[name].target for name in boundary(finding.nodes) if name in search.pairs}
+    is_output = finding.value in search.candidate.outputs
     computed = source in search.reference.producer and source in search.matched
-    return computed and source not in read and finding.value in search.candidate.outputs
+    return computed and is_output and source not in _read(search, finding)
 
 
 def _shortcuts(search: Search, finding: Finding) -> Iterator[tuple[str, str]]:
@@ -62,21 +68,42 @@ def _shortcuts(search: Search, finding: Finding) -> Iterator[tuple[str, str]]:
     reference, inside = search.reference, set(finding.ops)
     prints, found = reference.prints, []
     spare = max(products(finding.ops) - products(finding.nodes), 0)  # layers that have no node
-    for source in [*boundary(finding.ops), *(name for op in finding.ops for name in op.outputs)]:
+    made = [name for op in finding.ops[-_TAIL:] for name in op.outputs]
+    for source in [*boundary(finding.ops), *made]:
         if source in prints and source in reference.dynamic:
             later = reference.working(reference.descendants([source], inside))
+            layers = accumulate(products([op]) for op in later)
             found += [
-                (distance, source, name)
-                for distance, op in enumerate(later)
-                for name in op.outputs[:1]
-                if name in prints and _can_replace(prints[source], prints[name], distance)
-                if products(later[: distance + 1]) <= spare
+                (distance, source, op.outputs[0])
+                for distance, (op, count) in enumerate(zip(later, layers, strict=True))
+                if count <= spare
+                and _can_replace(prints[source], prints.get(op.outputs[0]), distance)
             ]
     return ((source, name) for _, source, name in sorted(found, key=lambda item: item[0]))
 
 
-def _can_replace(source: Fingerprint, later: Fingerprint, distance: int) -> bool:
+def _long_cuts(search: Search, finding: Finding) -> Iterator[tuple[str, str]]:
+    """Yield shortcuts from the nodes' own inputs that leave as many layers as the nodes have."""
+    reference, layers, known = search.reference, products(finding.nodes), set(boundary(finding.ops))
+    sources = [name for name in _read(search, finding) if name in reference.dynamic]
+    for op in reversed(finding.ops[-_TAIL:]) if products(finding.ops) > layers else ():
+        name = op.outputs[0]
+        rest = reference.ancestors([finding.target], {name, *known}.__contains__)
+        if products(rest) == layers and name != finding.target:
+            for source in filter(reference.prints.__contains__, sources):
+                if _can_replace(reference.prints[source], reference.prints.get(name), 1):
+                    yield source, name
+
+
+def _read(search: Search, finding: Finding) -> list[str]:
+    """Return the reference values that the candidate's nodes start from."""
+    return [search.pairs[name].target for name in boundary(finding.nodes) if name in search.pairs]
+
+
+def _can_replace(source: Fingerprint, later: Fingerprint | None, distance: int) -> bool:
     """One op, such as a pad, may also change the size."""
+    if later is None:
+        return False
     resized = not distance and (len(source.shape), source.dtype) == (len(later.shape), later.dtype)
     return source.group == later.group or resized
 

@@ -10,7 +10,7 @@ from typing import Any
 from divergence.bisector import rank
 from divergence.bisector.agreement import Agreement, Tolerance
 from divergence.bisector.ladder import Stride
-from divergence.bisector.rungs import ModuleRung
+from divergence.bisector.rungs import Change, ModuleRung
 from divergence.bisector.search import Search
 from divergence.graph.program import Program
 from divergence.numerics.rounding import FLOAT32_BUDGET
@@ -44,8 +44,18 @@ class Outcome:
 
     @cached_property
     def cured_by_eval(self) -> bool:
-        rungs = self.stride.plain, self.stride.tested
-        if not any(isinstance(rung, ModuleRung) and rung.module.is_training for rung in rungs):
-            return False
-        after = Agreement(rungs[0].evaluated(), rungs[1].evaluated(), Tolerance())
-        return after.is_grey() and after.error < self.agreement.error / 30
+        training = any(rung.module.is_training for rung in self._modules)
+        return training and self._is_cured(lambda module: module.evaluating())
+
+    @cached_property
+    def cured_by_unfusing(self) -> bool:
+        fused = any(rung.is_fused for rung in self._modules)
+        return fused and self._is_cured(lambda module: module.unfused())
+
+    @property
+    def _modules(self) -> list[ModuleRung]:
+        return [r for r in (self.stride.plain, self.stride.tested) if isinstance(r, ModuleRung)]
+
+    def _is_cured(self, change: Change) -> bool:
+        outputs = self.stride.plain.rerun(change), self.stride.tested.rerun(change)
+        return Agreement(*outputs, Tolerance()).cures(self.agreement)

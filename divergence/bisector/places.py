@@ -17,7 +17,9 @@ def locate(search: Search, finding: Finding) -> Place:
     written = search.candidate.place(finding.node)
     if not search.candidate.is_graph:
         return written  # between two modules, the candidate's code is the one to mend
-    if finding.extra and written.module is not None:  # the reference ran nothing for it
+    if (
+        finding.extra or not finding.op
+    ) and written.module is not None:  # the reference ran nothing
         return replace(written, module=_known_module(search.reference, written.module))
     # Hooks do not fire inside a scripted or exported module, so its scopes go deeper.
     opaque = seen.module is None or (finding.op and search.reference.is_opaque(finding.op))
@@ -53,6 +55,5 @@ def _regions(search: Search) -> Iterator[Finding]:
 
 def _known_module(reference: Program, name: str) -> str:
     """The TorchScript exporter calls the fourth run of module `a` by the name `a_3`."""
-    known = {reference.place(op).module for op in reference.ops}
     first = re.sub(r"_\d+(?=\.|$)", "", name)
-    return first if name not in known and first in known else name
+    return first if name not in reference.modules and first in reference.modules else name

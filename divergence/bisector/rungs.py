@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from divergence.eager.module import Module
     from divergence.eager.program import EagerProgram
     from divergence.eager.signature import Arguments
+
+Change = Callable[["Module"], AbstractContextManager[None]]  # holds for one experiment
 
 
 class Rung(ABC):
@@ -44,8 +47,8 @@ class Rung(ABC):
     def raised(self) -> bool:
         return any(isinstance(value, Failure) for value in self.outputs)
 
-    def evaluated(self) -> list[Any]:
-        """Return the outputs in eval mode."""
+    def rerun(self, change: Change) -> list[Any]:
+        """Return the outputs under a change to the module, if this rung is one."""
         return self.outputs
 
     @abstractmethod
@@ -59,6 +62,7 @@ class ModuleRung(Rung):
     call: Arguments
     names: Sequence[str]
     results: dict[str, Any]
+    is_fused: bool = False  # only its fused attention path gives these results
 
     @property
     def label(self) -> str:
@@ -72,8 +76,8 @@ class ModuleRung(Rung):
     def outputs(self) -> list[Any]:
         return [self.results[name] for name in self.names]
 
-    def evaluated(self) -> list[Any]:
-        with self.module.evaluating():
+    def rerun(self, change: Change) -> list[Any]:
+        with change(self.module):
             results = self.module.run(self.call)
         return [results.get(name) for name in self.names]
 
@@ -87,9 +91,9 @@ class ModuleRung(Rung):
             if self._reproduces(fused):
                 notes.append(
                     "PyTorch's fused attention path gives other results here than its plain path, "
-                    "so each fused layer was compared as a whole. "
-                    "torch.backends.mha.set_fastpath_enabled(False) turns it off."
+                    "so each fused layer was compared as a whole."
                 )
+                self.is_fused = True
                 return fused
             notes.append(
                 "The module's outputs changed when it was run again under watch: it is compiled, "

@@ -25,7 +25,9 @@ def explain(case: Case) -> Diagnosis | None:
         return None
     size = size_of([case.evidence.expected, *case.evidence.candidate_inputs.values()])
     nodes = sorted(case.nodes, key=lambda node: node is not case.finding.node)
-    options = [(node, dict(_options(case, node))) for node in nodes if node.kind != "Constant"]
+    options = [
+        (node, dict(_options(case, node))) for node in nodes if not kinds.quantises(node.kind)
+    ]
     trials = (
         (node, dict(changes))
         for count in (1, 2)
@@ -77,7 +79,7 @@ def _current(case: Case, node: Node) -> dict[str, Any]:
 
 def _options(case: Case, node: Node) -> Iterator[tuple[str, list[Any]]]:
     schema, now = _schema(case, node), _current(case, node)
-    if schema is None or not schema.attributes or node.kind in kinds.CONTROL_FLOW:
+    if schema is None or not schema.attributes or node.kind in {"Constant", *kinds.CONTROL_FLOW}:
         return
     likely = hints(case)
     rank = np.ndim(case.candidate_value(node.inputs[0])) if node.inputs else 0

@@ -10,32 +10,47 @@ import onnx
 from onnx import helper
 
 from divergence.causes.case import Case
-from divergence.causes.folding import convolution_before, epsilon_of
+from divergence.causes.folding import convolution_before, epsilon_of, parameters
 from divergence.graph.patch import Patch
+from divergence.graph.program import Op, boundary
 
 if TYPE_CHECKING:
     from divergence.eager.ops import EagerOp
 
+_CONVS = ("Conv", "ConvTranspose")
 
-def with_batch_statistics(case: Case, norm: EagerOp) -> Patch | None:
+
+def absorber(case: Case, norm: EagerOp) -> Op | None:
+    """Return the node whose result stands for a norm's."""
+    graph, finding = case.candidate, case.finding
+    if finding.target == norm.outputs[0]:
+        return graph.producer.get(finding.value)
+    # A norm that was never trained folds in without a trace, so its Conv was seen to agree.
+    for name in boundary(finding.nodes):
+        pair, node = case.search.pairs.get(name), graph.producer.get(name)
+        if pair and pair.target == norm.tensors()["input"] and node and node.kind in _CONVS:
+            return None if any(n.kind == "BatchNormalization" for n in finding.nodes) else node
+    return None
+
+
+def with_batch_statistics(case: Case, norm: EagerOp, node: Op) -> Patch | None:
     """Replace a BatchNormalization, or undo its folding into a Conv."""
-    node = case.candidate.producer[case.finding.value]
-    if case.graph is None or len(node.path) > 1 or case.finding.target != norm.outputs[0]:
+    if case.graph is None or len(node.path) > 1:
         return None
-    result, tensors = case.evidence.actual, norm.tensors()
+    rank, dtype = len(case.reference.prints[norm.outputs[0]].shape), case.evidence.actual.dtype
     values = {"eps": epsilon_of(norm), "weight": 1, "bias": 0}
-    for key in filter(tensors.__contains__, ("weight", "bias")):
-        values[key] = case.reference_value(tensors[key]).reshape(-1, *[1] * (result.ndim - 2))
+    for key, value in parameters(case, norm).items():
+        if key in values:
+            values[key] = value.reshape(-1, *[1] * (rank - 2))
     unfolded = {}
     if node.kind != "BatchNormalization":
         conv = convolution_before(case, norm)
-        if conv is None or node.kind not in ("Conv", "ConvTranspose"):
+        if conv is None or node.kind not in _CONVS:
             return None
-        stored = {key: name for key, name in conv.tensors().items() if key != "input"}
-        unfolded = {f"conv_{key}": case.reference_value(name) for key, name in stored.items()}
+        unfolded = {f"conv_{key}": value for key, value in parameters(case, conv).items()}
     prefix = f"{node.outputs[0]}/batch_statistics/"
-    weights = {prefix + k: np.asarray(v, result.dtype) for k, v in (values | unfolded).items()}
-    axes: list[int] | None = [0, *range(2, result.ndim)]
+    weights = {prefix + k: np.asarray(v, dtype) for k, v in (values | unfolded).items()}
+    axes: list[int] | None = [0, *range(2, rank)]
     if case.graph.model.opset() >= 18:  # where ReduceMean takes its axes as an input
         weights[prefix + "axes"], axes = np.array(axes, np.int64), None
     return Patch({node.path: partial(_normalise, prefix, list(unfolded), axes)}, weights)

@@ -12,7 +12,9 @@ import numpy as np
 from divergence.bisector.finding import Evidence, Finding
 from divergence.bisector.ladder import Stride
 from divergence.bisector.outcome import Outcome
+from divergence.bisector.rungs import Change
 from divergence.bisector.search import Search
+from divergence.graph import kinds
 from divergence.graph.axes import dynamic_axes
 from divergence.graph.dataflow import Node
 from divergence.graph.patch import Edit, Patch, edited
@@ -29,12 +31,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Remedy:
-    """A change to the model or to the backend. It becomes a Fix only once it is seen to work."""
+    """A change to the graph, the backend or the module. It is a Fix once it is seen to work."""
 
     description: str
     patch: Patch | None = None
     setting: Callable[[Any], Backend] | None = None
-    evaluate: bool = False  # put the module in eval mode
+    change: Change | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Case:
         self.same_graph = self.stage in ("provider", "optimizer")
         self.graph = self.candidate if isinstance(self.candidate, OnnxProgram) else None
         self.nodes = [node for node in finding.nodes if isinstance(node, Node)]
+        self.is_quantised = any(kinds.quantises(node.kind) for node in finding.nodes)
         self.torch_ops = recorded(self.reference, finding.ops)
         self.plain, self.tested = _names(outcome.stride)
 
@@ -81,6 +84,8 @@ class Case:
     def _equal(self, one: Any, other: Any) -> bool:
         seen, allowed = self.finding.difference, self.finding.allowed
         other = other if seen.kind == "shape" else shaped_like(other, one)
+        if self.is_quantised and self.search.lossy and seen.kind == "values":
+            return compare(one, other).spread <= min(seen.spread / 5, 0.05)  # the rounding stays
         # An error near the budget must really go, not just slip under it.
         return compare(one, other).error <= min(allowed, max(seen.error / 4, allowed / 8))
 

@@ -87,16 +87,15 @@ class _Checker:
         """Independent errors add as squares, so that is how much of the total should go."""
         if after.error == math.inf or share < 0.2:
             return False
-        wanted = (1 - math.sqrt(max(1 - share**2, 0))) / 2
-        return after.spread <= self._before.spread * (1 - wanted) and (
-            share < 0.99 or after.spread <= self._before.spread / 100
-        )
+        left = math.sqrt(max(1 - share**2, 0))
+        # Half of what should go must go; where next to nothing should stay, little may.
+        return after.spread <= self._before.spread * min((1 + left) / 2, max(4 * left, 0.01))
 
     def _run(self, remedies: Sequence[Remedy]) -> _Result | None:
         tested, model = self._tested, None
         try:
-            if any(remedy.evaluate for remedy in remedies):
-                outputs = self._plain.evaluated(), tested.evaluated()
+            if change := next((remedy.change for remedy in remedies if remedy.change), None):
+                outputs = self._plain.rerun(change), tested.rerun(change)
             else:
                 assert isinstance(tested, GraphRung)
                 patches = [remedy.patch for remedy in remedies if remedy.patch]

@@ -13,6 +13,7 @@ from divergence.causes import (
     argument,
     attribute,
     extra_op,
+    fast_path,
     frozen_flow,
     frozen_number,
     frozen_shape,
@@ -27,6 +28,7 @@ from divergence.causes import (
     training,
     translation,
     weights,
+    wiring,
 )
 from divergence.causes.case import Case, Diagnosis
 from divergence.errors import first_line
@@ -37,6 +39,7 @@ Cause = Callable[[Case], Diagnosis | None]
 # The first whose experiment succeeds wins, so the more specific come first.
 CAUSES: tuple[Cause, ...] = (
     training.explain,
+    fast_path.explain,
     nondeterministic.explain,
     tie.explain,
     amplified.explain,
@@ -53,6 +56,7 @@ CAUSES: tuple[Cause, ...] = (
     ignored_argument.explain,
     missing_op.explain,
     extra_op.explain,
+    wiring.explain,
     translation.explain,
 )
 _PROBED = 10

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from divergence.causes.case import Case
+from divergence.causes.case import Case, recorded
 from divergence.graph.program import boundary
 from divergence.numerics.dtypes import Array, widen
 
@@ -25,11 +25,9 @@ def folded_forms(case: Case) -> Iterator[tuple[str, Array]]:
 
 
 def convolution_before(case: Case, norm: EagerOp) -> EagerOp | None:
-    """Return the convolution in the region that an exporter may have folded a norm into."""
-    source = norm.tensors()["input"]
-    return next(
-        (op for op in case.torch_ops if "convolution" in op.kind and source in op.outputs), None
-    )
+    """Return the convolution that an exporter may have folded a norm into."""
+    maker = case.reference.producer.get(norm.tensors()["input"])
+    return recorded(case.reference, [maker])[0] if maker and "convolution" in maker.kind else None
 
 
 def epsilon_of(norm: EagerOp) -> Any:
@@ -41,7 +39,7 @@ def _batch_norms(case: Case) -> Iterator[tuple[str, Array]]:
         tracks = "batch_norm" in norm.kind and "running_var" in norm.tensors()
         if not tracks or not (conv := convolution_before(case, norm)):
             continue
-        stats, stored = _parameters(case, norm), _parameters(case, conv)
+        stats, stored = parameters(case, norm), parameters(case, conv)
         scale = stats.get("weight", 1) / np.sqrt(stats["running_var"] + epsilon_of(norm))
         weight, axis = stored["weight"], int(bool(conv.argument("transposed")))
         name = case.reference.weight_name(conv.tensors()["weight"]) or "convolution"
@@ -52,9 +50,9 @@ def _batch_norms(case: Case) -> Iterator[tuple[str, Array]]:
         yield label.replace(".weight", ".bias"), bias
 
 
-def _parameters(case: Case, op: EagerOp) -> dict[str, Array]:
+def parameters(case: Case, op: EagerOp) -> dict[str, Array]:
     tensors = op.tensors().items()
-    return {key: widen(case.reference_value(name)) for key, name in tensors if key != "input"}
+    return {key: widen(case.search.values.get(name)) for key, name in tensors if key != "input"}
 
 
 def _recurrent(case: Case) -> Iterator[tuple[str, Array]]:
@@ -72,6 +70,6 @@ def _recurrent(case: Case) -> Iterator[tuple[str, Array]]:
     for label in (name for name in stored if not name.endswith("_reverse")):
         if "weight_ih" in label or "weight_hh" in label:
             yield label, reordered(label)
-        elif "bias_ih" in label:
+        elif "bias_ih" in label and label.replace("bias_ih", "bias_hh") in stored:
             both = reordered(label), reordered(label.replace("bias_ih", "bias_hh"))
             yield label, np.concatenate(both, 1)

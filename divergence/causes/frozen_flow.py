@@ -63,9 +63,10 @@ def _loop(case: Case) -> Diagnosis | None:
     enough = 1 if program.reads else 2
     if place.source is None or len(kept) < enough or kept[-1].index > missing[0].index:
         return None
+    count = len({each.call or each for each in turns})
     return Diagnosis(
         "frozen-value",
-        f"{call_name(op)} runs {len(turns)} times here for this input. Tracing unrolled the loop "
+        f"{call_name(op)} runs {count} times here for this input. Tracing unrolled the loop "
         "for the export's example: without the later turns, PyTorch gives the graph's result.",
         advice="Use a tensor op over the whole axis, or a scripted loop, and export again.",
     )

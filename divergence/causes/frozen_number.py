@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from divergence.eager.ops import Argument, EagerOp
 
 _TRIALS = 48
+_KEEP = "Keep the value a tensor (no item(), int() or float()), and export again."
+_STALE = "Export again; if the number depends on the input or its size, compute it as a tensor."
 _POSITIONS = ("index", "start", "end")
 
 
@@ -37,7 +39,7 @@ def _number(case: Case) -> Diagnosis | None:
                 f"{call_name(op)} gets the Python number {show(argument.value)}{origin}. The graph "
                 f"holds the constant {show(constant)}, with which PyTorch gives the graph's "
                 "result.",
-                advice="Keep the value a tensor (no item(), int() or float()), and export again.",
+                advice=_KEEP if read else _STALE,
                 place=op.place,
             )
     return None
@@ -77,6 +79,7 @@ def _tensor(case: Case) -> Diagnosis | None:
         (op, name, label, shaped_like(constant, found).astype(found.dtype))
         for op in reversed(reference.computing(case.finding.ops))
         for name in op.outputs
+        if op.call is None or name in op.call.results
         if (found := reference.prints.get(name)) and family(found.dtype) == "float"
         for label, constant in telling.items()
         if constant.size == found.size

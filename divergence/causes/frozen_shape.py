@@ -34,7 +34,7 @@ _runs: WeakKeyDictionary[Search, _Run | None] = WeakKeyDictionary()  # one serve
 
 
 def explain(case: Case) -> Diagnosis | None:
-    if case.stage != "export" or not case.may_hold_sizes or case.finding.op is None:
+    if case.stage != "export" or not case.may_hold_sizes:
         return None
     if case.search not in _runs:
         _runs[case.search] = _agreeing_run(case)
@@ -44,12 +44,12 @@ def explain(case: Case) -> Diagnosis | None:
     if _takes_other_path(case, other):
         return Diagnosis(
             "frozen-value",
-            f"A size decides what PyTorch runs here, and the graph holds one path. With {sizes}, "
-            "PyTorch takes that path, and the outputs agree.",
-            advice="Write it without a Python branch on the size (or use torch.cond), and export "
-            "again.",
+            f"A size decides what PyTorch runs here, or how often, and the graph holds one path. "
+            f"With {sizes}, PyTorch takes that path, and the outputs agree.",
+            advice="Write it without a Python branch or loop on the size (or script it), and "
+            "export again.",
         )
-    if _passes_other_numbers(case, other) and not _reads_a_shape(case):
+    if case.finding.op and _passes_other_numbers(case, other) and not _reads_a_shape(case):
         return Diagnosis(
             "frozen-value",
             f"PyTorch works out an argument of {call_name(case.finding.op)} from a size, where the "
@@ -116,7 +116,7 @@ def _calls(program: Program, ops: Iterable[Op]) -> dict[Call, tuple[str, Place]]
 def _takes_other_path(case: Case, other: Program) -> bool:
     program = case.reference
     now, then = (Counter(_calls(each, each.live).values()) for each in (program, other))
-    if case.finding.extra:
+    if case.finding.extra or case.finding.op is None:
         return bool(then - now)
     ops = case.finding.missing or case.finding.ops
     return any(now[call] != then[call] for call in _calls(program, ops).values()) or any(

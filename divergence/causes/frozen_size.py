@@ -74,6 +74,10 @@ def _changes(case: Case) -> dict[tuple[Sizes, Sizes], Op]:
     stored = list(_constants(case).values())
     stored += [sizes for node in case.nodes for sizes in _attributes(node).values()]
     extents, found = _extents(case), dict[tuple[Sizes, Sizes], Op]()
+    for op, window in _windows(case):
+        found.update(
+            ((old, window), op) for old in stored if len(old) == len(window) and old != window
+        )
     for op, sizes in _arguments(case):
         changes = [(old, sizes) for old in stored if len(old) == len(sizes) > 1]
         changes += [((each,), (size,)) for size in sizes for old in stored for each in old]
@@ -81,6 +85,17 @@ def _changes(case: Case) -> dict[tuple[Sizes, Sizes], Op]:
             if old != new and max(old) > 0 and 0 not in new and not extents.isdisjoint(new):
                 found.setdefault((old, new), op)
     return found
+
+
+def _windows(case: Case) -> Iterator[tuple[Op, Sizes]]:
+    """An adaptive pool is exported as a plain one, with the window that suited the example."""
+    prints = case.reference.prints
+    for op in case.torch_ops:
+        if "adaptive" in op.kind and op.inputs[0] in prints and op.outputs[0] in prints:
+            shapes = zip(
+                prints[op.inputs[0]].shape[2:], prints[op.outputs[0]].shape[2:], strict=True
+            )
+            yield op, tuple(max(before // after, 1) for before, after in shapes)
 
 
 def _arguments(case: Case) -> Iterator[tuple[Op, Sizes]]:

@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from divergence.causes import attribute
 from divergence.causes.case import Case, Diagnosis, Remedy
 from divergence.causes.graft import graft
 from divergence.causes.wording import show, underneath
-from divergence.graph import kinds
 from divergence.graph.patch import edited, with_attributes
-from divergence.graph.program import Op, boundary
+from divergence.graph.program import Op, boundary, products
 from divergence.numerics.compare import compare
 from divergence.numerics.dtypes import is_float, largest
 from divergence.numerics.rounding import is_narrow
 from divergence.numerics.values import arrays, peak
 
+_COARSE = 0.05  # eight bits seldom move an op without weights this far
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
@@ -49,7 +50,10 @@ def explain(case: Case) -> Diagnosis | None:
 def _fewer_bits(case: Case) -> Diagnosis | None:
     seen = case.finding.difference
     moves = f"moves its result by {seen.spread:.1e} of its typical size."
-    if any(kinds.quantises(node.kind) for node in case.finding.nodes):
+    if case.is_quantised:
+        suspicious = seen.spread > _COARSE and not products(case.finding.nodes)
+        if suspicious and (fault := attribute.explain(case)):
+            return fault
         plausible = seen.spread < 0.5
         words = f"Quantisation {moves}"
         return _keep_wide(case, "precision", words, "unquantised") if plausible else None

@@ -18,6 +18,7 @@ class StandIn:
     label: str  # empty unless it comes from parameters
     value: Array
     maker: Op | None = None
+    folded: bool = False  # in the form that an exporter gives it
 
 
 def stand_ins(case: Case) -> list[StandIn]:
@@ -29,7 +30,7 @@ def stand_ins(case: Case) -> list[StandIn]:
         value = None if name in reference.dynamic else case.reference_value(name)
         if isinstance(value, np.ndarray):
             found.append(StandIn(_label(reference, name), value, reference.producer.get(name)))
-    return found + [StandIn(label, value) for label, value in folded_forms(case)]
+    return found + [StandIn(label, value, folded=True) for label, value in folded_forms(case)]
 
 
 def fitting(case: Case, stored: Array, options: list[StandIn]) -> list[StandIn]:

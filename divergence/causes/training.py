@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from divergence.causes.batch_statistics import with_batch_statistics
+from divergence.causes.batch_statistics import absorber, with_batch_statistics
 from divergence.causes.case import Case, Diagnosis, Remedy, recorded
 from divergence.causes.wording import call_name
 from divergence.graph import kinds
@@ -16,7 +16,7 @@ from divergence.numerics.dtypes import widen
 if TYPE_CHECKING:
     from divergence.eager.ops import EagerOp
 
-_EVAL = Remedy("call eval() on the module", evaluate=True)
+_EVAL = Remedy("call eval() on the module", change=lambda module: module.evaluating())
 _FIXED = kinds.LAYOUT.union(
     ["BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Mul", "Constant"]
 )
@@ -34,7 +34,8 @@ def _batch_norm(case: Case) -> Diagnosis | None:
         if tracks and op.argument("training") and (words := _evidence(case, op)):
             layer = "InstanceNorm" if "instance" in call_name(op) else "BatchNorm"
             who = case.plain if op in case.torch_ops else case.tested
-            patch = with_batch_statistics(case, op)
+            node = absorber(case, op) if case.graph else None
+            patch = with_batch_statistics(case, op, node) if node else None
             keep = Remedy("deploy a graph that normalises with batch statistics", patch)
             return Diagnosis(
                 "training-mode",
@@ -43,6 +44,7 @@ def _batch_norm(case: Case) -> Diagnosis | None:
                 (_EVAL, keep) if patch else (_EVAL,),
                 "Call eval() and export again, or normalise with batch statistics on both sides.",
                 op.place,
+                node if patch else None,
             )
     return None
 

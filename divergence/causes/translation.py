@@ -55,7 +55,7 @@ def explain(case: Case) -> Diagnosis | None:
     elif (
         _is_one_call(case)
         and not unaccounted(case)
-        and (_same_line(case) or not _could_be_frozen(case))
+        and (_same_line(case) or not could_be_frozen(case))
     ):
         words = (
             f"{sentence(case.tested)} computes something other than {name}; no attribute or weight "
@@ -64,7 +64,7 @@ def explain(case: Case) -> Diagnosis | None:
     else:
         return None
     # A frozen branch would be "mended" for this input alone.
-    node, remedy = (None if _could_be_frozen(case) else other_op(case)) or (None, None)
+    node, remedy = (None if could_be_frozen(case) else other_op(case)) or (None, None)
     remedies = (remedy,) if remedy else ()
     return Diagnosis("translation", words + example(case), remedies, advice, node=node)
 
@@ -137,8 +137,9 @@ def _same_line(case: Case) -> bool:
     return seen is not None and written is not None and seen.text == written.text
 
 
-def _could_be_frozen(case: Case) -> bool:
+def could_be_frozen(case: Case) -> bool:
     if case.stage != "export":
         return False
-    sized_by_data = case.finding.difference.kind == "shape" and bool(case.reference.reads)
-    return case.may_hold_sizes or sized_by_data or _could_be_branch(case)
+    sizes_vary = case.has_dynamic_axes or bool(case.reference.reads)
+    resized = sizes_vary and case.finding.difference.kind == "shape"
+    return case.may_hold_sizes or resized or _could_be_branch(case)

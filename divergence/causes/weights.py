@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice, product
+from itertools import chain, islice, product
 
 import numpy as np
 from onnx import numpy_helper
@@ -25,7 +25,7 @@ def explain(case: Case) -> Diagnosis | None:
         return None
     options = stand_ins(case)
     choices = {name: fitting(case, value, options) for name, value in case.constants.items()}
-    for given in islice(_substitutions(case, choices), _TRIALS):
+    for given in chain(islice(_substitutions(case, choices), _TRIALS), _in_order(case, options)):
         if case.agrees(
             case.run_candidate(given={name: option.value for name, option in given.items()})
         ):
@@ -36,11 +36,7 @@ def explain(case: Case) -> Diagnosis | None:
 def _substitutions(case: Case, choices: dict[str, list[StandIn]]) -> Iterator[dict[str, StandIn]]:
     """Yield single changes, those to a constant with no equal first, and then joint ones."""
     differing = {
-        name: [
-            o
-            for o in options
-            if compare(o.value, case.constants[name]).error > budget(o.value) / 30
-        ]
+        name: [each for each in options if _differs(each, case.constants[name])]
         for name, options in choices.items()
     }
     wrong = [
@@ -53,6 +49,27 @@ def _substitutions(case: Case, choices: dict[str, list[StandIn]]) -> Iterator[di
     yield from (
         {name: option} for name in choices if name not in wrong for option in differing[name]
     )
+
+
+def _in_order(case: Case, options: list[StandIn]) -> Iterator[dict[str, StandIn]]:
+    """Pair weights by their order of use, for when none is like its counterpart any more."""
+    parameters = [each for each in options if each.label and not each.maker]
+    for folded in (True, False):
+        free, given = [each for each in parameters if each.folded == folded], {}
+        for name, stored in case.constants.items():
+            forms = (
+                (at, form) for at, each in enumerate(free) for form in fitting(case, stored, [each])
+            )
+            at, form = next(forms, (0, None))
+            if form:
+                del free[at]
+                given.update({name: form} if _differs(form, stored) else {})
+        if given:
+            yield given
+
+
+def _differs(option: StandIn, stored: Array) -> bool:
+    return compare(option.value, stored).error > budget(option.value) / 30
 
 
 def _diagnosis(case: Case, given: dict[str, StandIn]) -> Diagnosis:

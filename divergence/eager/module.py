@@ -84,14 +84,10 @@ class Module:
             try:
                 with backup if backup.watched and not compiled else nullcontext():
                     result = self.target(*fresh.args, **fresh.kwargs)
-            except (TypeError, AttributeError) as error:
-                if len(call.args) != 1 or not isinstance(call.args[0], Mapping):
-                    raise
-                raise DivergenceError(
-                    f"The keys {list(call.args[0])} are not among forward's parameters "
-                    f"{self.signature.names}, and it raised when given them as one dict. Rename "
-                    "them, or pass a tuple."
-                ) from error
+            except (TypeError, AttributeError, RuntimeError) as error:
+                if slip := self._slip(fresh, error):
+                    raise DivergenceError(slip) from error
+                raise
             # Copied, since an output may be a buffer that is about to be restored.
             outputs = {name: np.array(to_numpy(leaf)) for name, leaf in tree.leaves(result)}
         if not outputs:
@@ -100,6 +96,31 @@ class Module:
                 "Return tensors, or tuples, lists or dicts of them."
             )
         return outputs
+
+    def _slip(self, call: Arguments, error: Exception) -> str | None:
+        """Say what is wrong with the inputs, if that is likely why `forward` raised."""
+        if not isinstance(error, RuntimeError):
+            is_dict = len(call.args) == 1 and isinstance(call.args[0], Mapping)
+            return (
+                None
+                if not is_dict
+                else (
+                    f"The keys {list(call.args[0])} are not among forward's parameters "
+                    f"{self.signature.names}, and it raised when given them as one dict. Rename "
+                    "them, or pass a tuple."
+                )
+            )
+        for name, leaf in call.leaves().items() if "type" in str(error) and self._floats else ():
+            if (
+                torch.is_tensor(leaf)
+                and leaf.is_floating_point()
+                and leaf.dtype not in self._floats
+            ):
+                return (
+                    f"Input {name!r} is {leaf.dtype}, which none of the module's weights are, and "
+                    f"it raised: {first_line(error)}. Convert the input, or use Eager(dtype=...)."
+                )
+        return None
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -112,6 +133,16 @@ class Module:
         finally:
             for each in training:
                 each.training = True
+
+    @contextmanager
+    def unfused(self) -> Iterator[None]:
+        """Keep attention layers off their inference-only fast path for an experiment."""
+        before = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(before)
 
 
 def _dtype(given: Any) -> torch.dtype | None:

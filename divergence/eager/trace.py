@@ -6,8 +6,6 @@ module, and a function mode gives the call as the user wrote it.
 
 from __future__ import annotations
 
-import linecache
-import os
 import sys
 import threading
 import warnings
@@ -22,7 +20,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules import module as hooks
 from torch.overrides import TorchFunctionMode
 
-from divergence.eager import state, tree
+from divergence.eager import tree
+from divergence.eager.frames import user_line
 from divergence.eager.module import Module
 from divergence.eager.ops import EagerOp, Geometry, Slot, flat, mapped
 from divergence.eager.program import EagerProgram
@@ -33,10 +32,7 @@ from divergence.eager.tensors import fingerprint, is_plain, to_numpy
 from divergence.graph.kinds import RANDOM
 from divergence.graph.program import Call, Place, Read
 from divergence.numerics.fingerprint import Fingerprint
-from divergence.report.data import Source
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_OURS = (__file__, state.__file__)
 _READS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
 _CONVERSIONS = ("item", "__int__", "__float__", "__bool__", "__index__")
 _SIZES = frozenset({"size", "numel", "__len__", "__iter__", "unbind"})
@@ -177,7 +173,7 @@ class _Recorder(Mode):
 
     def _new_op(self, kind: str, func: Any, template: Any, changed: frozenset[str]) -> EagerOp:
         inputs = tuple(dict.fromkeys(slot.name for slot in flat(template, Slot)))
-        place = Place(self._stack[-1] if self._stack else "", _source())
+        place = Place(self._stack[-1] if self._stack else "", user_line(trace.__code__))
         return EagerOp(
             len(self._ops), kind, inputs, (), func, template, changed, place, call=self.call
         )
@@ -278,15 +274,3 @@ class _Calls(TorchFunctionMode):
             recorder.call = None
         call.results = tuple(recorder.known(tensor).name for tensor in flat(result, torch.Tensor))
         return result
-
-
-def _source() -> Source | None:
-    """Return the innermost line outside torch, looking no further out than our own call."""
-    frame: Any = sys._getframe(1)
-    while frame and frame.f_code is not trace.__code__:
-        file = frame.f_code.co_filename
-        if not file.startswith((_TORCH, *_OURS, "<eval_with_key>")):
-            text = linecache.getline(file, frame.f_lineno, frame.f_globals).strip()
-            return Source(file, frame.f_lineno, text)
-        frame = frame.f_back
-    return None

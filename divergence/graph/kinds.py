@@ -57,6 +57,8 @@ _QUANTISED = _names(
     """QuantizeLinear DequantizeLinear DynamicQuantizeLinear MatMulInteger ConvInteger MatMulNBits
     DynamicQuantizeMatMul MatMulIntegerToFloat DynamicQuantizeLSTM QLinearConv QLinearMatMul"""
 )
+# One node, and one torch call that runs several ops for each step of the sequence.
+RECURRENT = _names("LSTM GRU RNN DynamicQuantizeLSTM lstm gru rnn_tanh rnn_relu")
 CONTROL_FLOW = _names("If Loop Scan")
 # Cheap arithmetic that usually surrounds the op which a group is about.
 _LIGHT = _names(

@@ -101,6 +101,10 @@ class Program(ABC):
         """The ops that lead to an output, in order."""
         return self.ancestors(self.outputs)
 
+    @cached_property
+    def modules(self) -> set[str | None]:
+        return {self.place(op).module for op in self.ops}
+
     @abstractmethod
     def stored(self, name: str) -> Any:
         """Return a weight or another constant."""

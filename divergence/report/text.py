@@ -51,7 +51,8 @@ def render(report: Report) -> str:
     if len(report.steps) > 1 and report.verdict != "match":
         lines.append("Steps: " + ", ".join(f"{step.stage} {step.verdict}" for step in report.steps))
     first = report.first
-    if first and (first.stage, first.cause) == ("model", "precision"):
+    rounds = first and first.cause == "precision" and first.stage in ("model", "export")
+    if rounds and len(report.suspects) > 1:
         # Rounding starts at the first node; what the reader needs is where it hurts.
         lines += ["", *_detail("Largest share", report.suspects[0], "report.suspects[0]")]
     elif first:

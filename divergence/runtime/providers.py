@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import importlib
+from importlib.util import find_spec
 from typing import Any
 
 from divergence.errors import DivergenceError, first_line
@@ -75,7 +76,11 @@ def unusable(provider: str, problem: str) -> DivergenceError:
 
 
 def _available() -> str:
-    return ", ".join(short_name(name).lower() for name in runtime().get_available_providers())
+    names = [
+        *runtime().get_available_providers(),
+        *[WEBGPU] * bool(find_spec("onnxruntime_ep_webgpu")),
+    ]
+    return ", ".join(dict.fromkeys(short_name(name).lower() for name in names))
 
 
 def _prepare(provider: str) -> None:
