@@ -5,6 +5,7 @@ import re
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
 from models import NAMES
 
 OURS = {
@@ -45,9 +46,9 @@ def with_remark(result):
     remark = result.get("remark")
     if remark is None:
         return absolute(result)
-    return f"{absolute(result)}, " + (
-        ("found" if remark else "missed") if isinstance(remark, bool) else f"{remark} alarms"
-    )
+    if isinstance(remark, bool):
+        return f"{absolute(result)}, {'found' if remark else 'missed'}"
+    return f"{absolute(result)}, {remark} {'alarm' if remark == 1 else 'alarms'}"
 
 
 def cost(results):
@@ -59,19 +60,11 @@ def cost(results):
 
 
 def contests(results):
-    return "\n\n".join(
-        table(
-            [title, *NAMES.values()],
-            [
-                [
-                    PEERS.get(job, "divergence"),
-                    *(with_remark(results[f"{job} {name}"]) for name in NAMES),
-                ]
-                for job in jobs
-            ],
-        )
-        for title, jobs in CONTESTS.items()
-    )
+    def row(job):
+        return [PEERS.get(job, "divergence"), *(with_remark(results[f"{job} {n}"]) for n in NAMES)]
+
+    tables = (table([title, *NAMES.values()], map(row, jobs)) for title, jobs in CONTESTS.items())
+    return "\n\n".join(tables)
 
 
 def real_faults(results):
@@ -119,30 +112,23 @@ def growth(results, start_up):
     )
 
 
+def panel(axis, results, key, title):
+    for at, (job, (_, seconds, memory)) in enumerate(OURS.items()):
+        places = np.arange(len(NAMES)) + 0.27 * (at - 1)
+        ratios = [results[f"{job} {name}"][key] / results[f"floor {name}"][key] for name in NAMES]
+        axis.bar(places, ratios, 0.25, label=job)
+        limits = [seconds if key == "seconds" else memory] * len(NAMES)
+        axis.hlines(limits, places - 0.125, places + 0.125, "black", label=None if at else "limit")
+    axis.set(title=f"{title}, in floors", xticks=range(len(NAMES)), xticklabels=NAMES.values())
+
+
 def chart(results, path):
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "divergence"})
     figure, axes = plt.subplots(1, 2, figsize=(9, 3), layout="constrained")
-    for axis, key, title, limit in zip(
-        axes, ("seconds", "bytes"), ("Time", "Peak memory"), (1, 2), strict=True
-    ):
-        for at, job in enumerate(OURS):
-            places = [n + 0.27 * (at - 1) for n in range(len(NAMES))]
-            axis.bar(
-                places,
-                [results[f"{job} {n}"][key] / results[f"floor {n}"][key] for n in NAMES],
-                0.25,
-                label=job,
-            )
-            axis.hlines(
-                [OURS[job][limit]] * len(NAMES),
-                [p - 0.125 for p in places],
-                [p + 0.125 for p in places],
-                "black",
-                label=None if at else "limit",
-            )
-        axis.set(title=f"{title}, in floors", xticks=range(len(NAMES)), xticklabels=NAMES.values())
+    panel(axes[0], results, "seconds", "Time")
+    panel(axes[1], results, "bytes", "Peak memory")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
     figure.savefig(path, metadata={"Date": None})
 

@@ -20,7 +20,8 @@ from page import OURS, PEERS, write
 
 HERE = Path(__file__).parent
 REPEATS, SECONDS, BYTES = 3, 30, 14e9
-CHAINS = "1000:1:8:32 10000:1:8:32 1000:1:256:256 1000:50:256:256 100:1:8192:256 1000:1:8192:256"
+SHORT_CHAINS = "1000:1:8:32 10000:1:8:32 1000:1:256:256 1000:50:256:256"
+LONG_CHAINS = "100:1:8192:256 1000:1:8192:256"
 
 
 def once(job, argument):
@@ -78,7 +79,8 @@ def plan():
     for name in models.NAMES:
         yield from ((job, name, REPEATS) for job in ("floor", *OURS))
         yield from ((job, name, 1) for job in ("every_node", *PEERS))
-    yield from (("chain", spec, 1) for spec in CHAINS.split())
+    yield from (("chain", spec, REPEATS) for spec in SHORT_CHAINS.split())
+    yield from (("chain", spec, 1) for spec in LONG_CHAINS.split())
     yield from [
         ("large", "floor", 2),
         ("large", "diagnose", 1),

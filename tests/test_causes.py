@@ -180,3 +180,16 @@ def test_node_that_reads_the_wrong_values(fault):
     assert (first.op_type, first.cause) == ("Sub", "translation")
     assert first.explanation.startswith("It reads")
     assert_fixed(first.fix, module, x)
+
+
+def test_patch_that_would_suit_only_this_input_is_not_offered():
+    """With y = 0 the arctangent is 0 too, so adding pi to it passes for subtracting it from pi."""
+    module, x = dense(lambda x: torch.atan2(x.relu(), x.flip(0))), torch.randn(6, 8)
+    first = dv.find_first_divergence(module, export(module, x, dynamo=True), x).first
+    assert "Greater" in first.fix.description
+
+
+def test_value_that_is_right_by_luck_does_not_make_the_rest_surplus():
+    module, x = dense(lambda x: torch.atan2((-x).relu(), (x - 1).flip(0))), torch.randn(6, 8)
+    first = dv.find_first_divergence(module, export(module, x, dynamo=True), x).first
+    assert (first.module, first.cause) == ("block", "translation")

@@ -14,7 +14,7 @@ from divergence.causes.legal_values import hints, other_values
 from divergence.causes.wording import show
 from divergence.graph import kinds
 from divergence.graph.dataflow import Node
-from divergence.graph.patch import Patch, with_attributes
+from divergence.graph.patch import Patch, edited, with_attributes
 from divergence.numerics.values import size_of
 
 _WORK = 1 << 31  # bytes that all trials together may touch
@@ -35,7 +35,7 @@ def explain(case: Case) -> Diagnosis | None:
         for changes in _changes(each, count)
     )
     for node, changes in islice(trials, min(max(_WORK // (size + 1), 16), 200)):
-        if case.agrees(case.run_edited(node, with_attributes(changes))):
+        if case.agrees(case.run_candidate({node: edited(node, with_attributes(changes))})):
             now = _current(case, node)
             said = "; ".join(
                 f"{name} is {show(now.get(name, 'unset'))}, and {case.plain} computes {show(value)}"

@@ -17,7 +17,7 @@ from divergence.bisector.search import Search
 from divergence.graph import kinds
 from divergence.graph.axes import dynamic_axes
 from divergence.graph.dataflow import Node
-from divergence.graph.patch import Edit, Patch, edited
+from divergence.graph.patch import Patch
 from divergence.graph.program import Given, Op, Place, Program, Read, boundary
 from divergence.numerics.compare import compare
 from divergence.numerics.dtypes import Array
@@ -96,9 +96,6 @@ class Case:
     def run_candidate(self, changed: Mapping[Op, Op] | None = None, given: Given = None) -> Any:
         nodes = [(changed or {}).get(node, node) for node in self.finding.nodes]
         return self.search.run_candidate(self.finding, self.evidence, nodes, given)
-
-    def run_edited(self, node: Node, edit: Edit, given: Given = None) -> Any:
-        return self.run_candidate({node: edited(node, edit)}, given)
 
     def reference_value(self, name: str) -> Any:
         return self.reference.result(self.finding.ops, self.evidence.reference_inputs, name)

@@ -10,6 +10,7 @@ from typing import Any
 import onnx
 
 from divergence.causes.case import Case, Diagnosis, Remedy
+from divergence.causes.luck import agrees_at_large
 from divergence.causes.translation import could_be_frozen
 from divergence.causes.wording import show
 from divergence.graph.dataflow import Node
@@ -28,7 +29,7 @@ def explain(case: Case) -> Diagnosis | None:
     for node, inputs in islice(_rewirings(case, list(others)), _TRIALS):
         edit = _reading(inputs)
         rewired = replace(edited(node, edit), inputs=tuple(dict.fromkeys(filter(None, inputs))))
-        if case.agrees(case.run_candidate({node: rewired}, others)):
+        if agrees_at_large(case, {node: rewired}, others):
             now, right = show(list(node.proto.input)), show(inputs)
             remedy = Remedy(f"make {node.label!r} read {right}", Patch({node.path: edit}))
             words = f"It reads {now}. With {right} it gives {case.plain}'s result."

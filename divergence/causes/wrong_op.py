@@ -7,8 +7,9 @@ from itertools import islice
 import onnx
 
 from divergence.causes.case import Case, Remedy
+from divergence.causes.luck import agrees_at_large
 from divergence.graph.dataflow import Node
-from divergence.graph.patch import Edit, Patch
+from divergence.graph.patch import Edit, Patch, edited
 from divergence.numerics.dtypes import is_float
 
 _FAMILIES = (
@@ -34,7 +35,7 @@ def other_op(case: Case) -> tuple[Node, Remedy] | None:
         if kind != node.kind and (kind != "Div" or is_float(case.candidate_value(node.inputs[0])))
     )
     for node, kind in islice(trials, _TRIALS):
-        if case.agrees(case.run_edited(node, _as(kind))):
+        if agrees_at_large(case, {node: edited(node, _as(kind))}):
             words = f"make {node.label!r} a {kind} instead of a {node.kind}"
             return node, Remedy(words, Patch({node.path: _as(kind)}))
     return None
