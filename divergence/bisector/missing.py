@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
 
 import numpy as np
 
@@ -26,12 +26,8 @@ def find_missing(search: Search, finding: Finding) -> None:
         return
     passes_on = not any(kinds.weight(op.kind) > 1 for op in finding.nodes)
     evidence = search.evidence(finding)
-    for source, skipped in dict.fromkeys(
-        [
-            *islice(_shortcuts(search, finding), _SHORTCUTS),
-            *islice(_long_cuts(search, finding), _SHORTCUTS),
-        ]
-    ):
+    cuts = [islice(propose(search, finding), _SHORTCUTS) for propose in (_shortcuts, _long_cuts)]
+    for source, skipped in chain(*cuts):
         known = {source, *boundary(finding.ops)}
         between = search.reference.ancestors([skipped], known.__contains__)
         between = [op for op in between if op in finding.ops]

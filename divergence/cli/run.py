@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import sys
 import traceback
 from pathlib import Path
@@ -14,6 +15,8 @@ from divergence.cli.options import parser
 from divergence.errors import DivergenceError, first_line, refuse_existing
 from divergence.report.data import Suspect
 from divergence.report.text import safe
+
+_CALLERS = ("_module", "run", "trace", "__torch_dispatch__")  # ours that call the user's code
 
 
 def run(options: argparse.Namespace) -> int:
@@ -71,16 +74,9 @@ def _user_error(error: Exception) -> str | None:
     package = str(Path(__file__).parents[1])
     frames = traceback.extract_tb(error.__traceback__)
     ours = [frame for frame in frames if frame.filename.startswith(package)]
-    if (
-        ours[-1].name not in ("_module", "run", "trace", "__torch_dispatch__")
-        or ours[-1] is frames[-1]
-    ):
+    if ours[-1].name not in _CALLERS or ours[-1] is frames[-1]:
         return None
-    theirs = [
-        f
-        for f in frames
-        if f not in ours and "site-packages" not in f.filename and not f.filename.startswith("<")
-    ]
+    theirs = [f for f in frames if f not in ours and not re.search("site-packages|^<", f.filename)]
     where = f" at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
     return f"your module raised {type(error).__name__}{where}: {first_line(error)}"
 

@@ -85,7 +85,12 @@ class Module:
                 with backup if backup.watched and not compiled else nullcontext():
                     result = self.target(*fresh.args, **fresh.kwargs)
             except (TypeError, AttributeError, RuntimeError) as error:
-                if slip := self._slip(fresh, error):
+                slip = (
+                    self._type_slip(fresh, error)
+                    if isinstance(error, RuntimeError)
+                    else self._dict_slip(fresh)
+                )
+                if slip:
                     raise DivergenceError(slip) from error
                 raise
             # Copied, since an output may be a buffer that is about to be restored.
@@ -97,25 +102,19 @@ class Module:
             )
         return outputs
 
-    def _slip(self, call: Arguments, error: Exception) -> str | None:
-        """Say what is wrong with the inputs, if that is likely why `forward` raised."""
-        if not isinstance(error, RuntimeError):
-            is_dict = len(call.args) == 1 and isinstance(call.args[0], Mapping)
-            return (
-                None
-                if not is_dict
-                else (
-                    f"The keys {list(call.args[0])} are not among forward's parameters "
-                    f"{self.signature.names}, and it raised when given them as one dict. Rename "
-                    "them, or pass a tuple."
-                )
-            )
-        for name, leaf in call.leaves().items() if "type" in str(error) and self._floats else ():
-            if (
-                torch.is_tensor(leaf)
-                and leaf.is_floating_point()
-                and leaf.dtype not in self._floats
-            ):
+    def _dict_slip(self, call: Arguments) -> str | None:
+        if len(call.args) != 1 or not isinstance(call.args[0], Mapping):
+            return None
+        return (
+            f"The keys {list(call.args[0])} are not among forward's parameters "
+            f"{self.signature.names}, and it raised when given them as one dict. Rename them, or "
+            "pass a tuple."
+        )
+
+    def _type_slip(self, call: Arguments, error: RuntimeError) -> str | None:
+        tensors = {name: leaf for name, leaf in call.leaves().items() if torch.is_tensor(leaf)}
+        for name, leaf in tensors.items() if "type" in str(error) and self._floats else ():
+            if leaf.is_floating_point() and leaf.dtype not in self._floats:
                 return (
                     f"Input {name!r} is {leaf.dtype}, which none of the module's weights are, and "
                     f"it raised: {first_line(error)}. Convert the input, or use Eager(dtype=...)."
