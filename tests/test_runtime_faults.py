@@ -120,6 +120,7 @@ def test_faults_in_two_stages_are_found_by_one_call():
         ("export", "before.0"),
         ("optimizer", "block"),
     }
+    assert all(f"the {s.stage} step's outputs" in s.fix.description for s in report.suspects)
     assert report.first.stage == "export"
 
 

@@ -70,6 +70,8 @@ def _suspect(
 ) -> Suspect:
     search, finding = handle.search, handle.finding
     node = diagnosis.node or finding.node
+    if finding.missing and finding.op and not search.candidate.is_graph:
+        node = finding.op
     place, explanation = locate(search, finding), diagnosis.explanation
     if diagnosis.place and not (finding.op and search.reference.is_opaque(finding.op)):
         place = diagnosis.place
@@ -119,6 +121,8 @@ def _group(search: Search, finding: Finding, node: Op) -> list[Op]:
     program = search.candidate
     group = [each for each in finding.nodes if each is node or program.is_dynamic(each)]
     while len(group) > 1 and group[0] is not node and program.is_alias(group[0]):
+        if any(op.kind == "Transpose" for op in program.consumers[group[0].outputs[0]]):
+            break  # its shape decides where the elements go
         del group[0]
     return group if node in group else [node]
 

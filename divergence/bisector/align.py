@@ -31,8 +31,7 @@ def align(search: Search, inputs: Mapping[str, str], *, thorough: bool = False) 
         if _settle_output(walk, *ends[0]):
             del ends[0]
     search.skip_unused()
-    for finding in search.findings:
-        find_missing(search, finding)
+    find_missing(search)
 
 
 def _walk_on(walk: LockStep, thorough: bool) -> None:

@@ -68,6 +68,7 @@ class Finding:
     overflows: bool = False  # on both sides when alone, but the CPU hides it in context
     rounding: bool = False  # it is within the budget of the candidate's narrower type
     missing: list[Op] = field(default_factory=list)  # ops without which both sides agree
+    shortcut: tuple[str, str] | None = None  # the value that stands in, and the one it stands for
     extra: list[Op] = field(default_factory=list)  # nodes without which they do
     optimizers: tuple[str, ...] = ()
     twins: list[Finding] = field(default_factory=list)  # other outputs or iterations of the node

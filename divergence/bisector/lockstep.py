@@ -19,6 +19,7 @@ from divergence.bisector.marks import Marks
 from divergence.bisector.matcher import Match, Matcher
 from divergence.bisector.namesake import namesake
 from divergence.bisector.search import Search
+from divergence.bisector.widen import mark_extra, take_in_repeat
 from divergence.graph import kinds
 from divergence.graph.evaluator import Evaluator
 from divergence.graph.program import Op, boundary, in_order, products
@@ -48,6 +49,7 @@ class LockStep:
         self.depth: dict[str, int] = {}
         self.visited: set[Op] = set()
         self._reshapes: dict[str, str] = {}  # candidate value -> the reference class that it is in
+        self._repeats: set[str] = set()  # paired with a value that already had its pair
         self._queue = [op.index for op in program.live]
         for name, target in inputs.items():
             if isinstance(value := program.feeds[name], np.ndarray):
@@ -99,14 +101,19 @@ class LockStep:
 
     def _next_is_nearer(self, name: str, value: Any, match: Match) -> bool:
         """A MatMul passes for the whole Linear while its bias, added next, is under the budget."""
-        readers = self.program.consumers[name]
-        if match.difference.error <= match.allowed / 16 or len(readers) != 1:
-            return False
-        op = readers[0]
-        if op.kind != "Add" or any(n != name and n in self.program.dynamic for n in op.inputs):
+        if match.difference.error <= match.allowed / 16 or not (op := self.bias_add(name)):
             return False
         after = self.program.run_ops([op], self.values.get, op.outputs, {name: value})
         return compare(match.expected, after[op.outputs[0]]).spread < match.difference.spread
+
+    def bias_add(self, name: str) -> Op | None:
+        """Return a value's only reader, if that adds a constant to it."""
+        readers = self.program.consumers[name]
+        if len(readers) != 1 or readers[0].kind != "Add":
+            return None
+        return (
+            readers[0] if self.program.dynamic.intersection(readers[0].inputs) <= {name} else None
+        )
 
     def _matched(self, op: Op, name: str, value: Any, match: Match) -> None:
         search = self.search
@@ -115,6 +122,8 @@ class LockStep:
             finding.difference, finding.allowed = match.difference, match.allowed
             finding.rounding = True
             search.add(finding)
+        if match.target in search.matched and name in self.front:
+            self._repeats.add(name)
         pair = Pair.like(match.target, value)
         self._pair(name, pair, pair.convert(match.expected))
         search.own[op] = max(search.own.get(op, 0.0), match.difference.error)
@@ -123,7 +132,8 @@ class LockStep:
         """Judge the region that ends in a pair, then make the two sides equal there and go on."""
         search = self.search
         finding = search.region(name, pair.target)
-        self._mark_extra(finding)
+        mark_extra(search, finding)
+        take_in_repeat(search, finding, self._repeats)
         self._note_pair(name, pair)
         evidence = search.evidence(finding, self.values)
         if isinstance(evidence.actual, Failure):
@@ -140,19 +150,6 @@ class LockStep:
             search.add(finding)
         self._pair(name, pair, search.clean(name))
         self._revisit(name)
-
-    def _mark_extra(self, finding: Finding) -> None:
-        """Where the right value was already there, the nodes since then are the surplus."""
-        search, root = self.search, self.matcher.root
-        for name in boundary(finding.nodes):
-            if name in search.pairs and root(search.pairs[name].target) == root(finding.target):
-                finding.extra = [n for n in finding.nodes if not self.program.is_alias(n)]
-                earlier = search.region(name, root(finding.target))
-                if finding.extra:
-                    finding.nodes = in_order({*earlier.nodes, *finding.nodes})
-                    finding.ops = in_order({*earlier.ops, *finding.ops})
-                    finding.op = earlier.op
-                return
 
     def _replays_faithfully(self, target: str, expected: Any) -> bool:
         recorded, found = self.search.reference.prints.get(target), Fingerprint.of(expected)

@@ -1,15 +1,18 @@
-"""Recognises a layer by its weights, in a way that transposing them does not change."""
+"""Recognises a layer by its weights, also once they are transposed or have a norm folded in."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
+
+import numpy as np
 
 from divergence.graph import kinds
 from divergence.graph.program import Op, Program, boundary
 from divergence.numerics.dtypes import is_float
 
-Mark = tuple[int, float, float]  # a weight's size, least value and greatest value
+Mark = tuple[int, float, float]
 
 
 class Marks:
@@ -28,12 +31,20 @@ class Marks:
         stored = [
             n for n in static + boundary(program.ancestors(static)) if n not in program.producer
         ]
-        return {mark for name in stored if (mark := self._mark(program, name))}
+        return {mark for name in stored if (mark := self._cached(program, name))}
 
-    def _mark(self, program: Program, name: str) -> Mark | None:
+    def _cached(self, program: Program, name: str) -> Mark | None:
         if (program, name) not in self._known:
-            value, mark = program.source(name), None
-            if is_float(value) and value.ndim > 1 and value.size:
-                mark = value.size, float(value.min()), float(value.max())
-            self._known[program, name] = mark
+            self._known[program, name] = _mark(program.source(name))
         return self._known[program, name]
+
+
+def _mark(value: Any) -> Mark | None:
+    if not is_float(value) or value.ndim < 2 or not value.size:
+        return None
+    if value.ndim == 2:
+        return value.size, float(value.min()), float(value.max())
+    # Folding scales each filter, which leaves its proportions.
+    sizes = np.abs(value[0].astype(np.float64))
+    sizes /= sizes.max() or 1
+    return value.size, round(float(sizes.mean()), 4), round(float(sizes.std()), 4)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain, islice, product
 
 import numpy as np
 
-from divergence.bisector.finding import Evidence, Finding, principal
+from divergence.bisector.finding import Finding, principal
 from divergence.bisector.search import Search
 from divergence.graph import kinds
 from divergence.graph.program import Op, boundary, products
@@ -19,13 +19,28 @@ _SHORTCUTS = 16
 _TAIL = 256  # ops at the end of a region that shortcuts are looked for in
 
 
-def find_missing(search: Search, finding: Finding) -> None:
+def find_missing(search: Search) -> None:
+    """Find what each region lacks, and the other regions that only show the same loss."""
+    for finding in search.findings:
+        _find(search, finding)
+    losses = [finding for finding in search.findings if finding.shortcut][:_SHORTCUTS]
+    for loss, finding in product(losses, list(search.findings)):
+        assert loss.shortcut is not None
+        source, skipped = loss.shortcut
+        if finding.missing or finding.raised or finding not in search.findings:
+            continue
+        if _agrees_without(search, finding, source, skipped):
+            finding.missing, finding.op = loss.missing, loss.op
+        elif _agrees_without(search, finding, skipped, source):
+            search.findings.remove(finding)  # it was right until the search corrected its input
+
+
+def _find(search: Search, finding: Finding) -> None:
     """Set `finding.missing`, and move the blame to those ops and the node that should read them."""
     working = set(search.reference.working(finding.ops))
     if not working or finding.raised or finding.rounding or finding.extra or search.lossy:
         return
-    passes_on = not any(kinds.weight(op.kind) > 1 for op in finding.nodes)
-    evidence = search.evidence(finding)
+    passes_on = _only_passes_on(search, finding)
     cuts = [islice(propose(search, finding), _SHORTCUTS) for propose in (_shortcuts, _long_cuts)]
     for source, skipped in chain(*cuts):
         known = {source, *boundary(finding.ops)}
@@ -34,18 +49,38 @@ def find_missing(search: Search, finding: Finding) -> None:
         # Nodes that do nothing in place of one op translate it badly; they do not leave it out.
         if working <= set(between) and not (passes_on or _ends_early(search, finding, source)):
             continue
-        if _agrees_without(search, finding, evidence, source, skipped):
+        if _agrees_without(search, finding, source, skipped):
+            finding.shortcut = source, skipped
             _blame(search, finding, between, source)
             return
 
 
-def _agrees_without(
-    search: Search, finding: Finding, evidence: Evidence, source: str, skipped: str
-) -> bool:
+def _only_passes_on(search: Search, finding: Finding) -> bool:
+    """A Cast does too, unless it stands for a conversion or a rounding."""
+    converts = any(
+        op.kind in kinds.STEPPED or op.kind == "_to_copy"
+        for op in search.reference.working(finding.ops)
+    )
+    return all(
+        kinds.weight(op.kind) <= 1 or (op.kind == "Cast" and not converts) for op in finding.nodes
+    )
+
+
+def _agrees_without(search: Search, finding: Finding, source: str, skipped: str) -> bool:
     """Tell whether the reference gives the candidate's result with `source` for `skipped`."""
+    reference, inside = search.reference, [name for op in finding.ops for name in op.outputs]
+    views = [
+        name
+        for name in boundary(finding.ops)
+        if reference.origin(name) == reference.origin(skipped)
+    ]
+    names = [skipped] if skipped in inside else views
+    if not names:
+        return False
+    evidence = search.evidence(finding)
     inputs = evidence.reference_inputs
     value = np.asarray(inputs[source] if source in inputs else search.values.get(source))
-    given = {skipped: shaped_like(value, search.reference.prints[skipped])}
+    given = {name: shaped_like(value, reference.prints.get(name)) for name in names}
     result = search.run_reference(finding, evidence, given=given, reshape=False)
     if finding.difference.kind != "shape":
         result = shaped_like(result, evidence.actual)
@@ -114,6 +149,10 @@ def _blame(search: Search, finding: Finding, missing: list[Op], source: str) -> 
             if pair.target == source and name in search.candidate.producer:
                 finding.node = search.region(name, source).node
                 return
-    dynamic = [node for node in finding.nodes if search.candidate.is_dynamic(node)]
-    if source in search.matched and (readers := [n for n in dynamic if kinds.weight(n.kind) > 1]):
+    nodes = search.candidate.working(finding.nodes)
+    if nodes:
+        nodes += filter(
+            search.candidate.live.__contains__, search.candidate.consumers[finding.value]
+        )
+    if source in search.matched and (readers := [node for node in nodes if node.kind != "Cast"]):
         finding.node = readers[0]

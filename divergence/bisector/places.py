@@ -16,7 +16,8 @@ def locate(search: Search, finding: Finding) -> Place:
     seen = search.reference.place(finding.op) if finding.op else Place()
     written = search.candidate.place(finding.node)
     if not search.candidate.is_graph:
-        return written  # between two modules, the candidate's code is the one to mend
+        # Between two modules, the candidate's code is the one to mend, if it has any for this.
+        return seen if finding.missing else written
     if (
         finding.extra or not finding.op
     ) and written.module is not None:  # the reference ran nothing

@@ -47,7 +47,8 @@ class Resync:
                 for pair in guesses[:_TARGETS]:
                     if self._bears_out(name, pair):
                         earliest = self._earliest(name, pair, guesses)
-                        return self.narrowed(self._last_equal(name, earliest), earliest)
+                        last = self._last_equal(self._with_bias(name, earliest), earliest)
+                        return self.narrowed(last, earliest)
         return {}
 
     def alike(self) -> Guesses:
@@ -97,6 +98,14 @@ class Resync:
         ]
         earlier.sort(key=lambda guess: self._walk.matcher.position(guess.target))
         return next((g for g in earlier[-2:] if self._bears_out(name, g)), pair)
+
+    def _with_bias(self, name: str, pair: Pair) -> str:
+        """A MatMul passes for its whole Linear where softmax ignores a second bias on the keys."""
+        add = self._walk.bias_add(name)
+        maker = self._reference.producer.get(self._reference.origin(pair.target))
+        if add and maker and maker.kind == "addmm" and self._bears_out(add.outputs[0], pair):
+            return add.outputs[0]
+        return name
 
     def _last_equal(self, name: str, pair: Pair) -> str:
         """Move past the nodes that hand the forced value on, such as the Where of an atan2.

@@ -58,7 +58,9 @@ class Search:
 
     def skip_unused(self) -> None:
         for op in set(self.candidate.ops).difference(self.candidate.live):
-            if op.kind != "Constant":
+            # What torch makes for its own use, such as an empty workspace, is not the user's.
+            is_scratch = not self.candidate.is_graph and not self.candidate.is_dynamic(op)
+            if op.kind != "Constant" and not is_scratch:
                 self.unchecked[op] = "it leads to no output that was compared"
 
     def region(self, value: str, target: str) -> Finding:

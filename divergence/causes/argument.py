@@ -22,6 +22,7 @@ def explain(case: Case) -> Diagnosis | None:
         for op in recorded(case.candidate, case.finding.nodes)
         if op.kind not in kinds.PRODUCT
         for argument in op.arguments()
+        if op.can_set(argument)
         for value in _alternatives(argument.value, likely)
         if not argument.structural or is_safe(argument.name, value)
     )

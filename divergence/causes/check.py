@@ -42,6 +42,7 @@ class _Checker:
         self._outcome, self._trial = outcome, trial
         stride = outcome.stride
         self._plain, self._tested, self._before = stride.plain, stride.tested, outcome.agreement
+        self._subject = "the outputs" if alone else f"the {stride.stage} step's outputs"
         if alone:
             ends = trial.reference, trial.candidate
             self._plain, self._tested = ends[::-1] if stride.flipped else ends
@@ -51,7 +52,8 @@ class _Checker:
         if self._before.agrees:
             return {}
         if self._outcome.cure:  # it was run while the step was searched
-            return {f: Fix(f"pass {self._outcome.cure}; the outputs then agree.") for f in remedies}
+            fix = Fix(f"pass {self._outcome.cure}; {self._subject} then agree.")
+            return dict.fromkeys(remedies, fix)
         said: dict[Finding, list[str]] = {}
         models: dict[Finding, Model] = {}
         for turn in range(max(map(len, remedies.values()), default=0)):
@@ -71,7 +73,7 @@ class _Checker:
         result = None if search.lossy and several else self._run(list(offered.values()))
         if result and result.agreement.cures(self._before):
             others = "with the other suspects' fixes too, " if several else ""
-            words = f"{others}the outputs then {_agree(result.agreement)}"
+            words = f"{others}{self._subject} then {_agree(result.agreement)}"
             return {f: (f"{r.description}; {words}.", result.model) for f, r in offered.items()}
         effect, checked = effects(search), {}
         total = math.hypot(*effect.values())
@@ -79,7 +81,7 @@ class _Checker:
             result = self._run([offered[finding]]) if several else result
             covered = effect[finding] if several else math.hypot(*map(effect.__getitem__, offered))
             if result and total and self._takes_share(result.agreement, covered / total):
-                words = f"the outputs' rms error then {_change(self._before, result.agreement)}"
+                words = f"{self._subject}' rms error then {_change(self._before, result.agreement)}"
                 checked[finding] = f"{offered[finding].description}; {words}.", result.model
         return checked
 

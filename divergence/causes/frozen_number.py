@@ -10,6 +10,7 @@ import numpy as np
 
 from divergence.causes.case import Case, Diagnosis
 from divergence.causes.wording import call_name, show
+from divergence.graph import kinds
 from divergence.numerics.dtypes import family, is_float
 from divergence.numerics.values import shaped_like
 
@@ -56,11 +57,17 @@ def _trials(case: Case) -> Iterator[tuple[EagerOp, Argument, float]]:
                 continue
             if value in read:
                 others = [each for each in constants if _may_replace(argument, each)]
-            elif op.was_given(value) and not argument.structural and value != argument.default:
-                others = [each for each in constants if each or type(value) is float]
+            elif _could_come_from_python(op, argument):
+                others = list(filter(None, constants))  # zero would only drop the term
             else:
                 continue
             yield from ((op, argument, each) for each in dict.fromkeys(others) if each != value)
+
+
+def _could_come_from_python(op: EagerOp, argument: Argument) -> bool:
+    """The constants of a whole layer, such as attention, are derived from its arguments."""
+    is_own = op.was_given(argument.value) and argument.value != argument.default
+    return is_own and not argument.structural and op.kind not in kinds.PRODUCT
 
 
 def _may_replace(argument: Argument, constant: float) -> bool:

@@ -23,7 +23,8 @@ _NOT_SIZES = ("dim", "dims", "axis", "axes", "perm")
 
 def explain(case: Case) -> Diagnosis | None:
     """Give the graph this input's sizes in place of its own integers."""
-    if case.stage != "export" or not (case.has_dynamic_axes or case.reads):
+    counts = any(type(read.value) is int for read in case.reads)
+    if case.stage != "export" or not (case.has_dynamic_axes or counts):
         return None
     for (old, new), op in islice(_changes(case).items(), _TRIALS):
         if case.agrees(_run_resized(case, old, new)):

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from divergence.causes.case import Case, Diagnosis, recorded
-from divergence.causes.wording import call_name, tracing_hint
+from divergence.causes.tracing import tracing_hint
+from divergence.causes.wording import call_name
+from divergence.graph.program import boundary
 
 if TYPE_CHECKING:
     from divergence.eager.ops import EagerOp
@@ -14,7 +18,7 @@ if TYPE_CHECKING:
 def explain(case: Case) -> Diagnosis | None:
     missing = case.finding.missing
     if not missing:
-        return None
+        return _lost_bias(case)
     names = ", ".join(
         dict.fromkeys(call_name(op) for op in missing if not case.reference.is_alias(op))
     )
@@ -39,3 +43,19 @@ def explain(case: Case) -> Diagnosis | None:
 def _adds_next_to_nothing(op: EagerOp) -> bool:
     other = op.argument("other")
     return op.kind == "add" and isinstance(other, float) and 0 < abs(other) <= 1e-7
+
+
+def _lost_bias(case: Case) -> Diagnosis | None:
+    """A bias is part of one torch op, so leaving it out takes no op away."""
+    program = case.reference
+    for name in boundary(case.torch_ops):
+        label = program.weight_name(name)
+        if label.endswith("bias"):
+            zeros = np.zeros_like(program.stored(name))
+            if case.reproduces(case.run_reference(given={name: zeros})):
+                words = (
+                    f"Nothing in {case.tested} adds {label}: {case.plain} gives the same result "
+                    "once that is left out."
+                )
+                return Diagnosis("missing-op", words)
+    return None

@@ -11,12 +11,18 @@ def explain(case: Case) -> Diagnosis | None:
         return None
     shown = listed([node.kind for node in case.nodes if node.kind != "Constant"], 10)
     passes = case.finding.optimizers
+    side = " to the reference" if case.outcome.stride.flipped else ""
     if not passes:
         return Diagnosis(
             "rewrite",
             f"Cut out and run alone, {shown} give another result once optimised. No named pass "
             "cures it.",
-            (Remedy("pass optimize=False (ORT_DISABLE_ALL)", setting=lambda b: b.unoptimised()),),
+            (
+                Remedy(
+                    f"pass optimize=False (ORT_DISABLE_ALL){side}",
+                    setting=lambda b: b.unoptimised(),
+                ),
+            ),
         )
     # The line to paste should cure the model, not just this pattern.
     others = (name for each in case.search.findings if each.matters for name in each.optimizers)
@@ -26,5 +32,9 @@ def explain(case: Case) -> Diagnosis | None:
         "rewrite",
         f"{' and '.join(passes)} rewrite{'s' * (len(passes) == 1)} {shown} into something that "
         f"computes another result.{again}",
-        (Remedy(f"pass disabled_optimizers={list(every)}", setting=lambda b: b.without(every)),),
+        (
+            Remedy(
+                f"pass disabled_optimizers={list(every)}{side}", setting=lambda b: b.without(every)
+            ),
+        ),
     )

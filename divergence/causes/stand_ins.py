@@ -71,8 +71,14 @@ def _is_internal(program: Program, op: Op) -> bool:
 
 
 def _label(program: Program, name: str) -> str:
+    """Name a value after the largest float weight that it is made from."""
     sources = boundary(program.ancestors([name])) if name in program.producer else [name]
-    return next(filter(None, map(program.weight_name, [*sources, name])), "")
+    named = [each for each in sources if program.weight_name(each) and each not in program.feeds]
+    values = {each: program.stored(each) for each in named}
+    best = max(
+        named, key=lambda each: (is_float(values[each]), np.size(values[each])), default=name
+    )
+    return program.weight_name(best)
 
 
 def _forms(case: Case, stored: Array, option: StandIn) -> list[Array]:

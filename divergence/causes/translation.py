@@ -9,12 +9,13 @@ import numpy as np
 
 from divergence.causes.case import Case, Diagnosis
 from divergence.causes.stand_ins import unaccounted
+from divergence.causes.tracing import could_be_branch, could_be_frozen
 from divergence.causes.wording import call_name, example, sentence
-from divergence.causes.wrong_op import other_op
+from divergence.causes.wrong_op import wrong_op
 from divergence.graph.program import Given, Op
 from divergence.numerics.compare import compare
 from divergence.numerics.dtypes import Array, family, widen
-from divergence.numerics.values import peak
+from divergence.numerics.values import peak, shaped_like
 
 
 def _distinct(indices: Array) -> Array:
@@ -64,7 +65,7 @@ def explain(case: Case) -> Diagnosis | None:
     else:
         return None
     # A frozen branch would be "mended" for this input alone.
-    node, remedy = (None if could_be_frozen(case) else other_op(case)) or (None, None)
+    node, remedy = (None if could_be_frozen(case) else wrong_op(case)) or (None, None)
     remedies = (remedy,) if remedy else ()
     return Diagnosis("translation", words + example(case), remedies, advice, node=node)
 
@@ -72,7 +73,7 @@ def explain(case: Case) -> Diagnosis | None:
 def _curing_edges(case: Case) -> Iterator[str]:
     """Yield each kind of input value without which the two regions agree."""
     divides = any(node.kind in ("Div", "Mod") for node in case.finding.nodes)
-    for edge, families, remove in () if _could_be_branch(case) else _EDGES:
+    for edge, families, remove in () if could_be_branch(case) else _EDGES:
         if divides and remove is _distinct:
             continue  # it makes a zero, and an integer division by that kills the process
         ours, theirs = {}, {}
@@ -105,20 +106,12 @@ def _agree_on(case: Case, ours: Given, theirs: Given, *, uniform: bool) -> bool:
     expected, actual = case.run_reference(given=ours), case.run_candidate(given=theirs)
     if not all(isinstance(each, np.ndarray) for each in (expected, actual)):
         return False
-    if expected.size != actual.size or not expected.size:
+    if case.finding.difference.kind != "shape":
+        expected = shaped_like(expected, actual)
+    if expected.shape != actual.shape or not expected.size:
         return False
     varied = uniform or expected.size == 1 or bool((expected != expected.flat[0]).any())
-    return varied and compare(expected.reshape(actual.shape), actual).error <= case.finding.allowed
-
-
-def _could_be_branch(case: Case) -> bool:
-    """Tell whether the module's own code read a tensor's value, outside this very call."""
-    place = case.reference.place(case.finding.op)
-    return any(
-        read.explicit or read.place.source != place.source or isinstance(read.value, bool)
-        for read in case.reference.reads
-        if read.place.source and read.place.module == place.module
-    )
+    return varied and compare(expected, actual).error <= case.finding.allowed
 
 
 def _is_one_call(case: Case) -> bool:
@@ -135,11 +128,3 @@ def _same_line(case: Case) -> bool:
     seen = case.reference.place(case.finding.op).source
     written = case.candidate.place(case.finding.node).source
     return seen is not None and written is not None and seen.text == written.text
-
-
-def could_be_frozen(case: Case) -> bool:
-    if case.stage != "export":
-        return False
-    sizes_vary = case.has_dynamic_axes or bool(case.reference.reads)
-    resized = sizes_vary and case.finding.difference.kind == "shape"
-    return case.may_hold_sizes or resized or _could_be_branch(case)

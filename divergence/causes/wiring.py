@@ -11,7 +11,7 @@ import onnx
 
 from divergence.causes.case import Case, Diagnosis, Remedy
 from divergence.causes.luck import agrees_at_large
-from divergence.causes.translation import could_be_frozen
+from divergence.causes.tracing import could_be_frozen
 from divergence.causes.wording import show
 from divergence.graph.dataflow import Node
 from divergence.graph.patch import Edit, Patch, edited

@@ -68,11 +68,5 @@ def underneath(case: Case) -> str:
     )
 
 
-def tracing_hint(case: Case) -> str:
-    if case.stage != "export" or not case.may_hold_sizes:
-        return ""
-    return " If a size decides whether or how often that runs, tracing froze it for the example."
-
-
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]

@@ -87,6 +87,13 @@ class EagerOp(Op):
         """Tell whether a number came from the user's code, and not from inside a torch function."""
         return self.call is None or number in flat(self.call.template, numbers.Number)
 
+    def can_set(self, argument: Argument) -> bool:
+        """Tell whether an argument is in the user's hands, or a default that their call hides."""
+        if self.call is None or argument.value != argument.default:
+            return True
+        is_python = inspect.isfunction(self.call.func)
+        return not is_python or argument.name in inspect.signature(self.call.func).parameters
+
     @cached_property
     def on_cuda(self) -> bool:
         return any(slot.device.type == "cuda" for slot in flat(self.template, Slot))

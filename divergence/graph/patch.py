@@ -40,6 +40,11 @@ def with_attributes(changes: Mapping[str, Any]) -> Edit:
     return edit
 
 
+def passing_on(value: str) -> Edit:
+    """Replace a node by one that hands on a value unchanged."""
+    return lambda node: [helper.make_node("Identity", [value], node.output[:1], node.name)]
+
+
 def rename(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
     """Rename values in a node and in its subgraphs, in place."""
     node.input[:] = [names.get(name, name) for name in node.input]

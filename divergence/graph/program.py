@@ -135,6 +135,12 @@ class Program(ABC):
         """Tell whether an op keeps its first input's elements and their order."""
         return op.kind in kinds.ALIAS and bool(op.inputs)
 
+    def origin(self, name: str) -> str:
+        """Return the value that this one is only a reshape of, or else itself."""
+        while (op := self.producer.get(name)) and self.is_alias(op):
+            name = op.inputs[0]
+        return name
+
     def is_dynamic(self, op: Op) -> bool:
         return not self.dynamic.isdisjoint(op.outputs)
 
