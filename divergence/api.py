@@ -19,6 +19,7 @@ from divergence.bisector.control import ALL_NAN, Control
 from divergence.bisector.mapping import ModuleMap
 from divergence.bisector.outputs import Selection
 from divergence.bisector.search import Search
+from divergence.causes.examiner import Examiner
 from divergence.eager.side import Eager, is_module
 from divergence.errors import DivergenceError
 from divergence.graph.load import is_model, load_model
@@ -79,8 +80,9 @@ def find_first_divergence(
         control = Control(pair, outputs, tolerance)
         trial = control.worst([inputs] if samples is None else samples, several=samples is not None)
         trial.notes[:0] = notes
-        outcomes = climb(trial, thorough=thorough)
-        return assemble(trial, control, outcomes)
+        examiner = Examiner(trial)
+        outcomes = climb(trial, examiner.is_cured, thorough=thorough)
+        return assemble(trial, control, outcomes, examiner)
 
 
 def assert_consistent(

@@ -389,3 +389,23 @@ def test_assertion_that_passes_on_nan_warns():
     module, x = dense(torch.relu), torch.full((2, 8), torch.nan)
     with pytest.warns(UserWarning, match="all NaN"):
         dv.assert_consistent(module, export(module, x), x)
+
+
+@pytest.mark.parametrize("handle", [lambda t: t, torch.Tensor.detach, lambda t: t[:]])
+def test_output_in_memory_that_the_next_run_overwrites(handle):
+    shared = torch.zeros(3)
+    one, other = (Op(lambda x, k=k: handle(shared.copy_(x * k))) for k in (1, 2))
+    assert dv.find_first_divergence(one, other, torch.ones(3)).verdict == "diverged"
+
+
+def test_lone_fault_that_is_masked_is_not_credited_with_an_amplifier():
+    def block(x):
+        masked = (layer(x).tanh() - 2).relu()
+        return masked + torch.log(torch.sigmoid(40 * x - 10)).clamp(min=-40) / 10
+
+    layer, x = nn.Linear(8, 8).requires_grad_(False), torch.randn(16, 8)
+    module = dense(block)
+    model = export(module, x)
+    layer.weight *= 2
+    report = dv.find_first_divergence(module, model, x)
+    assert report.first.op_type == "Sigmoid"

@@ -17,16 +17,17 @@ from divergence.bisector.rank import effects
 from divergence.bisector.rungs import GraphRung
 from divergence.bisector.search import Search
 from divergence.bisector.trial import Trial
+from divergence.causes.examiner import Examiner
 from divergence.graph.annotate import save_annotated
 from divergence.graph.model import Model
 from divergence.progress import tracker
 from divergence.report.data import Output, Report, Step, Suspect
 
 
-def assemble(trial: Trial, control: Control, outcomes: list[Outcome]) -> Report:
+def assemble(trial: Trial, control: Control, outcomes: list[Outcome], examiner: Examiner) -> Report:
     verdict = _verdict(trial, outcomes)
     searches = [outcome.search for outcome in outcomes if outcome.search]
-    found = _found(trial, outcomes, _shares(trial, searches))
+    found = _found(examiner, outcomes, _shares(trial, searches))
     first = _first(found, lossy=any(search.lossy for search in searches))
     labels = _labels(trial)
     return Report(
@@ -51,13 +52,13 @@ def assemble(trial: Trial, control: Control, outcomes: list[Outcome]) -> Report:
 
 
 def _found(
-    trial: Trial, outcomes: list[Outcome], shares: dict[Finding, float]
+    examiner: Examiner, outcomes: list[Outcome], shares: dict[Finding, float]
 ) -> list[tuple[Finding, Suspect]]:
     found = []
     for outcome in outcomes:
         if outcome.search:
             alone = all(other.verdict == "match" for other in outcomes if other is not outcome)
-            found += suspects(outcome, trial, shares, alone)
+            found += suspects(outcome, examiner, shares, alone)
     # Every step's candidate is one graph, or they come in ladder order, so positions compare.
     return sorted(_distinct(found), key=lambda item: item[0].node.index)
 

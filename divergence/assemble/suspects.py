@@ -11,10 +11,8 @@ from divergence.bisector.outcome import Outcome
 from divergence.bisector.places import locate
 from divergence.bisector.reproduce import save_reproducer
 from divergence.bisector.search import Search
-from divergence.bisector.trial import Trial
 from divergence.causes.case import Diagnosis
-from divergence.causes.check import check_fixes
-from divergence.causes.explain import explain_all
+from divergence.causes.examiner import Examiner
 from divergence.causes.wording import call_name, sentence
 from divergence.graph.dataflow import Node
 from divergence.graph.program import Op
@@ -48,13 +46,11 @@ class _Handle:
 
 
 def suspects(
-    outcome: Outcome, trial: Trial, shares: dict[Finding, float], alone: bool
+    outcome: Outcome, examiner: Examiner, shares: dict[Finding, float], alone: bool
 ) -> list[tuple[Finding, Suspect]]:
     search = outcome.search
     assert search is not None
-    diagnoses = explain_all(outcome)
-    search.release()
-    fixes = check_fixes(outcome, trial, diagnoses, alone=alone)
+    diagnoses, fixes = examiner.examine(outcome, search, alone=alone)
     pictured = set(sorted(search.findings, key=lambda each: -shares[each])[:_PICTURES])
     found = []
     for each in search.findings:

@@ -13,18 +13,18 @@ from divergence.bisector.outcome import Outcome
 from divergence.bisector.rungs import GraphRung
 from divergence.bisector.search import Search
 from divergence.bisector.trial import Trial
-from divergence.bisector.two_programs import search_two_programs
+from divergence.bisector.two_programs import IsCured, search_two_programs
 from divergence.progress import tracker
 
 
-def climb(trial: Trial, *, thorough: bool) -> list[Outcome]:
+def climb(trial: Trial, is_cured: IsCured, *, thorough: bool) -> list[Outcome]:
     if mix_up := trial.find_mix_up():
         trial.notes.append(f"No op is at fault: {mix_up}")
         strides = ladder(trial, probe=False)
         return [Outcome(each, trial.agreement, trial.tolerance, "inconclusive") for each in strides]
     search = thorough or not trial.agreement.agrees
     return [
-        _examine(stride, trial, thorough)
+        _examine(stride, trial, is_cured, thorough)
         if search or (_narrows(stride) and not trial.tolerance.given)
         else Outcome(stride, trial.agreement, trial.tolerance)
         for stride in ladder(trial, probe=search)
@@ -36,7 +36,7 @@ def _narrows(stride: Stride) -> bool:
     return stride.stage == "model" and stride.tested.has_halves > stride.plain.has_halves
 
 
-def _examine(stride: Stride, trial: Trial, thorough: bool) -> Outcome:
+def _examine(stride: Stride, trial: Trial, is_cured: IsCured, thorough: bool) -> Outcome:
     tracker().begin(f"Running {stride.tested.label}")
     if stride.stage == "provider" and stride.plain.raised and not stride.tested.raised:
         stride = Stride(stride.stage, stride.tested, stride.plain, not stride.flipped)
@@ -50,7 +50,7 @@ def _examine(stride: Stride, trial: Trial, thorough: bool) -> Outcome:
         outcome.verdict = "inconclusive"
         return outcome
     if stride.stage in ("export", "model"):
-        search = search_two_programs(outcome, trial.links, thorough=thorough)
+        search = search_two_programs(outcome, trial.links, is_cured, thorough=thorough)
     else:
         search = search_one_graph(outcome, thorough=thorough)
     search.findings = [f for f in search.findings if not _is_harmless(outcome, search, f, thorough)]

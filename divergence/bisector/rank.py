@@ -29,7 +29,7 @@ MEASURED = 10
 def rank(search: Search) -> None:
     """Put the findings in order, one for each fault, and measure the leading ones."""
     _merge(search)
-    if search.findings:
+    if any(finding.effect is None for finding in search.findings):
         _measure_effects(search, search.values.many(search.reference.outputs))
 
 

@@ -12,7 +12,7 @@ from divergence.errors import RunError
 from divergence.graph.evaluator import survey
 from divergence.graph.model import Model
 from divergence.graph.program import Program
-from divergence.numerics.compare import Failure, is_close
+from divergence.numerics.compare import Failure, compare, is_close
 from divergence.numerics.fingerprint import Fingerprint
 from divergence.runtime.backend import Backend, Ort
 from divergence.runtime.program import OnnxProgram
@@ -102,11 +102,15 @@ class ModuleRung(Rung):
         return program
 
     def _reproduces(self, program: EagerProgram) -> bool:
+        """Outputs that come out bit for bit as they did untouched spare a replay its last ops."""
         returned, program.returned = program.returned, {}
-        return all(
-            is_close(value, returned.get(name))
-            for name, value in zip(self.names, self.outputs, strict=True)
-        )
+        for path, name in zip(self.names, program.outputs, strict=True):
+            value, again = self.results[path], returned[path]
+            if again.dtype == value.dtype and not compare(value, again).error:
+                program.known[name] = value
+            elif not is_close(value, again):
+                return False
+        return True
 
 
 @dataclass(eq=False)

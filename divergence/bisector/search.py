@@ -39,7 +39,8 @@ class Search:
     @cached_property
     def values(self) -> Evaluator:
         """The reference's own values."""
-        return Evaluator(self.reference)
+        known = self.reference.known
+        return Evaluator(self.reference, {name: partial(known.get, name) for name in known})
 
     def release(self) -> None:
         """Drop what is cached. Everything can still be computed again."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from divergence.bisector.align import align
 from divergence.bisector.amplify import follow_drift
@@ -14,9 +14,12 @@ from divergence.graph import kinds
 from divergence.graph.program import Program
 from divergence.progress import tracker
 
+# Tells whether mending what a search found was seen to make the two sides agree.
+IsCured = Callable[[Outcome, Search], bool]
+
 
 def search_two_programs(
-    outcome: Outcome, links: Iterable[tuple[str, str]], *, thorough: bool
+    outcome: Outcome, links: Iterable[tuple[str, str]], is_cured: IsCured, *, thorough: bool
 ) -> Search:
     """`links` pairs the inputs of the user's reference with those of their candidate."""
     stride = outcome.stride
@@ -31,6 +34,9 @@ def search_two_programs(
         search = outcome.new_search(reference, candidate)
         search.lossy = lossy
         align(search, inputs, thorough=thorough)
+        lone = len(search.findings) == 1 and not (lossy or outcome.agreement.agrees)
+        if lone and is_cured(outcome, search):  # that run has measured it already
+            search.findings[0].effect = outcome.agreement.spread
         rank(search)
         if not lossy and not outcome.is_explained_by(search):
             follow_drift(search)

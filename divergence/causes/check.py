@@ -11,6 +11,7 @@ from divergence.bisector.finding import Finding
 from divergence.bisector.outcome import Outcome
 from divergence.bisector.rank import effects
 from divergence.bisector.rungs import GraphRung
+from divergence.bisector.search import Search
 from divergence.bisector.trial import Trial
 from divergence.causes.case import Diagnosis, Remedy
 from divergence.graph.model import Model
@@ -28,18 +29,23 @@ class _Result:
 
 
 def check_fixes(
-    outcome: Outcome, trial: Trial, diagnoses: dict[Finding, Diagnosis], *, alone: bool
+    outcome: Outcome,
+    search: Search,
+    trial: Trial,
+    diagnoses: dict[Finding, Diagnosis],
+    *,
+    alone: bool,
 ) -> dict[Finding, Fix]:
     """`alone` says that no other step diverged, so the user's own two sides can be used."""
     tracker().begin("Checking fixes")
-    return _Checker(outcome, trial, alone).run(
+    return _Checker(outcome, search, trial, alone).run(
         {f: d.remedies for f, d in diagnoses.items() if f.matters}
     )
 
 
 class _Checker:
-    def __init__(self, outcome: Outcome, trial: Trial, alone: bool) -> None:
-        self._outcome, self._trial = outcome, trial
+    def __init__(self, outcome: Outcome, search: Search, trial: Trial, alone: bool) -> None:
+        self._outcome, self._search, self._trial = outcome, search, trial
         stride = outcome.stride
         self._plain, self._tested, self._before = stride.plain, stride.tested, outcome.agreement
         self._subject = "the outputs" if alone else f"the {stride.stage} step's outputs"
@@ -67,8 +73,7 @@ class _Checker:
 
     def _check(self, offered: dict[Finding, Remedy]) -> dict[Finding, tuple[str, Model | None]]:
         """Try all together, as a large fault hides a small one's cure; then the leading alone."""
-        search = self._outcome.search
-        assert search is not None
+        search = self._search
         several = len({(r.description, id(r.patch)) for r in offered.values()}) > 1
         result = None if search.lossy and several else self._run(list(offered.values()))
         if result and result.agreement.cures(self._before):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from divergence.bisector.finding import Finding
 from divergence.bisector.outcome import Outcome
@@ -65,10 +65,10 @@ _FOLLOWERS = 200
 _CHEAP = (training.explain, tie.explain, amplified.explain, precision.explain, weights.explain)
 
 
-def explain_all(outcome: Outcome) -> dict[Finding, Diagnosis]:
+def explain_all(
+    outcome: Outcome, search: Search, known: Mapping[Finding, Diagnosis]
+) -> dict[Finding, Diagnosis]:
     """Probe the leading findings in full. The others get only the cheap causes that those had."""
-    search = outcome.search
-    assert search is not None
     effect = effects(search)
     ranked = sorted(search.findings, key=lambda finding: -effect[finding])
     leading = {*ranked[:_PROBED], *[finding for finding in search.findings if finding.matters][:1]}
@@ -76,7 +76,9 @@ def explain_all(outcome: Outcome) -> dict[Finding, Diagnosis]:
     seen: set[Cause] = set()
     tracker().begin("Looking for causes", len(ranked))
     for finding in (each for each in search.findings if each in leading):
-        diagnoses[finding] = _explain(Case(outcome, search, finding), CAUSES, seen)
+        diagnoses[finding] = known.get(finding) or _explain(
+            Case(outcome, search, finding), CAUSES, seen
+        )
         tracker().reach(len(diagnoses))
     likely = tuple(cause for cause in _CHEAP if cause in seen)
     followers = set(ranked[:_FOLLOWERS])

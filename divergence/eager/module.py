@@ -14,7 +14,7 @@ from divergence.eager import tree
 from divergence.eager.side import Eager
 from divergence.eager.signature import Arguments, Signature
 from divergence.eager.state import Backup, preserved
-from divergence.eager.tensors import to_numpy, to_torch
+from divergence.eager.tensors import to_own_array, to_torch
 from divergence.errors import DivergenceError, first_line
 
 
@@ -93,11 +93,15 @@ class Module:
                 if slip:
                     raise DivergenceError(slip) from error
                 raise
-            # Copied, since an output may be a buffer that is about to be restored.
-            outputs = {name: np.array(to_numpy(leaf)) for name, leaf in tree.leaves(result)}
+            kind = type(result).__name__
+            # An output may be a buffer that is about to be restored. New handles, with the old ones
+            # dropped, show which outputs are held elsewhere too.
+            leaves = {n: v.detach() if torch.is_tensor(v) else v for n, v in tree.leaves(result)}
+            del result
+            outputs = {name: to_own_array(leaf) for name, leaf in leaves.items()}
         if not outputs:
             raise DivergenceError(
-                f"forward returned {type(result).__name__}, in which there is no tensor. "
+                f"forward returned {kind}, in which there is no tensor. "
                 "Return tensors, or tuples, lists or dicts of them."
             )
         return outputs

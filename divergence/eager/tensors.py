@@ -37,6 +37,19 @@ def to_numpy(tensor: Any) -> Any:
     return tensor.numpy(force=True)
 
 
+def to_own_array(value: Any) -> Array:
+    """Return an array that nothing else can change; copy only if its memory is shared."""
+    is_alone = isinstance(value, torch.Tensor) and is_plain(value) and _holders(value) == _ALONE
+    return np.asarray(to_numpy(value)) if is_alone else np.array(to_numpy(value))
+
+
+def _holders(tensor: torch.Tensor) -> int:
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
+_ALONE = _holders(torch.empty(1))
+
+
 def to_torch(array: Array) -> torch.Tensor:
     if any(stride < 0 for stride in array.strides):
         array = array.copy()

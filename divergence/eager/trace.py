@@ -31,6 +31,7 @@ from divergence.eager.state import Backup, Mode, storage_key, written
 from divergence.eager.tensors import fingerprint, is_plain, to_numpy
 from divergence.graph.kinds import RANDOM
 from divergence.graph.program import Call, Place, Read
+from divergence.numerics.dtypes import Array
 from divergence.numerics.fingerprint import Fingerprint
 
 _READS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
@@ -161,7 +162,7 @@ class _Recorder(Mode):
         tensors = {path: torch.as_tensor(leaves.get(path, float("nan"))) for path in wanted}
         outputs = [self._slot(tensors[path]).name for path in wanted]
         program = EagerProgram(self._ops, self._feeds, outputs, self._constants, self._prints)
-        program.returned = {path: np.array(to_numpy(tensor)) for path, tensor in tensors.items()}
+        program.returned = {path: self._kept(tensor) for path, tensor in tensors.items()}
         program.labels, program.reads = self._labels, self._reads
         program.reads_sizes = self.reads_sizes
         program.opaque = {
@@ -170,6 +171,11 @@ class _Recorder(Mode):
             if isinstance(each, torch.jit.ScriptModule | torch.fx.GraphModule)
         }
         return program
+
+    def _kept(self, tensor: torch.Tensor) -> Array:
+        """Copy an output that this run did not make, such as a buffer that will be restored."""
+        is_new = is_plain(tensor) and self._storage(tensor, computed=False).computed
+        return np.asarray(to_numpy(tensor)) if is_new else np.array(to_numpy(tensor))
 
     def _new_op(self, kind: str, func: Any, template: Any, changed: frozenset[str]) -> EagerOp:
         inputs = tuple(dict.fromkeys(slot.name for slot in flat(template, Slot)))

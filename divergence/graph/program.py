@@ -86,6 +86,7 @@ class Program(ABC):
         self.consumers: dict[str, list[Op]] = defaultdict(list)
         self.dynamic = set(feeds)
         self.prints: dict[str, Fingerprint] = {}
+        self.known: dict[str, Any] = {}  # values that are at hand, and need not be computed again
         self.reads: list[Read] = []
         self.reads_sizes = False  # Python asked for some tensor's size
         for op in ops:
