@@ -1,12 +1,14 @@
 """Runs every benchmark, and writes docs/benchmarks.md and its chart. Linux only.
 
-`python benchmarks/run.py` takes about 25 minutes on two cores. Results are cached for each job, so
+`python benchmarks/run.py` takes 25 to 35 minutes on two cores. Results are cached for each job, so
 `python benchmarks/run.py fault chain` measures only those jobs again.
 """
 
+import compileall
 import json
 import os
 import signal
+import statistics
 import subprocess
 import sys
 import time
@@ -19,7 +21,7 @@ import psutil
 from page import OURS, PEERS, write
 
 HERE = Path(__file__).parent
-REPEATS, SECONDS, BYTES = 3, 30, 14e9
+REPEATS, PAIRS, SECONDS, BYTES = 3, 21, 30, 14e9
 SHORT_CHAINS = "1000:1:8:32 10000:1:8:32 1000:1:256:256 1000:50:256:256"
 LONG_CHAINS = "100:1:8192:256 1000:1:8192:256"
 
@@ -59,19 +61,22 @@ def resident(process):
         return 0
 
 
+def timed(*arguments):
+    start = time.perf_counter()
+    subprocess.run([sys.executable, *arguments], capture_output=True, check=True)
+    return time.perf_counter() - start
+
+
+def beyond_onnx(*arguments):
+    """Timed in pairs, because the machine's speed drifts by more than the difference."""
+    return statistics.median(timed(*arguments) - timed("-c", "import onnx") for _ in range(PAIRS))
+
+
 def start_up():
-    def fastest(*arguments):
-        def timed():
-            start = time.perf_counter()
-            subprocess.run([sys.executable, *arguments], capture_output=True, check=True)
-            return time.perf_counter() - start
-
-        return min(timed() for _ in range(7))
-
-    base = fastest("-c", "import onnx")
+    compileall.compile_dir(HERE.parent / "divergence", quiet=1)  # as pip does on install
     return {
-        "import": fastest("-c", "import divergence") - base,
-        "help": fastest("-m", "divergence", "--help") - base,
+        "import": beyond_onnx("-c", "import divergence"),
+        "help": beyond_onnx("-m", "divergence", "--help"),
     }
 
 
