@@ -179,7 +179,9 @@ class Residual(nn.Module):
 def test_real_fault_in_an_int8_file_comes_before_its_rounding(against, tmp_path):
     module, x = vision(Residual()), torch.randn(1, 4, 12, 12)
     model = export(module, x, input_names=["x"])
-    quantize_static(copy.deepcopy(model), tmp_path / "int8.onnx", Calibration({"x": x.numpy()}))
+    # With all eight bits of the weights, the model is not healthy on x86 CPUs without VNNI.
+    data = Calibration({"x": x.numpy()})
+    quantize_static(copy.deepcopy(model), tmp_path / "int8.onnx", data, reduce_range=True)
     small, reference = onnx.load(tmp_path / "int8.onnx"), module if against == "module" else model
     healthy = dv.find_first_divergence(reference, small, x)
     assert {s.cause for s in healthy.suspects} == {"precision"}

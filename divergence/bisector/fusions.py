@@ -12,6 +12,7 @@ from divergence.bisector import judge
 from divergence.bisector.choices import flipped_within
 from divergence.bisector.finding import Evidence, Finding, principal
 from divergence.bisector.windows import Probe, Windows
+from divergence.graph import kinds
 from divergence.graph.program import Op
 from divergence.numerics.compare import compare
 from divergence.progress import tracker
@@ -109,6 +110,9 @@ def _heart(windows: Windows, probe: Probe) -> Op:
     threshold = probe.difference.share(8)
     inner = [node for node in probe.nodes if probe.name not in node.outputs][:_TRIMMED]
     curing = [n for n in inner if not windows.probe(probe.nodes, n.outputs).exceeds(threshold)]
+    # A product is fused with the DequantizeLinear that it reads, also when it ends the window.
+    restored = {name for n in curing if n.kind == "DequantizeLinear" for name in n.outputs}
+    curing += [n for n in probe.nodes if n.kind in kinds.PRODUCT and restored & {*n.inputs}]
     # The last node may be there only so that the pattern's result is not an output.
     node = principal(windows.program, curing or probe.nodes)
     assert node is not None

@@ -37,6 +37,7 @@ class Remedy:
     patch: Patch | None = None
     setting: Callable[[Any], Backend] | None = None
     change: Change | None = None
+    leaves: float = 0.0  # the part of the suspect's rms error that is known to stay
 
 
 @dataclass(frozen=True)

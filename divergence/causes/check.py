@@ -82,9 +82,10 @@ class _Checker:
             return {f: (f"{r.description}; {words}.", result.model) for f, r in offered.items()}
         effect, checked = effects(search), {}
         total = math.hypot(*effect.values())
+        removed = {f: effect[f] * math.sqrt(1 - r.leaves**2) for f, r in offered.items()}
         for finding in sorted(offered, key=lambda each: -effect[each])[:_CHECKED_ALONE]:
             result = self._run([offered[finding]]) if several else result
-            covered = effect[finding] if several else math.hypot(*map(effect.__getitem__, offered))
+            covered = removed[finding] if several else math.hypot(*removed.values())
             if result and total and self._takes_share(result.agreement, covered / total):
                 words = f"{self._subject}' rms error then {_change(self._before, result.agreement)}"
                 checked[finding] = f"{offered[finding].description}; {words}.", result.model

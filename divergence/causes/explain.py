@@ -24,6 +24,7 @@ from divergence.causes import (
     nondeterministic,
     precision,
     rewrite,
+    saturation,
     tie,
     training,
     translation,
@@ -43,6 +44,7 @@ CAUSES: tuple[Cause, ...] = (
     nondeterministic.explain,
     tie.explain,
     amplified.explain,
+    saturation.explain,
     rewrite.explain,
     kernel.explain,
     precision.explain,
@@ -61,8 +63,15 @@ CAUSES: tuple[Cause, ...] = (
 )
 _PROBED = 10
 _FOLLOWERS = 200
-# These cost one run of the region, and tend to come in crowds.
-_CHEAP = (training.explain, tie.explain, amplified.explain, precision.explain, weights.explain)
+# These cost a run or two of the region, and tend to come in crowds.
+_CHEAP = (
+    training.explain,
+    tie.explain,
+    amplified.explain,
+    saturation.explain,
+    precision.explain,
+    weights.explain,
+)
 
 
 def explain_all(
@@ -80,6 +89,8 @@ def explain_all(
             Case(outcome, search, finding), CAUSES, seen
         )
         tracker().reach(len(diagnoses))
+    if saturation.explain in seen:
+        seen.add(precision.explain)  # quantised layers that do not clip still round
     likely = tuple(cause for cause in _CHEAP if cause in seen)
     followers = set(ranked[:_FOLLOWERS])
     for finding in (each for each in search.findings if each not in leading):

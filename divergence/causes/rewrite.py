@@ -20,7 +20,7 @@ def explain(case: Case) -> Diagnosis | None:
             (
                 Remedy(
                     f"pass optimize=False (ORT_DISABLE_ALL){side}",
-                    setting=lambda b: b.unoptimised(),
+                    setting=lambda b: b.unoptimised().changed(unsigned=False),
                 ),
             ),
         )

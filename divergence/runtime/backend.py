@@ -14,6 +14,7 @@ import numpy as np
 from divergence.errors import RunError, first_line
 from divergence.graph import kinds
 from divergence.graph.model import Model
+from divergence.graph.unsigned import with_unsigned_weights
 from divergence.numerics.rounding import TF32_BUDGET, type_budget
 from divergence.progress import tracker
 from divergence.runtime.providers import CPU, CUDA, TENSORRT, short_name
@@ -63,6 +64,7 @@ class Ort(Backend):
         return f"ONNX Runtime ({short_name(self.provider)}{plain})"
 
     def open(self, model: Model, *, part: bool = False, small: bool = False) -> Session:
+        model = with_unsigned_weights(model) if self.settings.unsigned else model
         return Session(model, self.settings, part=part, small=small)
 
     def changed(self, **changes: Any) -> Self:
@@ -79,7 +81,9 @@ class Ort(Backend):
         return self.changed(disabled=(*self.settings.disabled, *optimizers))
 
     def unoptimised(self) -> Self:
-        return self.changed(level=UNOPTIMISED, disabled=())
+        """A baseline must not bring back the clipping that the user's setting has cured."""
+        exact = self.settings.asks_for_exact_int8
+        return self.changed(level=UNOPTIMISED, disabled=(), unsigned=exact)
 
     def on_cpu(self) -> Self:
         plain = self.unoptimised()

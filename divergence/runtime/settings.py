@@ -12,6 +12,7 @@ from divergence.errors import DivergenceError
 from divergence.runtime.providers import CPU, runtime
 
 UNOPTIMISED = "ORT_DISABLE_ALL"
+EXACT_INT8 = "session.x64quantprecision"
 _FATAL = 4  # failures are raised; logging them too would only litter the terminal
 _LEVELS = {"none": UNOPTIMISED, "disable": UNOPTIMISED, "disable_all": UNOPTIMISED}
 _ATTRIBUTES = (
@@ -41,7 +42,7 @@ _ENTRIES = (
     "session.qdq_matmulnbits_accuracy_level",
     "session.qdqisint8allowed",
     "session.set_denormal_as_zero",
-    "session.x64quantprecision",
+    EXACT_INT8,
 )
 
 
@@ -54,6 +55,13 @@ class Settings:
     options: Mapping[str, Any] = field(default_factory=dict)
     disabled: tuple[str, ...] = ()
     libraries: tuple[str, ...] = ()
+    unsigned: bool = False  # int8 weights are shifted to uint8 before the session is made
+
+    @property
+    def asks_for_exact_int8(self) -> bool:
+        """EXACT_INT8 acts through a pass that the lower levels do not run."""
+        runs = self.level not in (UNOPTIMISED, "ORT_ENABLE_BASIC")
+        return self.unsigned or (runs and self.options.get(EXACT_INT8) == "1")
 
     def describe(self) -> str:
         parts = [
