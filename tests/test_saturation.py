@@ -25,20 +25,42 @@ def plain_run(model, x, entries=()):
     return ort.InferenceSession(model, options, ["CPUExecutionProvider"]).run(None, {"x": x})[0]
 
 
-def quantised(form, path):
-    module = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 32)).eval()
-    x = torch.randn(2, 8, 64)
-    model = export(module, x, input_names=["x"])
-    if form == "dynamic":
-        quantize_dynamic(copy.deepcopy(model), path)
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(64, 48, 2, batch_first=True)
+
+    def forward(self, x):
+        return self.lstm(x)[0]
+
+
+UNSIGNED = {"activation_type": QuantType.QUInt8}
+INTEGER_OPS = {"quant_format": QuantFormat.QOperator, **UNSIGNED}
+# The input's shape, which makes Linear a MatMul or a Gemm, and the static quantiser's options.
+FORMS = {
+    "dynamic": ((2, 8, 64), None),
+    "LSTM": ((4, 6, 64), None),
+    "QLinearMatMul": ((2, 8, 64), INTEGER_OPS),
+    "QGemm": ((16, 64), INTEGER_OPS),
+    "QDQ": ((2, 8, 64), {}),
+    "QDQ uint8": ((2, 8, 64), UNSIGNED),
+}
+
+
+def quantised(form, path, opset=17, **more):
+    dense = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 32))
+    module, (shape, options) = Recurrent() if form == "LSTM" else dense, FORMS[form]
+    x = torch.randn(shape)
+    model = export(module.eval(), x, input_names=["x"], opset_version=opset)
+    if options is None:
+        quantize_dynamic(copy.deepcopy(model), path, **more)
     else:
-        signs = QuantType.QUInt8 if form == "QOperator" else QuantType.QInt8
-        options = {"quant_format": QuantFormat[form], "activation_type": signs}
-        quantize_static(copy.deepcopy(model), path, Calibration({"x": x.numpy()}), **options)
+        data = Calibration({"x": x.numpy()})
+        quantize_static(copy.deepcopy(model), path, data, **options, **more)
     return model, x.numpy()
 
 
-@pytest.mark.parametrize("form", ["dynamic", "QOperator", "QDQ"])
+@pytest.mark.parametrize("form", FORMS)
 def test_clipping_is_named_exactly_where_a_plain_run_shows_it(form, tmp_path):
     model, x = quantised(form, path := tmp_path / "int8.onnx")
     expected = plain_run(model.SerializeToString(), x)
@@ -48,23 +70,43 @@ def test_clipping_is_named_exactly_where_a_plain_run_shows_it(form, tmp_path):
     if exact < usual / 2:
         top = report.suspects[0]
         assert "clips" in top.explanation
-        assert "MatMul" in top.op_type
+        assert top.op_type.endswith(("MatMul", "MatMulInteger", "Gemm", "LSTM"))
         assert str(EXACT) in top.fix.description
 
 
-@pytest.mark.parametrize("form", ["dynamic", "QOperator", "QDQ"])
+@pytest.mark.parametrize("form", FORMS)
 def test_only_rounding_is_left_once_the_setting_is_on(form, tmp_path):
     model, x = quantised(form, path := tmp_path / "int8.onnx")
     side = dv.OnnxRuntime(path, session_options=EXACT)
     report = dv.find_first_divergence(model, side, x, thorough=True)
     assert {(s.stage, s.cause) for s in report.suspects} == {("model", "precision")}
     assert max(s.error for s in report.suspects) < 0.1
+    assert "inconclusive" not in str(report)
 
 
-@pytest.mark.parametrize("form", ["dynamic", "QOperator"])
+@pytest.mark.parametrize("form", ["dynamic", "LSTM", "QLinearMatMul", "QGemm"])
 def test_unsigned_weights_give_the_exact_result(form, tmp_path):
     _, x = quantised(form, path := tmp_path / "int8.onnx")
     shifted = with_unsigned_weights(original := load_model(path))
     assert shifted is not original
     result = plain_run(shifted.proto().SerializeToString(), x)
     np.testing.assert_allclose(result, plain_run(path, x, EXACT), atol=1e-5)
+
+
+def test_clipping_is_named_where_the_setting_does_not_reach(tmp_path):
+    errors = []
+    for narrow in (True, False):
+        torch.manual_seed(0)
+        model, x = quantised("QLinearMatMul", path := tmp_path / "q.onnx", 21, reduce_range=narrow)
+        errors.append(np.linalg.norm(plain_run(path, x) - plain_run(model.SerializeToString(), x)))
+    top = dv.find_first_divergence(model, path, x).suspects[0]
+    assert ("clips" in top.explanation) == (errors[1] > 2 * errors[0])
+
+
+def test_one_step_of_rounding_in_a_fused_kernel_is_no_wrong_rewrite(tmp_path):
+    module = nn.Sequential(nn.Conv2d(8, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3)).eval()
+    x = torch.randn(2, 8, 64, 64)
+    model, data = export(module, x, input_names=["x"]), Calibration({"x": x.numpy()})
+    quantize_static(model, path := tmp_path / "q.onnx", data, reduce_range=True, **UNSIGNED)
+    report = dv.find_first_divergence(dv.OnnxRuntime(path, optimize=False), path, x, thorough=True)
+    assert {s.cause for s in report.suspects} <= {"amplified"}

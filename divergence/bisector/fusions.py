@@ -13,7 +13,7 @@ from divergence.bisector.choices import flipped_within
 from divergence.bisector.finding import Evidence, Finding, principal
 from divergence.bisector.windows import Probe, Windows
 from divergence.graph import kinds
-from divergence.graph.program import Op
+from divergence.graph.program import Op, in_order
 from divergence.numerics.compare import compare
 from divergence.progress import tracker
 
@@ -26,13 +26,14 @@ def bisect(windows: Windows, nodes: list[Op]) -> None:
     """Find the faults in a stretch of nodes, from the last to the first."""
     tracker().begin("Bisecting fusions")
     for _ in range(_ROUNDS):
-        if not nodes or not (probe := windows.probe(nodes)).exceeds():
+        if not nodes or not (probe := _probe(windows, nodes)).exceeds():
             return
         probe = _shrink(windows, probe, probe.difference.share(8))
         probe = _trim(windows, _shrink(windows, probe, probe.difference.share(64)))
         if finding := flipped_within(windows, probe) or _finding(windows, probe):
             windows.search.add(finding)
-        nodes = nodes[: nodes.index(probe.nodes[0])]
+        start = next((n for n in probe.nodes if n.kind != "DequantizeLinear"), probe.nodes[0])
+        nodes = [node for node in nodes if node.index < start.index]
     reason = f"the search stops after {_ROUNDS} rounds"
     windows.search.unchecked.update(dict.fromkeys(nodes, reason))
 
@@ -63,13 +64,22 @@ def first_true(count: int, holds: Callable[[int], bool]) -> int:
     return high
 
 
+def _probe(windows: Windows, nodes: list[Op]) -> Probe:
+    """Cut off from its DequantizeLinear, a product is fused in a way that the model never is."""
+    program = windows.program
+    read = program.needs(node for node in nodes if node.kind in kinds.PRODUCT)
+    makers = [op for name in read if (op := program.producer.get(name))]
+    restoring = [op for op in makers if op.kind == "DequantizeLinear"]
+    return windows.probe(in_order({*nodes, *restoring}))
+
+
 def _shrink(windows: Windows, probe: Probe, threshold: float) -> Probe:
     """Move the window's start forward, then its end back, as far as it still differs."""
     best = probe
 
     def differs(nodes: list[Op]) -> bool:
         nonlocal best
-        trial = windows.probe(nodes)
+        trial = _probe(windows, nodes)
         best = trial if trial.exceeds(threshold) else best
         return best is trial
 
@@ -84,10 +94,10 @@ def _trim(windows: Windows, probe: Probe) -> Probe:
     """Drop the nodes that merely lie between the pattern's own in the file."""
     wanted, threshold = set(windows.program.ancestors([probe.name])), probe.difference.share(8)
     related = [node for node in probe.nodes if node in wanted]
-    if len(related) < len(probe.nodes) and (trial := windows.probe(related)).exceeds(threshold):
+    if len(related) < len(probe.nodes) and (trial := _probe(windows, related)).exceeds(threshold):
         probe = trial
     for node in probe.nodes[1:-1] if len(probe.nodes) <= _TRIMMED else ():
-        if (trial := windows.probe([n for n in probe.nodes if n is not node])).exceeds(threshold):
+        if (trial := _probe(windows, [n for n in probe.nodes if n is not node])).exceeds(threshold):
             probe = trial
     return probe
 

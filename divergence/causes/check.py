@@ -67,7 +67,8 @@ class _Checker:
                 finding: each[turn] for finding, each in remedies.items() if len(each) > turn
             }
             for finding, (words, model) in self._check(offered).items():
-                said.setdefault(finding, []).append(words)
+                which = "use fix.model, to " if model and finding in said else ""
+                said.setdefault(finding, []).append(which + words)
                 models.update({finding: model} if model else {})
         return {f: Fix(" Or ".join(words), f in models, models.get(f)) for f, words in said.items()}
 
@@ -83,7 +84,9 @@ class _Checker:
         effect, checked = effects(search), {}
         total = math.hypot(*effect.values())
         removed = {f: effect[f] * math.sqrt(1 - r.leaves**2) for f, r in offered.items()}
-        for finding in sorted(offered, key=lambda each: -effect[each])[:_CHECKED_ALONE]:
+        for finding in sorted(offered, key=lambda each: -effect[each])[
+            : _CHECKED_ALONE if several else None
+        ]:
             result = self._run([offered[finding]]) if several else result
             covered = removed[finding] if several else math.hypot(*removed.values())
             if result and total and self._takes_share(result.agreement, covered / total):

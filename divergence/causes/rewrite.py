@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from divergence.causes.case import Case, Diagnosis, Remedy
 from divergence.report.text import listed
+
+_ON_AN_EDGE = 1e-3  # the share of values that float32 rounding can carry over a step
 
 
 def explain(case: Case) -> Diagnosis | None:
     if case.stage != "optimizer":
         return None
+    if _only_rounds(case):
+        return Diagnosis(
+            "amplified",
+            "The fused kernel rounds in another order, so a few values on the edge between two "
+            "quantisation steps land one step apart. Neither side is wrong.",
+        )
     shown = listed([node.kind for node in case.nodes if node.kind != "Constant"], 10)
     passes = case.finding.optimizers
     side = " to the reference" if case.outcome.stride.flipped else ""
@@ -38,3 +48,11 @@ def explain(case: Case) -> Diagnosis | None:
             ),
         ),
     )
+
+
+def _only_rounds(case: Case) -> bool:
+    maker = case.candidate.producer.get(case.finding.value)
+    if not maker or maker.kind != "QuantizeLinear" or case.finding.difference.kind != "values":
+        return False
+    steps = np.abs(case.evidence.expected.astype(np.float64) - case.evidence.actual)
+    return bool(steps.max() <= 1 and steps.mean() <= _ON_AN_EDGE)

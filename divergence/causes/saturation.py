@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from divergence.causes import kernel, precision, rewrite
 from divergence.causes.case import Case, Diagnosis, Remedy
 from divergence.graph.program import products
@@ -20,24 +18,31 @@ def explain(case: Case) -> Diagnosis | None:
     backend = case.graph.backend if case.graph else None
     if not (case.is_quantised and products(case.nodes) and isinstance(backend, Ort)):
         return None
-    before, after = case.finding.difference.spread, _error(case, _unclipped(backend))
-    # The second test shows that the setting helped, and not the optimisations that it needs.
-    if not (after < before / 2 and after < _error(case, _optimised(backend)) / 2):
+    remedies: tuple[Remedy, ...] = ()
+    if (after := _cured(case, _optimised(backend), _unclipped(backend))) is not None:
+        side = " to the reference" if case.outcome.stride.flipped else ""
+        how = f"pass optimize=True, session_options={_SETTING}{side}"
+        remedies = (Remedy(how, setting=_unclipped, leaves=after / case.finding.difference.spread),)
+    # The setting passes over some ops, such as QLinearMatMul from opset 21.
+    elif (after := _cured(case, backend, backend.changed(unsigned=True))) is None:
         return None
-    side = " to the reference" if case.outcome.stride.flipped else ""
-    remedy = Remedy(
-        f"pass optimize=True, session_options={_SETTING}{side}",
-        setting=_unclipped,
-        leaves=after / before,
-    )
     usual = rewrite.explain(case) or kernel.explain(case) or precision.explain(case)
-    usual = usual or Diagnosis("precision", "")
     words = (
         "Its int8 kernel clips sums at 16 bits, as ONNX Runtime's does on x86 CPUs without VNNI. "
-        f"With the kernel that does not clip, its rms error goes from {before:.1e} to {after:.1e}."
+        "With the kernel that does not clip, its rms error goes from "
+        f"{case.finding.difference.spread:.1e} to {after:.1e}."
     )
+    if usual and not backend.settings.asks_for_exact_int8:
+        remedies += usual.remedies
     advice = "Quantise with reduce_range=True."
-    return replace(usual, explanation=words, remedies=(remedy, *usual.remedies), advice=advice)
+    return Diagnosis(usual.cause if usual else "precision", words, remedies, advice)
+
+
+def _cured(case: Case, control: Ort, changed: Ort) -> float | None:
+    """Return the error on `changed`, if it is under half of the finding's and the control's."""
+    after = _error(case, changed)
+    halved = after < case.finding.difference.spread / 2 and after < _error(case, control) / 2
+    return after if halved else None
 
 
 def _optimised(backend: Ort) -> Ort:

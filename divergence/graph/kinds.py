@@ -30,6 +30,7 @@ PRODUCT = _names(
     """Conv ConvTranspose MatMul Gemm Einsum FusedConv FusedMatMul FusedGemm Attention
     MultiHeadAttention GroupQueryAttention LSTM GRU RNN MatMulInteger ConvInteger QLinearConv
     QLinearMatMul MatMulNBits DynamicQuantizeMatMul MatMulIntegerToFloat DeformConv
+    QGemm QAttention DynamicQuantizeLSTM
     convolution _convolution mm addmm bmm baddbmm mv addmv matmul linear mkldnn_rnn_layer
     _cudnn_rnn _scaled_dot_product_flash_attention_for_cpu
     _scaled_dot_product_efficient_attention _native_multi_head_attention
@@ -55,7 +56,7 @@ RANDOM = _names(
 )
 _QUANTISED = _names(
     """QuantizeLinear DequantizeLinear DynamicQuantizeLinear MatMulInteger ConvInteger MatMulNBits
-    DynamicQuantizeMatMul MatMulIntegerToFloat DynamicQuantizeLSTM QLinearConv QLinearMatMul"""
+    DynamicQuantizeMatMul MatMulIntegerToFloat DynamicQuantizeLSTM QGemm QAttention"""
 )
 # One node, and one torch call that runs several ops for each step of the sequence.
 RECURRENT = _names("LSTM GRU RNN DynamicQuantizeLSTM lstm gru rnn_tanh rnn_relu")
@@ -69,7 +70,7 @@ _LIGHT = _names(
 
 
 def quantises(kind: str) -> bool:
-    return kind in _QUANTISED or "quantize" in kind
+    return kind in _QUANTISED or kind.startswith("QLinear") or "quantize" in kind
 
 
 def weight(kind: str) -> int:

@@ -70,7 +70,8 @@ class OnnxProgram(Program):
     def execute(self, op: Node, inputs: Sequence[Any]) -> list[Any]:
         if op.kind == "Constant" and op.proto.attribute[0].name == "value":
             return [numpy_helper.to_array(op.proto.attribute[0].t)]
-        small = size_of(list(inputs)) < _THREADED_BYTES
+        # DynamicQuantizeLSTM scales each thread's rows apart, so its result depends on the threads.
+        small = size_of(list(inputs)) < _THREADED_BYTES and op.kind != "DynamicQuantizeLSTM"
         shareable = all(isinstance(value, np.ndarray) for value in inputs) and not (
             op.kind in kinds.RANDOM  # a session's generator moves on with each run
             or op.kind == "Dropout"

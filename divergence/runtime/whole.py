@@ -54,7 +54,9 @@ def _open(model: Model, backend: Ort) -> Session:
     except RunError as error:
         if backend.provider != CPU:
             raise unusable(backend.provider, f"could not load the model: {error}") from error
+        options = backend.settings.options
         raise DivergenceError(
             f"ONNX Runtime cannot load the model: {error} Check it with onnx.checker; it may need "
             "a newer runtime, another provider or custom_op_libraries."
+            + (f" Try it without session_options={dict(options)} too." if options else "")
         ) from error
