@@ -3,9 +3,9 @@
 import copy
 
 import numpy as np
-import onnxruntime as ort
 import pytest
 import torch
+from graphs import run
 from modules import export
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic, quantize_static
 from test_two_models import Calibration
@@ -16,13 +16,6 @@ from divergence.graph.load import load_model
 from divergence.graph.unsigned import with_unsigned_weights
 
 EXACT = {"session.x64quantprecision": "1"}
-
-
-def plain_run(model, x, entries=()):
-    options = ort.SessionOptions()
-    for key in entries:
-        options.add_session_config_entry(key, entries[key])
-    return ort.InferenceSession(model, options, ["CPUExecutionProvider"]).run(None, {"x": x})[0]
 
 
 class Recurrent(nn.Module):
@@ -63,8 +56,10 @@ def quantised(form, path, opset=17, **more):
 @pytest.mark.parametrize("form", FORMS)
 def test_clipping_is_named_exactly_where_a_plain_run_shows_it(form, tmp_path):
     model, x = quantised(form, path := tmp_path / "int8.onnx")
-    expected = plain_run(model.SerializeToString(), x)
-    usual, exact = (np.linalg.norm(plain_run(path, x, each) - expected) for each in ({}, EXACT))
+    expected = run(model, [x])[0]
+    usual, exact = (
+        np.linalg.norm(run(path, [x], entries=each)[0] - expected) for each in ({}, EXACT)
+    )
     report = dv.find_first_divergence(model, path, x)
     assert any("clips" in s.explanation for s in report.suspects) == (exact < usual / 2)
     if exact < usual / 2:
@@ -89,8 +84,8 @@ def test_unsigned_weights_give_the_exact_result(form, tmp_path):
     _, x = quantised(form, path := tmp_path / "int8.onnx")
     shifted = with_unsigned_weights(original := load_model(path))
     assert shifted is not original
-    result = plain_run(shifted.proto().SerializeToString(), x)
-    np.testing.assert_allclose(result, plain_run(path, x, EXACT), atol=1e-5)
+    result = run(shifted.proto(), [x])[0]
+    np.testing.assert_allclose(result, run(path, [x], entries=EXACT)[0], atol=1e-5)
 
 
 def test_clipping_is_named_where_the_setting_does_not_reach(tmp_path):
@@ -98,7 +93,7 @@ def test_clipping_is_named_where_the_setting_does_not_reach(tmp_path):
     for narrow in (True, False):
         torch.manual_seed(0)
         model, x = quantised("QLinearMatMul", path := tmp_path / "q.onnx", 21, reduce_range=narrow)
-        errors.append(np.linalg.norm(plain_run(path, x) - plain_run(model.SerializeToString(), x)))
+        errors.append(np.linalg.norm(run(path, [x])[0] - run(model, [x])[0]))
     top = dv.find_first_divergence(model, path, x).suspects[0]
     assert ("clips" in top.explanation) == (errors[1] > 2 * errors[0])
 

@@ -129,6 +129,11 @@ class Case:
         return self.graph is not None and bool(dynamic_axes(self.graph.model))
 
     @property
+    def to_side(self) -> str:
+        """The words that follow a setting, if it is the user's reference that needs it."""
+        return " to the reference" if self.outcome.stride.flipped else ""
+
+    @property
     def may_hold_sizes(self) -> bool:
         """Tell whether the module's code looks at sizes that the export could have frozen."""
         return self.reference.reads_sizes and self.has_dynamic_axes

@@ -84,11 +84,11 @@ class _Checker:
         effect, checked = effects(search), {}
         total = math.hypot(*effect.values())
         removed = {f: effect[f] * math.sqrt(1 - r.leaves**2) for f, r in offered.items()}
-        for finding in sorted(offered, key=lambda each: -effect[each])[
-            : _CHECKED_ALONE if several else None
-        ]:
+        together = math.hypot(*removed.values())
+        ranked = sorted(offered, key=lambda each: -effect[each])
+        for finding in ranked[:_CHECKED_ALONE] if several else ranked:
             result = self._run([offered[finding]]) if several else result
-            covered = removed[finding] if several else math.hypot(*removed.values())
+            covered = removed[finding] if several else together
             if result and total and self._takes_share(result.agreement, covered / total):
                 words = f"{self._subject}' rms error then {_change(self._before, result.agreement)}"
                 checked[finding] = f"{offered[finding].description}; {words}.", result.model

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from divergence.causes.case import Case, Diagnosis, Remedy
 from divergence.report.text import listed
 
@@ -21,7 +19,6 @@ def explain(case: Case) -> Diagnosis | None:
         )
     shown = listed([node.kind for node in case.nodes if node.kind != "Constant"], 10)
     passes = case.finding.optimizers
-    side = " to the reference" if case.outcome.stride.flipped else ""
     if not passes:
         return Diagnosis(
             "rewrite",
@@ -29,7 +26,7 @@ def explain(case: Case) -> Diagnosis | None:
             "cures it.",
             (
                 Remedy(
-                    f"pass optimize=False (ORT_DISABLE_ALL){side}",
+                    f"pass optimize=False (ORT_DISABLE_ALL){case.to_side}",
                     setting=lambda b: b.unoptimised().changed(unsigned=False),
                 ),
             ),
@@ -44,15 +41,15 @@ def explain(case: Case) -> Diagnosis | None:
         f"computes another result.{again}",
         (
             Remedy(
-                f"pass disabled_optimizers={list(every)}{side}", setting=lambda b: b.without(every)
+                f"pass disabled_optimizers={list(every)}{case.to_side}",
+                setting=lambda b: b.without(every),
             ),
         ),
     )
 
 
 def _only_rounds(case: Case) -> bool:
-    maker = case.candidate.producer.get(case.finding.value)
-    if not maker or maker.kind != "QuantizeLinear" or case.finding.difference.kind != "values":
+    maker, seen = case.candidate.producer.get(case.finding.value), case.finding.difference
+    if not maker or maker.kind != "QuantizeLinear":
         return False
-    steps = np.abs(case.evidence.expected.astype(np.float64) - case.evidence.actual)
-    return bool(steps.max() <= 1 and steps.mean() <= _ON_AN_EDGE)
+    return seen.worst == 1 and seen.count <= _ON_AN_EDGE * seen.size

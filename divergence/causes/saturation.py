@@ -20,8 +20,7 @@ def explain(case: Case) -> Diagnosis | None:
         return None
     remedies: tuple[Remedy, ...] = ()
     if (after := _cured(case, _optimised(backend), _unclipped(backend))) is not None:
-        side = " to the reference" if case.outcome.stride.flipped else ""
-        how = f"pass optimize=True, session_options={_SETTING}{side}"
+        how = f"pass optimize=True, session_options={_SETTING}{case.to_side}"
         remedies = (Remedy(how, setting=_unclipped, leaves=after / case.finding.difference.spread),)
     # The setting passes over some ops, such as QLinearMatMul from opset 21.
     elif (after := _cured(case, backend, backend.changed(unsigned=True))) is None:
