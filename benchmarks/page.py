@@ -108,7 +108,7 @@ def growth(results, start_up):
         f"- Resident memory changes by {results['repeated 100']['remark']} MB from the 10th "
         "diagnosis to the 100th.\n"
         f"- Beyond importing `onnx`, `import divergence` takes {start_up['import']:.2f} s and "
-        f"`divergence --help` {start_up['help']:.2f} s (limit 0.2 s; medians of paired runs)."
+        f"`divergence --help` {start_up['help']:.2f} s (limit 0.2 s; medians of fresh processes)."
     )
 
 

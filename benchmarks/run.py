@@ -21,7 +21,7 @@ import psutil
 from page import OURS, PEERS, write
 
 HERE = Path(__file__).parent
-REPEATS, PAIRS, SECONDS, BYTES = 3, 21, 30, 14e9
+REPEATS, STARTS, SECONDS, BYTES = 3, 21, 30, 14e9
 SHORT_CHAINS = "1000:1:8:32 10000:1:8:32 1000:1:256:256 1000:50:256:256"
 LONG_CHAINS = "100:1:8192:256 1000:1:8192:256"
 
@@ -61,22 +61,22 @@ def resident(process):
         return 0
 
 
-def timed(*arguments):
-    start = time.perf_counter()
-    subprocess.run([sys.executable, *arguments], capture_output=True, check=True)
-    return time.perf_counter() - start
-
-
-def beyond_onnx(*arguments):
-    """Timed in pairs, because the machine's speed drifts by more than the difference."""
-    return statistics.median(timed(*arguments) - timed("-c", "import onnx") for _ in range(PAIRS))
+def beyond_onnx(statement):
+    """The clock starts after `import onnx`, whose time varies by more than what is measured."""
+    code = (
+        "import atexit, runpy, time, onnx; start = time.perf_counter();"
+        f"atexit.register(lambda: print(time.perf_counter() - start)); {statement}"
+    )
+    command = [sys.executable, "-c", code, "--help"]
+    printed = (subprocess.check_output(command) for _ in range(STARTS))
+    return statistics.median(float(each.split()[-1]) for each in printed)
 
 
 def start_up():
     compileall.compile_dir(HERE.parent / "divergence", quiet=1)  # as pip does on install
     return {
-        "import": beyond_onnx("-c", "import divergence"),
-        "help": beyond_onnx("-m", "divergence", "--help"),
+        "import": beyond_onnx("import divergence"),
+        "help": beyond_onnx("runpy.run_module('divergence', run_name='__main__')"),
     }
 
 
