@@ -13,11 +13,14 @@ from divergence.progress import tracker
 from divergence.rewriter.mixed.layers import Layer, Layers
 
 _LARGEST = float(np.finfo(np.float16).max)
-_NEAR = 0.8  # of that. In T5, a result that reached 98% on 16 samples overflowed on the 23rd
+_NEAR = 0.8  # of that: keep 20% headroom for unseen samples
 
 
 def near_overflow(layers: Layers, runs: Sequence[GraphVariant]) -> list[Layer]:
-    """Return the makers and readers of such values. `runs` are those of the float model."""
+    """Return the layers that make or read a float16 value near the type's limit.
+
+    `runs` are those of the float model.
+    """
     peaks = {n: 0.0 for n, link in layers.links.items() if link.half == TensorProto.FLOAT16}
     if not peaks:
         return []

@@ -8,8 +8,7 @@ from divergence.backends.backend import Runner
 from divergence.graph.dataflow import Node
 from divergence.graph.model import Model
 from divergence.numerics.values import size_of
-from divergence.program.op_types import RANDOM
-from divergence.program.program import boundary
+from divergence.program.program import boundary, constant_values
 from divergence.progress import tracker
 from divergence.rewriter.extract import extract
 from divergence.rewriter.mixed.layers import Layer
@@ -67,10 +66,8 @@ class Segments:
 
     def _homes(self, nodes: list[Node]) -> Iterator[tuple[Node, set[int]]]:
         """Yield each node's segments, from the back. A copy of a constant goes to every reader."""
-        constants = {*self._mixer.stored.initializers, *self._mixer.stored.sparse}
-        for node in nodes:
-            if node.op_type not in RANDOM and constants.issuperset(node.inputs):
-                constants.update(node.outputs)
+        stored = self._mixer.stored
+        constants = constant_values(nodes, [*stored.initializers, *stored.sparse])
         read_in: dict[str, set[int]] = {}
         for node in reversed(nodes):
             readers = set[int]().union(*(read_in.get(name, ()) for name in node.outputs))

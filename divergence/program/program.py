@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Container, Iterable, Iterator,
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from divergence.errors import RunError
 from divergence.numerics.arithmetic import Precision
@@ -98,7 +98,47 @@ class Read:
     explicit: bool
 
 
-class Program(ABC):
+_Op = TypeVar("_Op", bound=Op)
+
+
+class Dataflow(Generic[_Op]):
+    """Indexes ops by value: `producer` has the op that makes each, and `consumers` its readers."""
+
+    def __init__(self, ops: Sequence[_Op]) -> None:
+        self.producer: dict[str, _Op] = {}
+        self.consumers: dict[str, list[_Op]] = defaultdict(list)
+        for op in ops:
+            for name in op.inputs:
+                self.consumers[name].append(op)
+            for name in op.outputs:
+                self.producer[name] = op
+
+    def ancestors(
+        self, names: Iterable[str], stop: Callable[[str], bool] | None = None
+    ) -> list[_Op]:
+        """Return the ops that compute `names`, in order, from the values where `stop` holds."""
+        found: set[_Op] = set()
+        pending = list(names)
+        while pending:
+            op = self.producer.get(pending.pop())
+            if op is not None and op not in found:
+                found.add(op)
+                pending += [name for name in op.inputs if not (stop and stop(name))]
+        return in_order(found)
+
+    def descendants(self, names: Iterable[str], within: Collection[_Op] | None = None) -> list[_Op]:
+        """Return the ops that depend on `names`, in order, by paths that stay `within` some ops."""
+        found: set[_Op] = set()
+        pending = list(names)
+        while pending:
+            for op in self.consumers.get(pending.pop(), ()):
+                if op not in found and (within is None or op in within):
+                    found.add(op)
+                    pending += op.outputs
+        return in_order(found)
+
+
+class Program(Dataflow[Op], ABC):
     """`ops` are in dataflow order. `input_dependent` has the values made from the inputs' data."""
 
     is_graph = False  # an ONNX graph, as opposed to a recorded run
@@ -106,11 +146,10 @@ class Program(ABC):
     runs_together = False  # many ops in one go are much cheaper than one at a time
 
     def __init__(self, ops: Sequence[Op], feeds: Feeds, outputs: Sequence[str]) -> None:
+        super().__init__(ops)
         self.ops = ops
         self.feeds = feeds
         self.outputs = outputs
-        self.producer = {name: op for op in ops for name in op.outputs}
-        self.consumers: dict[str, list[Op]] = defaultdict(list)
         self.input_dependent = set(feeds)
         self.fingerprints: dict[str, Fingerprint] = {}
         self.known: dict[str, Any] = {}  # values that are at hand, and need not be computed again
@@ -118,8 +157,6 @@ class Program(ABC):
         self.reads_data = False  # Python took a whole tensor's values, as with `tolist()`
         self.reads_sizes = False  # Python asked for some tensor's size
         for op in ops:
-            for name in op.inputs:
-                self.consumers[name].append(op)
             if op.op_type in RANDOM or (
                 op.op_type not in SHAPE_ONLY and not self.input_dependent.isdisjoint(op.inputs)
             ):
@@ -269,32 +306,18 @@ class Program(ABC):
                 if last[name] is op and name not in wanted:
                     values.pop(name, None)
 
-    def ancestors(
-        self, names: Iterable[str], stop: Callable[[str], bool] | None = None
-    ) -> list[Op]:
-        """Return the ops that compute `names`, in order, from the values where `stop` holds."""
-        found: set[Op] = set()
-        pending = list(names)
-        while pending:
-            op = self.producer.get(pending.pop())
-            if op is not None and op not in found:
-                found.add(op)
-                pending += [name for name in op.inputs if not (stop and stop(name))]
-        return in_order(found)
 
-    def descendants(self, names: Iterable[str], within: Collection[Op] | None = None) -> list[Op]:
-        found: set[Op] = set()
-        pending = list(names)
-        while pending:
-            for op in self.consumers.get(pending.pop(), ()):
-                if op not in found and (within is None or op in within):
-                    found.add(op)
-                    pending += op.outputs
-        return in_order(found)
-
-
-def in_order(ops: Iterable[Op]) -> list[Op]:
+def in_order(ops: Iterable[_Op]) -> list[_Op]:
     return sorted(ops, key=lambda op: op.index)
+
+
+def constant_values(ops: Iterable[Op], stored: Iterable[str]) -> set[str]:
+    """Return the stored values and all that is computed from them alone. `ops` are in order."""
+    constants = set(stored)
+    for op in ops:
+        if op.op_type not in RANDOM and constants.issuperset(op.inputs):
+            constants.update(op.outputs)
+    return constants
 
 
 def boundary(ops: Iterable[Op]) -> list[str]:

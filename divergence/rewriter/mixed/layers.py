@@ -125,11 +125,11 @@ class Layers:
         maker = narrow.producer.get(self.links[outputs[0]].root)
         if maker is None or last.op_type in SHAPE_ONLY:
             return None
-        everything = wide.back_from(last, self.links.__contains__)
+        everything = wide.ancestors(last.outputs, self.links.__contains__)
         nodes = [node for node in everything if not wide.constants.issuperset(node.outputs)]
         inputs = [n for node in nodes for n in node.inputs if n in self.links]
         layer = Layer(nodes, list(dict.fromkeys(inputs)), outputs)
-        theirs = narrow.back_from(maker, self._forms.__contains__)
+        theirs = narrow.ancestors(maker.outputs, self._forms.__contains__)
         links = (self.links[name] for name in [*inputs, *outputs])
         if not self.is_quantised and any(link.half or link.rounded for link in links):
             layer.names = tuple(n.label for n in everything if n in nodes or self._was_clamped(n))

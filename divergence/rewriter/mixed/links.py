@@ -4,42 +4,27 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from onnx import TensorProto, helper
 
 from divergence.graph.dataflow import Node, make_node
 from divergence.graph.model import Model
-from divergence.program.op_types import HALF_TYPES, QDQ, RANDOM, computes_in_integers
+from divergence.program.op_types import HALF_TYPES, QDQ, computes_in_integers
+from divergence.program.program import Dataflow, constant_values
 
 _QUANTISED_SUFFIX = "quantized"  # after an underscore, except on the results of a Split
 _NAMED_ALIKE = 0.5  # of the float nodes' results, for names to be trusted
 
 
-class Graph:
+class Graph(Dataflow[Node]):
     """A model's dataflow. `constants` are the values that are made from weights alone."""
 
     def __init__(self, model: Model) -> None:
+        super().__init__(model.nodes)
         self.model = model
-        self.producer = {name: node for node in model.nodes for name in node.outputs}
-        self.consumers: dict[str, list[Node]] = defaultdict(list)
-        self.constants = {*model.initializers, *model.sparse}
-        for node in model.nodes:
-            for name in node.inputs:
-                self.consumers[name].append(node)
-            if node.op_type not in RANDOM and self.constants.issuperset(node.inputs):
-                self.constants.update(node.outputs)
-
-    def back_from(self, last: Node, stop: Callable[[str], bool]) -> list[Node]:
-        """Return a node and those before it, in order, as far as the values where `stop` holds."""
-        found, pending = {last}, list(last.inputs)
-        while pending:
-            name = pending.pop()
-            if not stop(name) and (node := self.producer.get(name)) and node not in found:
-                found.add(node)
-                pending += node.inputs
-        return sorted(found, key=lambda node: node.index)
+        self.constants = constant_values(model.nodes, [*model.initializers, *model.sparse])
 
     def element_type(self, name: str) -> int:
         found = self.model.types.get(name)
