@@ -7,6 +7,7 @@ from typing import Any
 import onnx
 
 from divergence.errors import DivergenceError
+from divergence.program.op_types import RANDOM
 from divergence.program.program import NodePath, Op, node_label
 
 
@@ -60,7 +61,8 @@ def reads(node: onnx.NodeProto) -> tuple[str, ...]:
 
 def make_node(index: int, proto: onnx.NodeProto, path: NodePath) -> Node:
     outputs = tuple(name for name in proto.output if name)
-    return Node(index, proto.op_type, reads(proto), outputs, proto, path=path)
+    is_random = proto.op_type in RANDOM
+    return Node(index, proto.op_type, reads(proto), outputs, proto, path=path, is_random=is_random)
 
 
 def sorted_nodes(graph: onnx.GraphProto, *, nested: bool = False) -> list[Node]:

@@ -9,7 +9,7 @@ from divergence.mapper.counterparts import data_of, layer_end
 from divergence.mapper.lockstep import LockStep
 from divergence.numerics.dtypes import family
 from divergence.numerics.fingerprint import RELATED, Fingerprint
-from divergence.program.op_types import LAYOUT, RANDOM, RECURRENT
+from divergence.program.op_types import LAYOUT, RECURRENT
 from divergence.program.program import Op, has_weights, products
 from divergence.search.finding import Pair
 
@@ -220,7 +220,7 @@ class MatchProposer:
     def _first_ops(self, frontier: Frontier, starts: Frontier) -> list[Op]:
         baseline = self._baseline
         if not frontier:
-            return [op for op in baseline.ops if op.op_type in RANDOM]
+            return [op for op in baseline.ops if op.is_random]
         makers = [baseline.producer[name] for name in frontier if name in baseline.producer]
         readers = [op for name in starts for op in baseline.consumers[name]]
         return readers + [op for op in makers if len(op.outputs) > 1]

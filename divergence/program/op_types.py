@@ -56,10 +56,9 @@ CHOOSING = RANKING | STEPPED
 SATURATING = _names("Sigmoid Tanh Erf Softplus Elu sigmoid tanh erf softplus elu")
 # Each result mixes all of the input, so even a zero is off by the rounding of the large ones.
 FOURIER = _names("DFT STFT _fft_r2c _fft_c2c _fft_c2r")
+# ONNX ops only: torch tags its own. For an op of either kind, ask `Program.draws`.
 RANDOM = _names(
-    """RandomNormal RandomUniform RandomNormalLike RandomUniformLike Multinomial Bernoulli
-    rand randn rand_like randn_like randint randint_like randperm bernoulli bernoulli_ normal
-    normal_ uniform_ exponential_ random_ multinomial poisson native_dropout rrelu_with_noise"""
+    "RandomNormal RandomUniform RandomNormalLike RandomUniformLike Multinomial Bernoulli"
 )
 _QUANTISED = _names(
     """QuantizeLinear DequantizeLinear DynamicQuantizeLinear MatMulInteger ConvInteger MatMulNBits

@@ -17,7 +17,7 @@ from divergence.numerics.arithmetic import Precision
 from divergence.numerics.compare import Failure
 from divergence.numerics.fingerprint import Fingerprint
 from divergence.numerics.tolerances import FLOAT32_TOLERANCE, type_tolerance
-from divergence.program.op_types import ALIAS, LAYOUT, MATMUL_LIKE, RANDOM, SHAPE_ONLY, quantises
+from divergence.program.op_types import ALIAS, LAYOUT, MATMUL_LIKE, SHAPE_ONLY, quantises
 from divergence.progress import tracker
 
 # Positions in the file, with the name of each subgraph or function on the way.
@@ -48,6 +48,7 @@ class Op:
     call: Call | None = field(default=None, kw_only=True)
     path: NodePath = field(default=(), kw_only=True)
     context: str = field(default="", kw_only=True)
+    is_random: bool = field(default=False, kw_only=True)  # it draws, whatever its inputs hold
 
     @property
     def label(self) -> str:
@@ -157,9 +158,8 @@ class Program(Dataflow[Op], ABC):
         self.reads_data = False  # Python took a whole tensor's values, as with `tolist()`
         self.reads_sizes = False  # Python asked for some tensor's size
         for op in ops:
-            if op.op_type in RANDOM or (
-                op.op_type not in SHAPE_ONLY and not self.input_dependent.isdisjoint(op.inputs)
-            ):
+            has_dependent_input = not self.input_dependent.isdisjoint(op.inputs)
+            if op.is_random or (has_dependent_input and op.op_type not in SHAPE_ONLY):
                 self.input_dependent.update(op.outputs)
 
     @cached_property
@@ -194,13 +194,13 @@ class Program(Dataflow[Op], ABC):
 
     def draws(self, op: Op) -> bool:
         """Tell whether an op draws random numbers."""
-        return op.op_type in RANDOM
+        return op.is_random
 
     def is_opaque(self, op: Op) -> bool:
         """Tell whether the op may belong to a module inside the one that `place` names."""
         return False
 
-    def release(self) -> None:  # noqa: B027 - most programs hold nothing
+    def release(self) -> None:
         """Let go of sessions."""
 
     def describe(self, name: str) -> str:
@@ -315,7 +315,7 @@ def constant_values(ops: Iterable[Op], stored: Iterable[str]) -> set[str]:
     """Return the stored values and all that is computed from them alone. `ops` are in order."""
     constants = set(stored)
     for op in ops:
-        if op.op_type not in RANDOM and constants.issuperset(op.inputs):
+        if not op.is_random and constants.issuperset(op.inputs):
             constants.update(op.outputs)
     return constants
 

@@ -1,5 +1,7 @@
 """Real faults of today's exporters: each is located, attributed and explained."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -198,6 +200,31 @@ def test_active_dropout_is_one_suspect(dynamo):
     module, x = dense(lambda x: F.dropout(x, 0.3)), torch.randn(6, 8)
     report = dv.find_first_divergence(module, export(module, x, dynamo), x)
     assert [(s.op_type, s.cause) for s in report.suspects] == [("Dropout", "training-mode")]
+
+
+@pytest.mark.parametrize("distribution", ["cauchy_", "log_normal_"])
+def test_every_distribution_is_known_to_be_random(distribution):
+    module, x = dense(lambda x: x + getattr(torch.empty(6, 8), distribution)()), torch.randn(6, 8)
+    noisy = module.block.function
+    module.block.function = lambda x: x + torch.randn_like(x)
+    model = export(module, x)
+    module.block.function = noisy
+    report = dv.find_first_divergence(module, model, x)
+    assert [(s.module, s.cause) for s in report.suspects] == [("block", "nondeterministic")]
+    assert distribution in report.first.explanation and not report.unchecked
+
+
+@pytest.mark.parametrize(
+    "function",
+    [F.rrelu, lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.0)],
+    ids=["rrelu", "attention"],
+)
+def test_op_that_could_draw_and_does_not_is_not_called_random(function):
+    module, x = dense(function), torch.randn(1, 2, 6, 8)
+    other = copy.deepcopy(module)
+    other.block.function = torch.tanh
+    (suspect,) = dv.find_first_divergence(module, other, x).suspects
+    assert (suspect.module, suspect.cause) == ("block", "translation")
 
 
 def test_node_that_raises_is_reported_with_the_divergence_before_it():

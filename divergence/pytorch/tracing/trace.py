@@ -20,7 +20,6 @@ from torch.overrides import TorchFunctionMode
 
 from divergence.numerics.dtypes import Array
 from divergence.numerics.fingerprint import Fingerprint
-from divergence.program.op_types import RANDOM
 from divergence.program.program import Call, Place, Read
 from divergence.progress import tracker
 from divergence.pytorch import private, tree
@@ -40,6 +39,9 @@ _CONVERSIONS = ("item", "__int__", "__float__", "__bool__", "__index__")
 _SIZES = frozenset({"size", "numel", "__len__", "__iter__", "unbind"})
 _DATA = frozenset({"tolist", "numpy", "__array__"})
 _QUERIES = frozenset({"__get__", "size", "dim", "numel", "__len__", "is_contiguous"})
+# An op that torch tags as random draws nothing if one of these arguments is False or zero.
+_RANDOM_SWITCHES = ("train", "training", "dropout", "dropout_p", "p")
+_TAGGED_BUT_FIXED = ("_nested_tensor_softmax_with_shape",)  # has the tag, and never draws
 
 
 def trace(
@@ -72,6 +74,17 @@ def trace(
                 for n, v in tree.output_leaves(result)
             }
         return recorder.finish(leaves, wanted)
+
+
+def _draws(op: EagerOp) -> bool:
+    """Tell whether an op draws random numbers with the arguments that it was given.
+
+    Torch tags every op that can. Attention, RNNs and RReLU have the tag in eval mode too.
+    """
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(op.func, "tags", ())
+    if not is_tagged or op.op_type in _TAGGED_BUT_FIXED:
+        return False
+    return all(op.argument(name) != 0 for name in _RANDOM_SWITCHES)
 
 
 @dataclass
@@ -154,7 +167,8 @@ class _Recorder(private.DispatchMode):
             for tensor in targets:
                 self._before_write(tensor)
             op = self._new_op(name, func, template, changed)
-            if op.op_type in RANDOM:
+            op.is_random = _draws(op)
+            if op.is_random:
                 op.random_state, op.template = RandomState(), own_generators(template)
             result = func(*args, **kwargs)
             if isinstance(result, bool | int | float) and op.op_type in _READS:
