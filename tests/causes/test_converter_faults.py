@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from graphs import change_weight, copy, normal, parse, set_attribute, with_input
+from graphs import change_weight, copy, normal, parse, run, set_attribute, with_input
 from modules import Op, conv_net, dense, export
 from torch import nn
 
@@ -14,6 +14,15 @@ import divergence as dv
 
 def first_of(*sides):
     return dv.find_first_divergence(*sides).first
+
+
+def assert_fixed(fix, module, x):
+    """Compare plain runs. Of a recurrent layer's results, the first has every step."""
+    with torch.no_grad():
+        expected = module(x)
+    if isinstance(expected, tuple):
+        expected = expected[0]
+    assert np.allclose(run(fix.model, [x])[0], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(("loaded", "fresh"), [("module", "the graph"), ("file", "PyTorch")])
@@ -47,7 +56,7 @@ def test_node_without_its_bias(layer):
     node.input[2 if layer == "Conv" else 3] = ""
     first = first_of(module, model, x)
     assert (first.node, first.cause) == (node.name, "missing-op")
-    assert dv.find_first_divergence(module, first.fix.model, x).verdict == "match"
+    assert_fixed(first.fix, module, x)
 
 
 def test_factor_inside_attention():
@@ -59,7 +68,7 @@ def test_factor_inside_attention():
     node = [each for each in model.graph.node if each.op_type == "Mul"][-1]
     first = first_of(module, with_input(model, node.name, 1, np.float32(1.5)), x)
     assert (first.node, first.cause) == (node.name, "translation")
-    assert dv.find_first_divergence(module, first.fix.model, x).verdict == "match"
+    assert_fixed(first.fix, module, x)
 
 
 def test_epsilon_that_float16_rounds_to_zero():
@@ -130,7 +139,7 @@ def test_shared_weight_with_two_norms_folded_in():
     )
     first = first_of(plain, folded, x)
     assert first.cause == "weights" and "each channel is scaled" in first.explanation
-    assert dv.find_first_divergence(plain, first.fix.model, x).verdict == "match"
+    assert np.allclose(run(first.fix.model, [x])[0], run(plain, [x])[0], atol=1e-5)
 
 
 def test_one_fault_in_many_places_is_one_row_with_one_fix():
@@ -143,7 +152,7 @@ def test_one_fault_in_many_places_is_one_row_with_one_fix():
     assert sorted(s.cause for s in report.suspects) == ["attribute"] * 14 + ["weights"]
     rows = [line for line in str(report).splitlines() if line.endswith(("attribute", "weights"))]
     assert len(rows) == 2 and sum("and 13 more" in row for row in rows) == 1
-    assert dv.find_first_divergence(module, report.first.fix.model, x).verdict == "match"
+    assert_fixed(report.first.fix, module, x)
 
 
 def test_unknown_cause_shows_both_sides_and_what_was_tried():
@@ -166,4 +175,4 @@ def test_fix_leaves_a_weight_to_the_layer_that_it_belongs_to():
     [node for node in model.graph.node if node.op_type == "Gemm"][2].input[2] = "before.0.bias"
     first = first_of(module, model, x)
     assert first.cause == "weights" and "uses them elsewhere" in first.explanation
-    assert dv.find_first_divergence(module, first.fix.model, x).verdict == "match"
+    assert_fixed(first.fix, module, x)

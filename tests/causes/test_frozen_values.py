@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from graphs import with_input, without
+from graphs import run, with_input, without
 from modules import Op, dense, export
 from torch import nn
 
@@ -92,7 +92,8 @@ def test_constant_that_no_input_changes_is_wrong_and_not_frozen(factor):
     model = with_input(export(module, x, **LENGTH), "/block/Mul", 1, wrong)
     first = dv.find_first_divergence(module, model, x).first
     assert first.cause == "weights"
-    assert dv.find_first_divergence(module, first.fix.model, torch.randn(5, 8)).verdict == "match"
+    longer = torch.randn(5, 8)
+    assert np.allclose(run(first.fix.model, [longer])[0], module(longer).detach(), atol=1e-5)
 
 
 def test_function_that_is_called_twice_is_no_loop():

@@ -6,7 +6,7 @@ import onnxruntime as ort
 import pytest
 import torch
 import torch.nn.functional as F
-from graphs import change_weight, copy, parse, set_attribute
+from graphs import change_weight, copy, parse, run, set_attribute
 from modules import dense, export
 from narrowing import MatMulNBitsQuantizer, narrow, saved
 from onnx import helper
@@ -103,7 +103,8 @@ def test_attribute_of_a_fused_node(decoder, node, name, value):
     (suspect,) = dv.find_first_divergence(reference, faulty, x).suspects
     assert (suspect.node, suspect.cause) == (node, "attribute")
     assert suspect.stage == ("post-export" if isinstance(reference, nn.Module) else "model")
-    assert dv.find_first_divergence(reference, suspect.fix.model, x).verdict == "match"
+    expected = reference(x).detach() if isinstance(reference, nn.Module) else run(reference, [x])[0]
+    assert np.allclose(run(suspect.fix.model, [x])[0], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(("node", "weight"), [("g", "bias"), ("n", "gain")])
