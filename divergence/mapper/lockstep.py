@@ -17,7 +17,7 @@ from divergence.mapper.anchors import WeightSignatures
 from divergence.mapper.by_name import match_by_name
 from divergence.mapper.correspondence import Doubt, Pairs
 from divergence.mapper.matcher import Match, Matcher
-from divergence.mapper.structural_diff import idle_counterpart, with_extra
+from divergence.mapper.structural_diff import no_op_counterpart, with_extra
 from divergence.numerics.compare import Failure, compare
 from divergence.numerics.dtypes import family, is_float
 from divergence.numerics.fingerprint import Fingerprint
@@ -100,7 +100,7 @@ class LockStep:
                 self.search.log_pair("matched as a reshape", name, target)
         elif dynamic or family(found.dtype) == "float" or found.size > _SHAPE_SIZED:
             match = self.matcher.find(op, value, found, self.frontier.get(name, ()), dynamic)
-            if match and not self._next_is_nearer(name, value, match):
+            if match and not self._bias_improves_match(name, value, match):
                 self._matched(op, name, value, match)
             elif not match and dynamic and (target := self._match_by_name(op, name, found)):
                 self.search.log_pair("paired by name", name, target)
@@ -113,27 +113,27 @@ class LockStep:
             return None
         return match_by_name(self.search, op, name, found, self.depth[name], self.matcher.live)
 
-    def _next_is_nearer(self, name: str, value: Any, match: Match) -> bool:
-        """Tell whether the bias that is added next brings the value nearer its match.
+    def _bias_improves_match(self, name: str, value: Any, match: Match) -> bool:
+        """Tell whether the bias that is added next brings a value nearer to its match.
 
-        While a bias is under the tolerance, a MatMul also appears to match the whole Linear.
+        If so, the match belongs to the Add. A MatMul alone also matches a whole Linear whose bias
+        is under the tolerance, and pairing those two would add the bias twice.
         """
-        if match.difference.error <= match.tolerance / _EXACT_MATCH or not (
-            op := self.bias_add(name)
-        ):
+        add = self.bias_add(name)
+        is_exact = match.difference.error <= match.tolerance / _EXACT_MATCH
+        if add is None or is_exact:
             return False
-        after = self.program.run_ops([op], self.values.get, op.outputs, {name: value})
-        return (
-            compare(match.expected, after[op.outputs[0]]).relative_rms
-            < match.difference.relative_rms
-        )
+        results = self.program.run_ops([add], self.values.get, add.outputs, {name: value})
+        with_bias = compare(match.expected, results[add.outputs[0]])
+        return with_bias.relative_rms < match.difference.relative_rms
 
     def bias_add(self, name: str) -> Op | None:
         """Return a value's only reader, if that adds a constant to it."""
         readers = self.program.consumers[name]
-        is_add = len(readers) == 1 and readers[0].op_type == "Add"
-        others = set(readers[0].inputs) - {name} if is_add else set()
-        return readers[0] if is_add and self.program.input_dependent.isdisjoint(others) else None
+        if len(readers) != 1 or readers[0].op_type != "Add":
+            return None
+        others = set(readers[0].inputs) - {name}
+        return readers[0] if self.program.input_dependent.isdisjoint(others) else None
 
     def _matched(self, op: Op, name: str, value: Any, match: Match) -> None:
         search, error = self.search, match.difference.error
@@ -160,7 +160,7 @@ class LockStep:
         """Judge the region that ends in a pair, then make the two sides equal there and go on."""
         search = self.search
         region = with_extra(search, search.region(name, pair.target))
-        if target := idle_counterpart(search, region):
+        if target := no_op_counterpart(search, region):
             pair, region = replace(pair, target=target), search.region(name, target)
         if region.nodes and self.reshapes_right_value(region.nodes[-1]):
             region = replace(region, node=region.nodes[-1])

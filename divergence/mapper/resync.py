@@ -6,7 +6,7 @@ region that holds the fault.
 """
 
 from collections.abc import Mapping
-from itertools import chain, islice, starmap, takewhile
+from itertools import chain, islice, takewhile
 from typing import Any
 
 from divergence.graph.products import is_foreign
@@ -50,27 +50,25 @@ class Resync:
                 proposals = propose(name)
                 count = _FUSED_TARGETS if is_foreign(self._subject.producer[name]) else _TARGETS
                 for pair in dict.fromkeys([*anchored.pop(name, ()), *proposals[:count]]):
-                    confirmed = self._is_confirmed(name, pair)
-                    event = (
-                        "confirmed by later values"
-                        if confirmed
-                        else "proposed, and no later value matched"
-                    )
-                    self._search.log_pair(event, name, pair.target)
-                    if confirmed:
-                        earliest = self._earliest(name, pair, proposals)
-                        last = self._last_equal(self._with_bias(name, earliest), earliest)
-                        return dict(starmap(self._at_reader, self.narrowed(last, earliest).items()))
+                    if self._is_confirmed(name, pair):
+                        self._search.log_pair("confirmed by later values", name, pair.target)
+                        return self._refined(name, pair, proposals)
+                    self._search.log_pair("proposed, and no later value matched", name, pair.target)
         return {}
 
-    def _at_reader(self, name: str, pair: Pair) -> tuple[str, Pair]:
-        """A value that has served another reader well is right, so the reshape of it is not."""
-        readers = (op for op in self.cone if op.inputs[:1] == (name,))
-        for op in filter(self._walk.reshapes_right_value, readers):
-            found = self._walk.fingerprints.get(op.outputs[0])
-            if found and found.group == self._baseline.fingerprints[pair.target].group:
-                return op.outputs[0], Pair.like(pair.target, found)
-        return name, pair
+    def _refined(self, name: str, pair: Pair, proposals: list[Pair]) -> Proposals:
+        """Move both ends of a confirmed pair to where the fault ends, and narrow its region.
+
+        Later values may confirm a pair's neighbours too, so the first one can be an op or two off.
+        """
+        pair = self._earliest(name, pair, proposals)
+        name = self._extend_over_bias(name, pair)
+        name = self._extend_over_no_ops(name, pair)
+        refined = {}
+        for inner_name, inner_pair in self.narrowed(name, pair).items():
+            inner_name, inner_pair = self._move_to_reshape(inner_name, inner_pair)
+            refined[inner_name] = inner_pair
+        return refined
 
     def alike(self) -> Proposals:
         """Return the first pair of look-alikes. In a quantised model nothing ever matches.
@@ -133,37 +131,57 @@ class Resync:
         earlier.sort(key=lambda proposal: self._walk.matcher.position(proposal.target))
         return next((g for g in earlier[-2:] if self._is_confirmed(name, g)), pair)
 
-    def _with_bias(self, name: str, pair: Pair) -> str:
-        """Return the result of the bias after a MatMul, if that is what the pair is really of.
+    def _extend_over_bias(self, name: str, pair: Pair) -> str:
+        """Return the result of the bias after a MatMul, if that pairs with a whole Linear too.
 
-        Softmax ignores a second bias on the keys, so there a MatMul appears to be the whole Linear.
+        Otherwise return `name`. Softmax ignores a bias on the keys, so in attention later values
+        confirm the MatMul alone, and the bias would be reported as missing.
         """
         add = self._walk.bias_add(name)
         maker = self._baseline.producer.get(self._baseline.origin(pair.target))
-        if add and maker and maker.op_type == "addmm" and self._is_confirmed(add.outputs[0], pair):
+        is_linear = maker is not None and maker.op_type == "addmm"
+        if add and is_linear and self._is_confirmed(add.outputs[0], pair):
             return add.outputs[0]
         return name
 
-    def _last_equal(self, name: str, pair: Pair) -> str:
-        """Move past the nodes that hand the forced value on, such as the Where of an atan2.
+    def _extend_over_no_ops(self, name: str, pair: Pair) -> str:
+        """Return the last value after `name` that equals the pair's target once that is forced.
 
-        They belong to the same call, and only their result is the subject's real answer.
+        The nodes on the way do nothing to the right value, but may act on the wrong one, as the
+        Where of an atan2 does. So they belong to the region. The walk ends at a layer, or at a node
+        that has a counterpart in the baseline.
         """
         walk, subject = self._walk, self._subject
         forced = self._forced({name: pair})
-        right, last, carrying = forced[name], name, {name}
+        right, last, downstream = forced[name], name, {name}
         frontier = [walk.matcher.root(pair.target)]
         ahead = walk.unpaired_ahead(name)[:REACH]
         ahead = list(takewhile(lambda op: op.op_type not in MATMUL_LIKE, ahead))
         for op, later, value in subject.stream(ahead, walk.values.get, forced):
             found = Fingerprint.of(value)
             if found and walk.matcher.find(op, value, found, frontier, dynamic=True):
-                break  # the baseline has an op of its own for this one
-            if later not in self._search.pairs and not carrying.isdisjoint(op.inputs):
-                carrying.add(later)
-                if not subject.is_alias(op) and op.op_type != "Cast" and agree(right, value):
-                    last = later
+                break
+            if later in self._search.pairs or downstream.isdisjoint(op.inputs):
+                continue
+            downstream.add(later)
+            only_converts = subject.is_alias(op) or op.op_type == "Cast"
+            if not only_converts and agree(right, value):
+                last = later
         return last
+
+    def _move_to_reshape(self, name: str, pair: Pair) -> tuple[str, Pair]:
+        """Move a proposal from a value to the reshape that reads it, if the value is known right.
+
+        It is known right if another reader's result has matched. The fault is then that the reshape
+        reads it, as when the keys are taken from the queries' projection.
+        """
+        for op in self.cone:
+            if op.inputs[:1] != (name,) or not self._walk.reshapes_right_value(op):
+                continue
+            found = self._walk.fingerprints.get(op.outputs[0])
+            if found and found.group == self._baseline.fingerprints[pair.target].group:
+                return op.outputs[0], Pair.like(pair.target, found)
+        return name, pair
 
     def _forced(self, proposals: Mapping[str, Pair]) -> dict[str, Any]:
         return {

@@ -199,14 +199,16 @@ def with_extra(search: Search, region: Region) -> Region:
     return replace(region, nodes=nodes, ops=ops, op=earlier.op, extra=extra)
 
 
-def idle_counterpart(search: Search, region: Region) -> str | None:
-    """Return the result of a baseline op that nodes stand for, although they look extra.
+def no_op_counterpart(search: Search, region: Region) -> str | None:
+    """Return the result of a baseline op that the region's "extra" nodes really translate.
 
-    An op that changes nothing, such as an index by `arange`, gives a value that is equal to its
-    input. Later values cannot tell which of the two the nodes should have given.
+    Such an op is of the same kind as one of the nodes, and leaves the region's target unchanged,
+    as an index by `arange` does. Its result equals its input, so later values cannot tell which of
+    the two the nodes should have given.
     """
     baseline, prints = search.baseline, search.baseline.fingerprints
-    kinds, right = {kind_of(node.op_type) for node in region.extra}, prints.get(region.target)
+    kinds = {kind_of(node.op_type) for node in region.extra}
+    right = prints.get(region.target)
     if not kinds or right is None:
         return None
 
@@ -214,12 +216,15 @@ def idle_counterpart(search: Search, region: Region) -> str | None:
         return name in prints and not right.distance(prints[name])
 
     done = set(baseline.ancestors([region.target]))
-    for op in baseline.working(op for op in baseline.live if op not in done):
+    for op in baseline.working(baseline.live):
         name = op.outputs[0]
-        if is_right(name) and is_right(op.inputs[0]) and kind_of(op.op_type) in kinds:
-            expected, result = map(search.values.get, (region.target, name))
-            if not _is_passed(search, name) and agree(expected, shaped_like(result, expected)):
-                return name
+        if op in done or not (is_right(op.inputs[0]) and is_right(name)):
+            continue
+        if kind_of(op.op_type) not in kinds:
+            continue
+        expected, result = search.values.get(region.target), search.values.get(name)
+        if not _is_passed(search, name) and agree(expected, shaped_like(result, expected)):
+            return name
     return None
 
 

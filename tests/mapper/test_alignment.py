@@ -99,6 +99,14 @@ def test_source_is_the_call_of_a_library_function():
     assert source.file == __file__ and "roi_align" in source.text
 
 
+def test_nodes_that_pass_the_right_value_on_belong_to_the_suspect():
+    module, x = dense(lambda x: torch.atan2(x.relu(), x.flip(0).relu())), torch.randn(6, 8)
+    model = export(module, x)
+    last_of_call = [node.name for node in model.graph.node if node.op_type == "Where"][-1]
+    (suspect,) = dv.find_first_divergence(module, model, x).suspects
+    assert suspect.nodes[-1] == last_of_call
+
+
 class Masked(nn.Module):
     """Reads its mask by an index that changes nothing, as the models of `transformers` do."""
 

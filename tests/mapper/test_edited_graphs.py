@@ -72,6 +72,14 @@ def test_key_weight_although_softmax_ignores_the_key_bias(block):
     assert (suspect.node, suspect.cause) == ("/block/k/MatMul", "weights")
 
 
+def test_bias_under_the_tolerance_is_not_blamed_for_the_op_lost_after_it():
+    module = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4)).eval()
+    nn.init.constant_(module[0].bias, 1e-5)
+    x = torch.randn(2, 5, 8)
+    suspect = only_suspect(module, without(export(module, x), "/1/Tanh"), x)
+    assert (suspect.module, suspect.cause) == ("1", "missing-op")
+
+
 def test_lost_half_of_the_attention_scale_is_not_called_frozen(block):
     module, model, x = block
     suspect = only_suspect(module, without(model, "/block/Mul_1"), x)
