@@ -53,7 +53,8 @@ def _walk_on(walk: LockStep, thorough: bool) -> None:
         for name in op.outputs:
             depth = walk.depth.get(name)
             if depth is not None and depth > horizon:
-                horizon = _HORIZON if _resync(walk, name) else 2 * horizon
+                is_in_step = _resync(walk, name)
+                horizon = _HORIZON if is_in_step else 2 * horizon
                 break
             if depth == 0 and horizon > _HORIZON and _closes_deep_group(walk, op, horizon):
                 horizon = _HORIZON
@@ -71,7 +72,9 @@ def _resync(walk: LockStep, end: str, last_resort: Pair | None = None) -> bool:
     log.debug("out of step: nothing has matched for %s ops, up to %r", walk.depth.get(end), end)
     attempt = Resync(walk, end)
     with walk.search.values.holding(walk.sources(attempt.cone)):
-        proposals = (walk.rounds and attempt.alike()) or attempt.proved()
+        proposals = attempt.alike() if walk.rounds else {}
+        if not proposals:
+            proposals = attempt.proved()
         if not proposals and last_resort:
             proposals = attempt.narrowed(end, last_resort)
         for name, pair in proposals.items():
@@ -80,7 +83,7 @@ def _resync(walk: LockStep, end: str, last_resort: Pair | None = None) -> bool:
 
 
 def _settle_output(walk: LockStep, name: str, target: str) -> bool:
-    """Return whether an output is now accounted for; if not, the walk has more to revisit."""
+    """Pair an output with the baseline's. Return False if the walk must first revisit some ops."""
     search, root = walk.search, walk.matcher.root
     expected, actual = search.values.get(target), walk.values.get(name)
     pair, paired = Pair(target), search.pairs.get(name)
@@ -107,9 +110,12 @@ def _look_behind_mask(walk: LockStep, op: Op, name: str) -> None:
     region = search.region(name, search.pairs[name].target)
     if any(map(is_foreign, region.nodes)):
         return
-    if layer := first_layer(search, region, walk.matcher, walk.fingerprints):
-        value, pair = layer
-        after = search.subject.descendants([value], set(region.nodes))
-        later = search.baseline.descendants([pair.target], set(region.ops))
-        if len(search.subject.computing(after)) == len(search.baseline.computing(later)) > 0:
-            walk.force(value, pair)
+    layer = first_layer(search, region, walk.matcher, walk.fingerprints)
+    if layer is None:
+        return
+    value, pair = layer
+    subject, baseline = search.subject, search.baseline
+    ours = subject.computing(subject.descendants([value], set(region.nodes)))
+    theirs = baseline.computing(baseline.descendants([pair.target], set(region.ops)))
+    if ours and len(ours) == len(theirs):
+        walk.force(value, pair)

@@ -26,20 +26,26 @@ class WeightSignatures:
 
     def of(self, program: Program, ops: Iterable[Op]) -> set[Signature]:
         """Return a signature for each weight matrix that the ops multiply by."""
-        inputs = [name for op in ops if op.op_type in MATMUL_LIKE for name in op.inputs]
-        static = [name for name in inputs if name not in program.input_dependent]
-        stored = [
-            n for n in static + boundary(program.ancestors(static)) if n not in program.producer
-        ]
-        return {signature for name in stored if (signature := self._cached(program, name))}
+        static = []
+        for op in ops:
+            if op.op_type in MATMUL_LIKE:
+                static += [name for name in op.inputs if name not in program.input_dependent]
+        signatures = set()
+        for name in static + boundary(program.ancestors(static)):
+            if name not in program.producer and (signature := self._cached(program, name)):
+                signatures.add(signature)
+        return signatures
 
     def same_layer(self, program: Program, op: Op, start: int) -> Op | None:
         """Return the baseline's first layer from position `start` on with this op's weights."""
-        baseline = self._baseline
+        baseline, ours = self._baseline, self.of(program, [op])
+        if not ours:
+            return None
         layers = (each for each in baseline.ops[start:] if has_weights(baseline, each))
-        ours = self.of(program, [op])
-        alike = (each for each in islice(layers, _LAYERS) if self.of(baseline, [each]) == ours)
-        return next(alike, None) if ours else None
+        for layer in islice(layers, _LAYERS):
+            if self.of(baseline, [layer]) == ours:
+                return layer
+        return None
 
     def _cached(self, program: Program, name: str) -> Signature | None:
         if (program, name) not in self._known:
@@ -48,6 +54,7 @@ class WeightSignatures:
 
 
 def _signature(value: Any) -> Signature | None:
+    """Summarise a matrix or a kernel by figures that transposing or folding leaves unchanged."""
     if not is_float(value) or value.ndim < 2 or not value.size:
         return None
     if value.ndim == 2:

@@ -4,19 +4,21 @@ from collections.abc import Container
 
 from divergence.numerics.fingerprint import RELATED, Fingerprint
 from divergence.program.op_types import kind_of
-from divergence.program.program import Op, products
+from divergence.program.program import Op, products, results_of
 from divergence.search.state import Search
 
 
 def match_by_name(
     search: Search, op: Op, name: str, found: Fingerprint, depth: int, live: Container[Op]
 ) -> str | None:
-    """Return the baseline value that this one plainly is, gone wrong.
+    """Return the baseline value of the same name, if this one is a wrong or rounded version of it.
 
-    `depth` is the number of ops since paired values.
+    At full precision the same kind of node must make both, from the same paired inputs. `depth` is
+    the number of ops since paired values.
     """
     baseline, value = search.baseline, name
-    name = name if name in baseline.producer else name.removesuffix("_quantized")
+    if name not in baseline.producer:
+        name = name.removesuffix("_quantized")
     if name not in baseline.fingerprints or baseline.producer.get(name) not in live:
         return None
     maker = baseline.producer[name]
@@ -35,16 +37,21 @@ def _rounded(search: Search, op: Op, value: str, name: str, found: Fingerprint) 
         return None
 
     def fits(other: str) -> bool:
-        is_open = other in baseline.input_dependent and other not in search.matched
-        theirs = fingerprints.get(other) if is_open else None
+        if other not in baseline.input_dependent or other in search.matched:
+            return False
+        theirs = fingerprints.get(other)
         return theirs is not None and (theirs.group, theirs.shape) == (found.group, found.shape)
+
+    def weighted_gap(other: str) -> float:
+        gap = fingerprints[other].gap(found)
+        return gap if other == name else 2 * gap  # a neighbour must be twice as near
 
     if not fits(name):
         return None
     # A node that absorbed its neighbour may bear either one's name.
-    after = [each for reader in baseline.consumers[name] for each in reader.outputs]
+    after = results_of(baseline.consumers[name])
     options = filter(fits, (name, *maker.inputs, *after))
-    best = min(options, key=lambda each: fingerprints[each].gap(found) * (1 if each == name else 2))
+    best = min(options, key=weighted_gap)
     if fingerprints[best].likeness(found) > RELATED:
         return best
     return name if kind_of(maker.op_type) == kind_of(op.op_type) else None

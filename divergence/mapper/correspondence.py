@@ -6,7 +6,7 @@ changes the results of one node only, and the region is then right.
 """
 
 from collections.abc import Container, Iterator, Mapping
-from itertools import chain, combinations, islice
+from itertools import combinations, islice
 
 from divergence.mapper.matcher import Matcher
 from divergence.numerics.compare import agree
@@ -39,39 +39,44 @@ class Doubt:
         self._partners = partners
         self._search, self._root, self._region = search, matcher.root, region
         self._subject, self._baseline = search.subject, search.baseline
-        self._behind = [
-            node
-            for node in _behind(search.subject, region.nodes)
-            if not any(name in settled for name in node.outputs)
-        ]
+        self._behind: list[Op] = []
+        for node in _behind(search.subject, region.nodes):
+            if not any(name in settled for name in node.outputs):
+                self._behind.append(node)
         self._ours = {*self._behind, *region.nodes}
         self._theirs = in_order({*_behind(search.baseline, region.ops), *region.ops})
 
     def resolve(self, tensors: Tensors) -> Pairs:
         """Return the earliest node's other pairing with which the region is right, if any."""
-        pairings = chain(
-            *map(self._of_siblings, self._out_of_place()), *map(self._swapped, self._behind)
-        )
-        return next((p for p in islice(pairings, _TRIALS) if self._makes_right(p, tensors)), {})
+        for pairs in islice(self._pairings(), _TRIALS):
+            if self._makes_right(pairs, tensors):
+                return pairs
+        return {}
+
+    def _pairings(self) -> Iterator[Pairs]:
+        """Yield other pairs for the results of one node at a time, likeliest first."""
+        for node in self._out_of_place():
+            yield from self._of_siblings(node)
+        for node in self._behind:
+            yield from self._swapped(node)
 
     def _out_of_place(self) -> list[Op]:
-        """Return the nodes that repeat another, or whose pair the baseline does not use here.
+        """Return the nodes that may be mispaired, in order. A node may be if either holds:
 
-        A node that has other readers is right for them, unless it is a repeat.
+        - It is a repeat: another node gives the same baseline value.
+        - It is a stray: the baseline does not use its pair here, and all its readers are strays or
+          repeats too, up to the region's last node. A node with other readers is right for them.
         """
         subject, pairs = self._subject, self._search.pairs
         used = {self._root(name) for op in self._theirs for name in op.inputs}
         last = subject.producer.get(self._region.value)
-        own, strays, found = {last}, {last}, []
+        own, strays, found = {last}, {last}, []  # `own` nodes serve this region only, or repeat
         for node in reversed(in_order(self._ours)):
-            readers = {op for name in node.outputs for op in subject.consumers.get(name, ())}
-            readers = {op for op in readers if op.op_type not in SHAPE_ONLY}
+            readers = self._data_readers(node)
             names = [name for name in node.outputs if name in pairs and node in self._behind]
             is_repeat = bool(names and readers & own) and self._is_repeat(node, names[0])
-            # All that follow a stray are strays too, up to the region.
-            is_stray = readers <= strays and used.isdisjoint(
-                self._root(pairs[n].target) for n in names
-            )
+            is_pair_used = any(self._root(pairs[name].target) in used for name in names)
+            is_stray = readers <= strays and not is_pair_used
             if readers <= own or is_repeat:
                 own.add(node)
             if is_stray or is_repeat:
@@ -80,10 +85,18 @@ class Doubt:
                 found.append(node)
         return found[::-1]
 
+    def _data_readers(self, node: Op) -> set[Op]:
+        """Return the nodes that read a node's results for more than their shape."""
+        readers: set[Op] = set()
+        for name in node.outputs:
+            readers.update(self._subject.consumers.get(name, ()))
+        return {op for op in readers if op.op_type not in SHAPE_ONLY}
+
     def _swapped(self, node: Op) -> Iterator[Pairs]:
-        """The results of one node, such as a Split, may each stand in the other's place."""
+        """Yield the pairs of two results of one node, such as a Split, the other way round."""
         pairs, read = self._search.pairs, {name for op in self._ours for name in op.inputs}
-        for one, other in combinations(filter(pairs.__contains__, node.outputs), 2):
+        paired = [name for name in node.outputs if name in pairs]
+        for one, other in combinations(paired, 2):
             fewer, more = sorted(len(self._subject.consumers.get(n, ())) for n in (one, other))
             if not fewer and more > 1:
                 continue  # one is read twice and the other never, which no swap would mend
@@ -95,16 +108,19 @@ class Doubt:
         pairs, prints = self._search.pairs, self._baseline.fingerprints
         names = [name for name in node.outputs if name in pairs]
         is_repeat = self._is_repeat(node, names[0])
-        taken = {self._root(pairs[n].target) for op in self._ours for n in op.inputs if n in pairs}
+        taken: set[str] = set()
+        for op in self._ours:
+            taken.update(self._root(pairs[name].target) for name in op.inputs if name in pairs)
         # An op that follows the node's pair is one that the subject lacks, and no sibling.
         after = self._baseline.descendants([pairs[names[0]].target], set(self._theirs))
         for op in self._theirs:
+            if op in after and not is_repeat:
+                continue
             options = [op.outputs] if len(names) > 1 else [(each,) for each in op.outputs]
             for targets in options:
                 shapes = [prints[each].shape for each in targets if each in prints]
                 fits = shapes == [pairs[name].shape for name in names]
-                is_free = taken.isdisjoint(map(self._root, targets))
-                if fits and is_free and (is_repeat or op not in after):
+                if fits and taken.isdisjoint(map(self._root, targets)):
                     yield {
                         name: Pair(target, pairs[name].shape, pairs[name].dtype)
                         for name, target in zip(names, targets, strict=True)
@@ -121,6 +137,7 @@ class Doubt:
         return is_new(node) and sum(map(is_new, makers)) > 1
 
     def _makes_right(self, pairs: Pairs, tensors: Tensors) -> bool:
+        """Tell whether the region gives the expected result once these pairs are forced."""
         search, value = self._search, self._region.value
         given = {n: pair.convert(search.values.get(pair.target)) for n, pair in pairs.items()}
         nodes = self._subject.descendants(given, self._ours)
@@ -129,12 +146,19 @@ class Doubt:
 
 
 def _behind(program: Program, ops: list[Op]) -> list[Op]:
-    """Return the nearest ops that feed a group. No false pair gets past a layer's own weights."""
-    found: dict[Op, None] = {}
+    """Return the nearest ops that feed a group, as far back as the first layer with weights.
+
+    A value that is equal by accident does not stay so through a layer's own weights.
+    """
+    found: set[Op] = set()
     names = boundary(ops)
     for name in names:
         op = program.producer.get(name)
-        if op and op not in found and program.depends_on_input(op) and len(found) < _BEHIND:
-            found[op] = None
-            names += [] if has_weights(program, op) else op.inputs
+        if op is None or op in found or not program.depends_on_input(op):
+            continue
+        found.add(op)
+        if len(found) == _BEHIND:
+            break
+        if not has_weights(program, op):
+            names += op.inputs
     return in_order(found)

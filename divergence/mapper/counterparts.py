@@ -41,48 +41,59 @@ def between_steps(
     ours, theirs = _steps(subject, region.nodes), _steps(baseline, region.ops)
     if min(len(ours), len(theirs)) < 2:
         return None
-    kinds = [[kind_of(step[0].op_type) for step in steps] for steps in (ours, theirs)]
-    are_layers = all(
-        products(steps[0]) and products(op for s in steps[1:] for op in s)
-        for steps in (ours, theirs)
-    )
+    our_kinds = [kind_of(step[0].op_type) for step in ours]
+    their_kinds = [kind_of(step[0].op_type) for step in theirs]
 
     def is_shared(at: int, beside: int) -> bool:
-        stands_alone = kinds[1][beside] not in AFFINE or kinds[0] == kinds[1]
-        same_call = theirs[at][0].call is not None and theirs[at][0].call is theirs[beside][0].call
-        as_many = products(region.nodes) == products(region.ops)
-        return kinds[0][at] == kinds[1][at] and stands_alone and as_many and not same_call
+        """Tell whether both sides have the step `at`, with nothing `beside` it folded in."""
+        if our_kinds[at] != their_kinds[at] or products(region.nodes) != products(region.ops):
+            return False
+        may_be_folded = their_kinds[beside] in AFFINE and our_kinds != their_kinds
+        call = theirs[at][0].call
+        is_one_call = call is not None and call is theirs[beside][0].call
+        return not may_be_folded and not is_one_call
 
+    are_layers = _starts_a_stack(ours) and _starts_a_stack(theirs)
     if (are_layers or is_shared(0, 1)) and not _is_fused(ours[:2]):
-        has_relu = theirs[0][0].op_type.endswith("_relu") and kinds[0][1] == "relu"
-        ends = ours[has_relu][-1].outputs[0], theirs[0][-1].outputs[0]
+        our_step, their_step = ours[0], theirs[0]
+        if their_step[0].op_type.endswith("_relu") and our_kinds[1] == "relu":
+            our_step = ours[1]  # torch's quantised layers include their Relu
     elif is_shared(-1, -2) and not _is_fused(ours[-2:]):
-        ends = ours[-2][-1].outputs[0], theirs[-2][-1].outputs[0]
+        our_step, their_step = ours[-2], theirs[-2]
         if not (_has_one_input(subject, ours[-1][0]) and _has_one_input(baseline, theirs[-1][0])):
             return None
     else:
         return None
-    return _cut(*ends, region, matcher, fingerprints)
+    return _cut(our_step[-1].outputs[0], their_step[-1].outputs[0], region, matcher, fingerprints)
+
+
+def _starts_a_stack(steps: list[list[Op]]) -> bool:
+    """Tell whether the first step is a layer, and a later one is too."""
+    return bool(products(steps[0])) and any(products(step) for step in steps[1:])
 
 
 def by_position(search: Search, layer: Op, fingerprints: Fingerprints) -> Cut | None:
     """Pair a layer with the one that reads the same value, in the same turn among its readers."""
     subject, baseline = search.subject, search.baseline
     data = data_of(subject, layer)
-    while data not in search.pairs and (op := subject.producer.get(data)) and op.op_type in QDQ:
+    while data not in search.pairs:
+        op = subject.producer.get(data)
+        if op is None or op.op_type not in QDQ:
+            return None
         data = subject.origin(op.inputs[0])
-    if (pair := search.pairs.get(data)) is None:
-        return None
+    pair = search.pairs[data]
     ours, theirs = _layers_on(subject, data), _layers_on(baseline, baseline.origin(pair.target))
     if len(ours) != len(theirs) or layer not in ours:
         return None
     value, target = layer_end(subject, layer), layer_end(baseline, theirs[ours.index(layer)])
     found, other = fingerprints.get(value), baseline.fingerprints.get(target)
-    fits = found and other and found.group == other.group and target not in search.matched
-    return (value, Pair.like(target, found)) if found and fits else None
+    if found and other and found.group == other.group and target not in search.matched:
+        return value, Pair.like(target, found)
+    return None
 
 
 def _layers_on(program: Program, name: str) -> list[Op]:
+    """Return the layers that read a value, directly or through reshapes and quantisation."""
     names, found = [name], set()
     for each in names:
         for op in program.consumers[each]:
@@ -99,20 +110,25 @@ def data_of(program: Program, layer: Op) -> str:
 
 
 def layer_end(program: Program, layer: Op) -> str:
+    """Return a layer's result after its bias and normalisation."""
     ops = [layer]
-    while len(ops) < _LAYER_OPS and len(readers := program.consumers[ops[-1].outputs[0]]) == 1:
+    while len(ops) < _LAYER_OPS:
+        readers = program.consumers[ops[-1].outputs[0]]
+        if len(readers) != 1:
+            break
         ops += readers
     return (layer_of(program, ops) or [layer])[-1].outputs[0]
 
 
 def _is_fused(steps: list[list[Op]]) -> bool:
-    """A vendor's op may have taken over part of its neighbour, as BiasGelu does the bias."""
+    """Tell whether a step has a vendor's op, which may include a neighbour's bias, as BiasGelu."""
     return any(is_foreign(op) for step in steps for op in step)
 
 
 def _cut(
     value: str, target: str, region: Region, matcher: Matcher, fingerprints: Fingerprints
 ) -> Cut | None:
+    """Pair two values, if they lie inside the region and can have the same shape."""
     found = fingerprints.get(value)
     if value == region.value or not found or not matcher.in_shape(target, found.shape):
         return None

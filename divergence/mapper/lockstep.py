@@ -37,8 +37,11 @@ _REPLAY_SLACK = 100  # tolerances by which a replayed op may differ from the rec
 
 
 class LockStep:
-    """For each unpaired subject value, `frontier` holds the paired baseline values that it comes
-    from and `depth` the number of ops since."""
+    """Steps through the subject's ops, and pairs their results with the baseline's.
+
+    For each unpaired subject value, `frontier` holds the paired baseline values that it comes from,
+    and `depth` the number of ops since.
+    """
 
     def __init__(self, search: Search, inputs: Mapping[str, str]) -> None:
         self.search = search
@@ -75,11 +78,10 @@ class LockStep:
         return None
 
     def _visit(self, op: Op, name: str, value: Any) -> None:
-        alias = self.program.is_alias(op)
-        sources = [n for n in op.inputs[: 1 if alias else None] if n in self.frontier]
-        if dynamic := name in self.program.input_dependent:
-            self.frontier[name] = frozenset().union(*(self.frontier[n] for n in sources))
-            self.depth[name] = max((self.depth[n] for n in sources), default=0) + (not alias)
+        """Note what is known of a new value, and pair it if it has a counterpart."""
+        is_dynamic = name in self.program.input_dependent
+        if is_dynamic:
+            self._note_distance(op, name)
         self.failed.discard(name)
         self.fingerprints.pop(name, None)
         if isinstance(value, Failure):
@@ -87,31 +89,48 @@ class LockStep:
         if op.op_type == "Constant" or not (found := Fingerprint.of(value)):
             return
         self.fingerprints[name] = found
-        if alias and op.inputs[0] in self._reshapes:
-            self._reshapes[name] = root = self._reshapes[op.inputs[0]]
-            if target := self.matcher.in_shape(root, value.shape):
-                pair = Pair.like(target, value)  # unpacking integers also shows their rounding
-                self._pair(
-                    name,
-                    pair,
-                    pair.convert(self.search.values.get(target)) if self.rounds else value,
-                )
-                self.search.local_errors[op] = 0.0
-                self.search.log_pair("matched as a reshape", name, target)
-        elif dynamic or family(found.dtype) == "float" or found.size > _SHAPE_SIZED:
-            match = self.matcher.find(op, value, found, self.frontier.get(name, ()), dynamic)
-            if match and not self._bias_improves_match(name, value, match):
-                self._matched(op, name, value, match)
-            elif not match and dynamic and (target := self._match_by_name(op, name, found)):
+        if self.program.is_alias(op) and op.inputs[0] in self._reshapes:
+            self._match_reshape(op, name, value)
+        elif is_dynamic or family(found.dtype) == "float" or found.size > _SHAPE_SIZED:
+            self._match_value(op, name, value, found)
+
+    def _note_distance(self, op: Op, name: str) -> None:
+        """Set a value's `frontier` and `depth` from its inputs'. A reshape adds no depth."""
+        is_alias = self.program.is_alias(op)
+        inputs = op.inputs[:1] if is_alias else op.inputs
+        sources = [each for each in inputs if each in self.frontier]
+        self.frontier[name] = frozenset().union(*(self.frontier[each] for each in sources))
+        deepest = max((self.depth[each] for each in sources), default=0)
+        self.depth[name] = deepest if is_alias else deepest + 1
+
+    def _match_reshape(self, op: Op, name: str, value: Any) -> None:
+        """Pair a reshape of a paired value with the baseline's reshape of that shape, if any."""
+        root = self._reshapes[op.inputs[0]]
+        self._reshapes[name] = root
+        target = self.matcher.in_shape(root, value.shape)
+        if not target:
+            return
+        pair = Pair.like(target, value)
+        if self.rounds:  # unpacking integers counts as a reshape, and shows their rounding
+            value = pair.convert(self.search.values.get(target))
+        self._pair(name, pair, value)
+        self.search.local_errors[op] = 0.0
+        self.search.log_pair("matched as a reshape", name, target)
+
+    def _match_value(self, op: Op, name: str, value: Any, found: Fingerprint) -> None:
+        """Pair a value with one that it equals or, failing that, with the one of its name."""
+        is_dynamic = name in self.program.input_dependent
+        match = self.matcher.find(op, value, found, self.frontier.get(name, ()), is_dynamic)
+        if match and not self._bias_improves_match(name, value, match):
+            self._matched(op, name, value, match)
+            return
+        if not match and is_dynamic and self.program.is_graph:
+            depth = self.depth[name]
+            if target := match_by_name(self.search, op, name, found, depth, self.matcher.live):
                 self.search.log_pair("paired by name", name, target)
                 self.force(name, Pair.like(target, value))
-            else:
-                log.debug("no match: %r (%s %r)", name, op.op_type, op.label)
-
-    def _match_by_name(self, op: Op, name: str, found: Fingerprint) -> str | None:
-        if not self.program.is_graph:
-            return None
-        return match_by_name(self.search, op, name, found, self.depth[name], self.matcher.live)
+                return
+        log.debug("no match: %r (%s %r)", name, op.op_type, op.label)
 
     def _bias_improves_match(self, name: str, value: Any, match: Match) -> bool:
         """Tell whether the bias that is added next brings a value nearer to its match.
@@ -136,22 +155,22 @@ class LockStep:
         return readers[0] if self.program.input_dependent.isdisjoint(others) else None
 
     def _matched(self, op: Op, name: str, value: Any, match: Match) -> None:
+        """Record a match. If the values are equal only as a whole, judge their region instead."""
         search, error = self.search, match.difference.error
-        if (
-            search.by_parts
-            and error
-            and name in self.frontier
-            and compare(match.expected, value, by_parts=True).error > match.tolerance
-        ):
-            self.force(name, Pair.like(match.target, value))  # they are equal only as a whole
-            return
+        may_differ_in_part = search.by_parts and error and name in self.frontier
+        if may_differ_in_part:
+            part_error = compare(match.expected, value, by_parts=True).error
+            if part_error > match.tolerance:
+                self.force(name, Pair.like(match.target, value))
+                return
         search.log_pair(
             "matched", name, match.target, ", error %.1e, tolerance %.0e", error, match.tolerance
         )
         if search.reduced_precision and error > FLOAT32_TOLERANCE and name in self.frontier:
             local = LocalError(match.difference, match.tolerance, rounding=True)
             search.add(Finding(search.region(name, match.target), local))
-        self.proved.update(each for op in self.unpaired_behind(name) for each in op.inputs)
+        for earlier in self.unpaired_behind(name):
+            self.proved.update(earlier.inputs)
         pair = Pair.like(match.target, value)
         self._pair(name, pair, pair.convert(match.expected))
         search.local_errors[op] = max(search.local_errors.get(op, 0.0), error)
@@ -184,15 +203,22 @@ class LockStep:
         if not self._replays_faithfully(pair.target, tensors.expected):
             reason = "PyTorch's result here depends on something that no torch op did"
             search.unchecked.update(dict.fromkeys(region.nodes, reason))
-        elif error and not self._inherited(tensors) if search.reduced_precision else faulty:
+        elif self._is_finding(error, tensors, faulty=faulty):
             search.add(Finding(region, replace(local, rounding=not faulty), tensors))
         self._pair(name, pair, search.clean(name))
         self._queue_again(self.unpaired_ahead(name))
 
-    def reshapes_right_value(self, op: Op) -> bool:
-        """Tell whether a node only reshapes an unpaired value that has served another reader well.
+    def _is_finding(self, error: float, tensors: Tensors, *, faulty: bool) -> bool:
+        """Tell whether to report a region. With fewer bits, any error of its own is reported."""
+        if not self.search.reduced_precision:
+            return faulty
+        return bool(error) and not self._input_overflowed(tensors)
 
-        With fewer bits a match is too loose to clear the values before it.
+    def reshapes_right_value(self, op: Op) -> bool:
+        """Tell whether a node only reshapes an unpaired value that is known to be right.
+
+        That is known once another reader's result has matched. With fewer bits it is never known,
+        since a match is then too loose to clear the values before it.
         """
         if self.search.reduced_precision or not self.program.is_alias(op):
             return False
@@ -200,15 +226,19 @@ class LockStep:
         return value in self.proved and value not in self.search.pairs and result not in self.proved
 
     def _reassign(self, pairs: Pairs) -> None:
-        """Forget all that was concluded from some pairs, and go on from other ones."""
+        """Give some values new pairs, and undo all that was concluded from their old ones."""
         search = self.search
         stale = [op for op in self.program.descendants(pairs) if op in self.visited]
-        names = {*pairs, *(name for op in stale for name in op.outputs)}
+        names = set(pairs)
+        for op in stale:
+            names.update(op.outputs)
         for name in names:
             if name in search.pairs:
                 self._partners[search.pairs.pop(name)].discard(name)
                 self.values.pins.pop(name, None)
-        search.matched = {n for p in search.pairs.values() for n in self.matcher.members(p.target)}
+        search.matched = set()
+        for kept in search.pairs.values():
+            search.matched.update(self.matcher.members(kept.target))
         search.findings = [each for each in search.findings if each.region.value not in names]
         self.proved -= names
         self.reassigned.update(pairs)
@@ -218,21 +248,21 @@ class LockStep:
             self.force(name, pair)
 
     def _replays_faithfully(self, target: str, expected: Any) -> bool:
+        """Tell whether replaying the baseline's torch ops gave the value that was recorded."""
         recorded, found = self.search.baseline.fingerprints.get(target), Fingerprint.of(expected)
         if recorded is None or found is None or self.search.baseline.is_graph:
             return True
         return recorded.distance(found) <= _REPLAY_SLACK * self.matcher.tolerance(target, found)
 
-    def _inherited(self, tensors: Tensors) -> bool:
+    def _input_overflowed(self, tensors: Tensors) -> bool:
         """Tell whether a correct input overflowed on its way into the subject's narrower type."""
         pairs, program = self.search.pairs, self.program
-        computed = (n for n in tensors.subject_inputs if n in pairs and n not in program.feeds)
-        for name in program.input_dependent.intersection(computed):
-            ours = tensors.subject_inputs[name]
-            if _overflowed(ours) > _overflowed(
-                tensors.baseline_inputs.get(pairs[name].target, ours)
-            ):
-                return True
+        for name, ours in tensors.subject_inputs.items():
+            is_computed = name in program.input_dependent and name not in program.feeds
+            if is_computed and name in pairs:
+                theirs = tensors.baseline_inputs.get(pairs[name].target, ours)
+                if _count_infinite(ours) > _count_infinite(theirs):
+                    return True
         return False
 
     def _queue_again(self, stale: list[Op]) -> None:
@@ -278,9 +308,12 @@ class LockStep:
     def sources(self, ops: Iterable[Op]) -> set[str]:
         """Return the baseline values that a stretch of the subject starts from."""
         pairs = self.search.pairs
-        targets = [pairs[name].target for name in boundary(ops) if name in pairs]
-        return {member for target in targets for member in self.matcher.members(target)}
+        found: set[str] = set()
+        for name in boundary(ops):
+            if name in pairs:
+                found.update(self.matcher.members(pairs[name].target))
+        return found
 
 
-def _overflowed(value: Any) -> int:
+def _count_infinite(value: Any) -> int:
     return sum(int(np.isinf(array).sum()) for array in filter(is_float, arrays(value)))

@@ -44,15 +44,15 @@ class Matcher:
                 if program.is_alias(op):
                     self._roots[name] = self.root(op.inputs[0])
                     self._members[self._roots[name]].append(name)
-                elif (
-                    (found := program.fingerprints.get(name)) and found.size and self.is_used(name)
-                ):
+                    continue
+                found = program.fingerprints.get(name)
+                if found and found.size and self.is_used(name):
                     proposed[name] = found
                     self._widest = max(self._widest, self.tolerance(name, found))
         self._index = Index(proposed)
 
     def is_used(self, name: str) -> bool:
-        """Ops such as batch norm also return statistics that nothing reads."""
+        """Tell whether a value leads to an output. Batch norm's saved statistics do not."""
         program = self._program
         return not self.live.isdisjoint(program.consumers.get(name, ())) or name in program.outputs
 
@@ -64,18 +64,20 @@ class Matcher:
         return [root, *self._members.get(root, ())]
 
     def position(self, name: str) -> int:
+        """Return the index of the op that makes a value, or -1 for an input or a weight."""
         op = self._program.producer.get(name)
         return -1 if op is None else op.index
 
     def in_shape(self, name: str, shape: tuple[int, ...]) -> str | None:
         """Return the member of a value's class that has this shape."""
         fingerprints = self._program.fingerprints
-        return next(
-            (m for m in self.members(name) if m in fingerprints and fingerprints[m].shape == shape),
-            None,
-        )
+        for member in self.members(name):
+            if member in fingerprints and fingerprints[member].shape == shape:
+                return member
+        return None
 
     def tolerance(self, target: str, found: Fingerprint) -> float:
+        """Return the error that the two values' types and the baseline's device allow."""
         if not (tolerance := type_tolerance(found.dtype)):
             return 0.0
         program, op = self._program, self._program.producer.get(target)  # an input has none
@@ -105,32 +107,43 @@ class Matcher:
         self, found: Fingerprint, frontier: Collection[str], dynamic: bool, extra: float
     ) -> list[str]:
         """Return the two likeliest baseline values, judged by their fingerprints and places."""
-        program, matched = self._program, self._search.matched
-        widest = max(self._widest, extra, type_tolerance(found.dtype))
-        near = self._index.near(found, widest if type_tolerance(found.dtype) else _EXACT)
-        # A result comes after its inputs: a `roll` that does nothing has not matched anything.
-        after = max(map(self.position, frontier), default=-1)
-        distinctive = _is_distinctive(found)
-        near = [
-            name
-            for name in near
-            if name not in frontier and (name in program.input_dependent) == dynamic
-            if self.position(name) >= after or (distinctive and self._is_aside(name, frontier))
-        ]
-        near.sort(key=lambda name: (self.position(name) < after, name in matched))
         close: list[tuple[float, str]] = []
-        for name in near[:_TRIED]:
-            distance = program.fingerprints[name].distance(found)
+        for name in self._nearby(found, frontier, dynamic, extra)[:_TRIED]:
+            distance = self._program.fingerprints[name].distance(found)
             if distance <= 2 * max(self.tolerance(name, found), extra):
                 close.append((distance, name))
-        if len(close) > 1 or not distinctive:
-            related = [each for each in close if self.follows(each[1], frontier)]
-            close = related or (close if distinctive else [])
+        is_distinctive = _is_distinctive(found)
+        if len(close) > 1 or not is_distinctive:
+            related = [(distance, name) for distance, name in close if self.follows(name, frontier)]
+            if related or not is_distinctive:
+                close = related
         if len(close) > 1:
             log.debug("several values are as near, so the earliest comes first: %s", close)
         # With the earliest, a dropped `+ 1e-9` after it is still unmatched, and so can be found.
         best = min((distance for distance, _ in close), default=0.0)
-        return [name for distance, name in sorted(close, key=lambda c: c[0] > _NEARER * best)][:2]
+        close.sort(key=lambda each: each[0] > _NEARER * best)
+        return [name for _, name in close[:2]]
+
+    def _nearby(
+        self, found: Fingerprint, frontier: Collection[str], dynamic: bool, extra: float
+    ) -> list[str]:
+        """Return the values that the index finds near and that could follow from `frontier`.
+
+        Those after the frontier come first, and of those the unmatched ones.
+        """
+        tolerance = type_tolerance(found.dtype)
+        radius = max(self._widest, extra, tolerance) if tolerance else _EXACT
+        after = max(map(self.position, frontier), default=-1)
+        is_distinctive = _is_distinctive(found)
+        near = []
+        for name in self._index.near(found, radius):
+            # A result is not its own input: a `roll` that does nothing has not matched anything.
+            if name in frontier or (name in self._program.input_dependent) != dynamic:
+                continue
+            if self.position(name) >= after or (is_distinctive and self._is_aside(name, frontier)):
+                near.append(name)
+        near.sort(key=lambda name: (self.position(name) < after, name in self._search.matched))
+        return near
 
     def _is_aside(self, name: str, frontier: Collection[str]) -> bool:
         """Tell whether an earlier value lies on another path, as the twin of a merged one does."""

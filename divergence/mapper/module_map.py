@@ -18,8 +18,10 @@ class ModuleMap:
         self._owners = owners(search)
         self._absorbers = absorbers(search)
         self._proofs = _proofs(search)
-        nodes = reversed(self._owners)  # of nodes with one name, the first wins
-        self._by_key = {key: self._owners[n] for n in nodes for key in (n.label, n.path[0])}
+        self._by_key: dict[int | str, str | None] = {}
+        for node, owner in self._owners.items():
+            self._by_key.setdefault(node.label, owner)  # of nodes with one name, the first wins
+            self._by_key.setdefault(node.path[0], owner)
 
     def module_of(self, node: Any) -> str | None:
         """Find the module that a node came from.
@@ -75,9 +77,9 @@ class ModuleMap:
 
 
 def _proofs(search: Search) -> dict[Op, str]:
-    proofs = dict.fromkeys(search.local_errors, "value") | dict.fromkeys(
-        search.unchecked, "unchecked"
-    )
-    return proofs | {
-        node: "differs" for finding in search.findings for node in finding.region.nodes
-    }
+    """Return, for each node that was judged, the word for the "proved by" column."""
+    proofs = dict.fromkeys(search.local_errors, "value")
+    proofs.update(dict.fromkeys(search.unchecked, "unchecked"))
+    for finding in search.findings:
+        proofs.update(dict.fromkeys(finding.region.nodes, "differs"))
+    return proofs

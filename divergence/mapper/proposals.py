@@ -21,7 +21,10 @@ _ALIKE = 0.9  # the likeness at which a pair is proposed without a later value t
 
 
 class MatchProposer:
-    """It caches what the walk has paired so far, so it serves for one stall only."""
+    """Lists the baseline values that a subject value may stand for, likeliest first.
+
+    It caches what the walk has paired so far, so each stall needs a new one.
+    """
 
     def __init__(self, walk: LockStep) -> None:
         self._walk, self._matcher, self._search = walk, walk.matcher, walk.search
@@ -35,7 +38,7 @@ class MatchProposer:
 
     def same_shape(self, name: str) -> list[Pair]:
         """Return proposals that change only a value's elements, likeliest first."""
-        return [pair for pair in self._elementwise(name) if not self._is_foreign(name, pair)]
+        return [pair for pair in self._elementwise(name) if not self._has_other_weights(name, pair)]
 
     def by_weights(self, nodes: list[Op]) -> dict[str, list[Pair]]:
         """Propose from layers that have the same weights on both sides: they read the same value.
@@ -61,9 +64,9 @@ class MatchProposer:
 
     def other_layer(self, name: str) -> list[Pair]:
         """Return the proposals which say that a layer has another layer's weights."""
-        return [pair for pair in self._elementwise(name) if self._is_foreign(name, pair)]
+        return [pair for pair in self._elementwise(name) if self._has_other_weights(name, pair)]
 
-    def _is_foreign(self, name: str, pair: Pair) -> bool:
+    def _has_other_weights(self, name: str, pair: Pair) -> bool:
         """Tell whether the subject's weights here are, intact, those of another layer.
 
         It is then likelier that a layer was left out or repeated than that weights were swapped.
@@ -88,6 +91,7 @@ class MatchProposer:
         return self._ranked[name]
 
     def _rank(self, name: str, found: Fingerprint) -> list[Pair]:
+        """Order the values of this size: those from the same pairs first, and then by likeness."""
         frontier = self._walk.frontier.get(name, frozenset())
 
         def rank(target: str) -> tuple[bool, float]:
@@ -107,11 +111,10 @@ class MatchProposer:
         if found is None and name not in self._walk.failed:
             return []
         is_alias = self._subject.is_alias(self._subject.producer[name])
-        proposals = [
-            Pair(target, other.shape, (found or other).dtype)
-            for target, other in self._options(frontier, aliases=is_alias)
-            if _could_be(found, other, is_alias) and self._frontier(target) == frontier
-        ]
+        proposals = []
+        for target, other in self._options(frontier, aliases=is_alias):
+            if _could_be(found, other, is_alias) and self._frontier(target) == frontier:
+                proposals.append(Pair(target, other.shape, (found or other).dtype))
         return self._usable(name, proposals)
 
     def look_alikes(self, names: list[str], *, nearest: bool = False) -> Proposals:
@@ -121,43 +124,53 @@ class MatchProposer:
             found = self._walk.fingerprints.get(name)
             if found is None or self._subject.is_alias(self._subject.producer[name]):
                 continue
-            options = [
-                (self._baseline.fingerprints[pair.target].gap(found), pair)
-                for pair in self.same_shape(name)
-                if pair.target not in self._search.matched
-                if self._likeness(name, pair.target) > _ALIKE
-                if self._frontier(pair.target) == self._walk.frontier[name]
-            ]
-            gap, pair = min(options, key=lambda option: option[0], default=(1.0, None))
-            if nearest and gap >= self._gap_to_frontier(name, found):
-                continue  # it is only a rounded copy of what it was made from
-            if pair and gap < 1 and (not nearest or gap < chosen.get(pair.target, (1.0,))[0]):
-                chosen[pair.target] = gap, name, pair
+            gap, pair = self._nearest_look_alike(name, found)
+            if pair is None:
+                continue
+            if nearest:
+                is_copy_of_input = gap >= self._gap_to_frontier(name, found)
+                is_beaten = pair.target in chosen and gap >= chosen[pair.target][0]
+                if is_copy_of_input or is_beaten:
+                    continue
+            chosen[pair.target] = gap, name, pair
         return {name: pair for _, name, pair in chosen.values()}
 
+    def _nearest_look_alike(self, name: str, found: Fingerprint) -> tuple[float, Pair | None]:
+        """Return the gap to, and the pair with, the nearest unmatched value from the same pairs."""
+        smallest, nearest = 1.0, None
+        for pair in self.same_shape(name):
+            target = pair.target
+            is_alike = target not in self._search.matched and self._likeness(name, target) > _ALIKE
+            if is_alike and self._frontier(target) == self._walk.frontier[name]:
+                gap = self._baseline.fingerprints[target].gap(found)
+                if gap < smallest:
+                    smallest, nearest = gap, pair
+        return smallest, nearest
+
     def _gap_to_frontier(self, name: str, found: Fingerprint) -> float:
+        """Return how near a value is to the paired values that it was made from."""
         before = filter(None, map(self._baseline.fingerprints.get, self._walk.frontier[name]))
         return min((each.gap(found) for each in before if each.group == found.group), default=1.0)
 
     def constants(self, names: list[str], among: set[str]) -> Iterator[Proposals]:
         """Yield proposals for values, such as masks, that do not depend on the input's data."""
         fingerprints = self._baseline.fingerprints
-        targets = sorted(among - self._baseline.input_dependent, key=self._matcher.position)
-        targets = [
-            target for target in targets if target in fingerprints and self._ends_call(target)
-        ]
+        static = sorted(among - self._baseline.input_dependent, key=self._matcher.position)
+        targets = [each for each in static if each in fingerprints and self._ends_call(each)]
         for name in names:
             found, maker = self._walk.fingerprints.get(name), self._subject.producer[name]
-            if found and name not in self._subject.input_dependent and maker.op_type not in LAYOUT:
-                fitting = (
-                    target for target in targets if fingerprints[target].group == found.group
-                )
-                yield from ({name: Pair.like(target, found)} for target in fitting)
+            if found is None or name in self._subject.input_dependent or maker.op_type in LAYOUT:
+                continue
+            for target in targets:
+                if fingerprints[target].group == found.group:
+                    yield {name: Pair.like(target, found)}
 
     def is_layer(self, name: str, pair: Pair) -> bool:
+        """Tell whether both sides of a proposal have a layer since their last pairs."""
         return bool(products(self._nodes_behind(name)) and products(self._ops_behind(pair.target)))
 
     def skips_layers(self, name: str, pair: Pair) -> bool:
+        """Tell whether the baseline has more layers behind a proposal than the subject."""
         more = products(self._ops_behind(pair.target)) > products(self._nodes_behind(name))
         return more and pair.target not in self._search.matched
 
@@ -171,6 +184,7 @@ class MatchProposer:
                 yield name, baseline.fingerprints[name]
 
     def _usable(self, name: str, proposals: list[Pair]) -> list[Pair]:
+        """Keep the proposals that end a call or a layer, with those that skip layers last."""
         usable = [p for p in proposals if self._ends_call(p.target) or self.is_layer(name, p)]
         return sorted(usable, key=lambda pair: self.skips_layers(name, pair))
 
@@ -178,11 +192,15 @@ class MatchProposer:
         """Propose that the ops since a paired value should not be there at all."""
         root = max(frontier, key=self._matcher.position, default="")
         other = self._baseline.fingerprints.get(root)
-        fits = other and other.group == found.group and self._walk.depth[name]
-        return [Pair.like(root, found)] if fits else []
+        if other and other.group == found.group and self._walk.depth[name]:
+            return [Pair.like(root, found)]
+        return []
 
     def _ends_call(self, target: str) -> bool:
-        """Each side takes a torch function apart in its own way, so its insides need not match."""
+        """Tell whether a value is the result of a torch call, and not an intermediate one.
+
+        Each side takes a torch function apart in its own way, so its insides need not match.
+        """
         call = self._baseline.producer[target].call
         return call is None or not set(call.results).isdisjoint(self._matcher.members(target))
 
@@ -203,11 +221,12 @@ class MatchProposer:
             seen.add(op.index)
             for name in op.outputs:
                 is_open = name not in self._search.matched or matcher.root(name) in starts
-                if is_open and name in baseline.input_dependent:
-                    usable = op.index >= after and matcher.is_used(name) and not self._is_step(op)
-                    found += [name] if usable else []
-                    for reader in baseline.consumers[name]:
-                        heapq.heappush(queue, reader.index)
+                if not is_open or name not in baseline.input_dependent:
+                    continue
+                if op.index >= after and matcher.is_used(name) and not self._is_step(op):
+                    found.append(name)
+                for reader in baseline.consumers[name]:
+                    heapq.heappush(queue, reader.index)
         return found
 
     def _is_step(self, op: Op) -> bool:
@@ -218,6 +237,7 @@ class MatchProposer:
         return not joins and not self._ends_call(op.outputs[0])
 
     def _first_ops(self, frontier: Frontier, starts: Frontier) -> list[Op]:
+        """Return the ops to look ahead from. A value that follows from no pair is random."""
         baseline = self._baseline
         if not frontier:
             return [op for op in baseline.ops if op.is_random]

@@ -5,7 +5,7 @@ it and seeing later values match that did not before. The earliest proved propos
 region that holds the fault.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain, islice, takewhile
 from typing import Any
 
@@ -17,7 +17,7 @@ from divergence.numerics.compare import Failure, agree
 from divergence.numerics.fingerprint import Fingerprint
 from divergence.numerics.values import shaped_like
 from divergence.program.op_types import LAYOUT, MATMUL_LIKE, PICKING, kind_of
-from divergence.program.program import Op, boundary, has_weights, products
+from divergence.program.program import Op, boundary, has_weights, products, results_of
 from divergence.search.finding import Pair
 
 _VALUES = 48  # subject values to make proposals for
@@ -27,15 +27,15 @@ _FUSED_TARGETS = 16  # for the result of a vendor's op, which may stand for any 
 
 
 class Resync:
-    """One attempt, on the unpaired values behind `end`."""
+    """One attempt to get back in step. Its `cone` has the unpaired ops that lead to `end`."""
 
     def __init__(self, walk: LockStep, end: str) -> None:
         self._walk = walk
         self._search = search = walk.search
         self._baseline, self._subject = search.baseline, search.subject
         self.cone = walk.unpaired_behind(end)
-        self._names = [n for op in self.cone for n in op.outputs if n not in search.pairs]
-        self._names.sort(key=walk.proved.__contains__)  # a reader is likelier to misuse those
+        self._names = [n for n in results_of(self.cone) if n not in search.pairs]
+        self._names.sort(key=walk.proved.__contains__)  # those known right are tried last
         self._proposer = MatchProposer(walk)
 
     def proved(self) -> Proposals:
@@ -73,43 +73,57 @@ class Resync:
     def alike(self) -> Proposals:
         """Return the first pair of look-alikes. In a quantised model nothing ever matches.
 
-        A layer that nothing looks like, up to the next layer, is paired by its position.
+        If nothing in or around the first layer has a look-alike, that layer is paired by position.
         """
-        subject, walk = self._subject, self._walk
         alike = self._proposer.look_alikes(self._names[:_VALUES], nearest=True)
-        if layer := next((op for op in self.cone if has_weights(subject, op)), None):
-            plain = {op for op in self.cone if op.op_type not in MATMUL_LIKE}
-            own = [*subject.ancestors(layer.inputs, self._search.pairs.__contains__), layer]
-            own += subject.descendants(layer.outputs, plain)
-            is_unlike = alike.keys().isdisjoint(name for op in own for name in op.outputs)
-            if is_unlike and (cut := by_position(self._search, layer, walk.fingerprints)):
+        layer = next((op for op in self.cone if has_weights(self._subject, op)), None)
+        if layer and alike.keys().isdisjoint(self._values_around(layer)):
+            cut = by_position(self._search, layer, self._walk.fingerprints)
+            if cut:
                 return dict([cut])
         return dict(islice(alike.items(), 1))
 
+    def _values_around(self, layer: Op) -> list[str]:
+        """Return the values from the last pairs, through a layer, up to the next layer."""
+        before = self._subject.ancestors(layer.inputs, self._search.pairs.__contains__)
+        plain = {op for op in self.cone if op.op_type not in MATMUL_LIKE}
+        after = self._subject.descendants(layer.outputs, plain)
+        return results_of([*before, layer, *after])
+
     def narrowed(self, name: str, pair: Pair) -> Proposals:
-        """Split a region that holds two faults, or trace its fault to a computed constant."""
+        """Return pairs inside the region that ends in `pair`, or else that pair itself.
+
+        In turn, this tries values that look alike, a computed constant or a value of another shape,
+        and a cut after a step that both sides have.
+        """
         region = self._search.region(name, pair.target)
-        inside = {n for op in region.ops for n in op.outputs} - {pair.target}
+        inside = set(results_of(region.ops)) - {pair.target}
         if not self._subject.is_alias(self._subject.producer[name]):
             inside -= set(self._walk.matcher.members(pair.target))
-        names = [n for op in region.nodes[:-1] for n in op.outputs if n not in self._search.pairs]
+        names = [n for n in results_of(region.nodes[:-1]) if n not in self._search.pairs]
         dynamic = [n for n in names if n in self._subject.input_dependent]
+
         inner = {n: p for n, p in self._proposer.look_alikes(dynamic).items() if p.target in inside}
         if inner and self._resolves(inner, region.nodes, name, pair):
             return self._fewest(inner, region.nodes, name, pair)
         if inner and name in self._walk.failed:  # what raised leaves nothing to prove with
             return dict(islice(inner.items(), 1))
-        reshaping = (
-            {n: p}
-            for n in dynamic
-            for p in self._proposer.other_shape(n)[:_TARGETS]
-            if p.target in inside or p.target in boundary(region.ops)
-        )
-        for proposals in islice(chain(self._proposer.constants(names, inside), reshaping), _VALUES):
+
+        constants = self._proposer.constants(names, inside)
+        reshaping = self._other_shapes(dynamic, inside.union(boundary(region.ops)))
+        for proposals in islice(chain(constants, reshaping), _VALUES):
             if self._resolves(proposals, region.nodes, name, pair):
                 return proposals
+
         cut = between_steps(self._search, region, self._walk.matcher, self._walk.fingerprints)
         return dict([cut or (name, pair)])
+
+    def _other_shapes(self, names: list[str], among: set[str]) -> Iterator[Proposals]:
+        """Yield proposals that one of `names` is one of `among`, with a wrong shape."""
+        for name in names:
+            for pair in self._proposer.other_shape(name)[:_TARGETS]:
+                if pair.target in among:
+                    yield {name: pair}
 
     def _earliest(self, name: str, pair: Pair, proposals: list[Pair]) -> Pair:
         """Return the earliest baseline value that later values confirm as this one's pair.
@@ -118,18 +132,22 @@ class Resync:
         likewise appears to match the op after it.
         """
         region, fingerprints = self._search.region(name, pair.target), self._baseline.fingerprints
-        before = {n for op in region.ops[:-1] for n in op.outputs}
+        before = set(results_of(region.ops[:-1]))
         is_counterpart = region.op and kind_of(region.op.op_type) == kind_of(region.node.op_type)
-        if not products(region.nodes) and not is_counterpart:
-            roots = fingerprints.keys() & self._walk.frontier.get(name, ())
-            before |= {
-                n for n in roots if fingerprints[n].distance(fingerprints[pair.target]) > _CHANGED
-            }
-        earlier = [
-            g for g in proposals if g is not pair and g.target in before and g.shape == pair.shape
-        ]
-        earlier.sort(key=lambda proposal: self._walk.matcher.position(proposal.target))
-        return next((g for g in earlier[-2:] if self._is_confirmed(name, g)), pair)
+        may_be_surplus = not products(region.nodes) and not is_counterpart
+        if may_be_surplus:
+            for start in fingerprints.keys() & self._walk.frontier.get(name, ()):
+                if fingerprints[start].distance(fingerprints[pair.target]) > _CHANGED:
+                    before.add(start)
+        earlier = []
+        for other in proposals:
+            if other is not pair and other.target in before and other.shape == pair.shape:
+                earlier.append(other)
+        earlier.sort(key=lambda other: self._walk.matcher.position(other.target))
+        for other in earlier[-2:]:
+            if self._is_confirmed(name, other):
+                return other
+        return pair
 
     def _extend_over_bias(self, name: str, pair: Pair) -> str:
         """Return the result of the bias after a MatMul, if that pairs with a whole Linear too.
@@ -184,54 +202,71 @@ class Resync:
         return name, pair
 
     def _forced(self, proposals: Mapping[str, Pair]) -> dict[str, Any]:
+        """Return the baseline's value for each proposal, in the subject's shape and type."""
         return {
             name: pair.convert(self._search.values.get(pair.target))
             for name, pair in proposals.items()
         }
 
     def _is_confirmed(self, name: str, pair: Pair) -> bool:
-        """Tell whether forcing a pair makes a later value match that did not before."""
-        walk, pairs, subject = self._walk, self._search.pairs, self._subject
+        """Tell whether forcing a pair makes a later value match that did not before.
+
+        An output that agrees confirms it, and a node that now raises refutes it. Any other match
+        counts unless:
+
+        - Its op only moves elements: any two values stay equal through the same Transpose. That is
+          enough after a layer with weights, which each side has exactly once.
+        - The pair skips layers, and no weights were used since. The next block's value passes
+          through the same ops as this one's, so only weights can tell them apart.
+        - It equals the forced value, so that the ops in between did nothing.
+        """
+        walk, subject = self._walk, self._subject
         ahead = walk.unpaired_ahead(name)[:REACH]
         outputs = dict(zip(subject.outputs, self._baseline.outputs, strict=True))
-        frontier = [walk.matcher.root(pair.target)]
-        # Any two values stay equal through the same Transpose, so that proves little. It is
-        # enough for a layer with weights, which each side has exactly once.
         found = walk.fingerprints.get(name)
-        is_layer = (
-            found is not None and found.shape == pair.shape and self._proposer.is_layer(name, pair)
-        )
+        keeps_shape = found is not None and found.shape == pair.shape
+        is_layer = keeps_shape and self._proposer.is_layer(name, pair)
         forced = self._forced({name: pair})
         unchanged = Fingerprint.of(forced[name])
-        # The next block's value also passes through ops without weights, so only weights can tell.
         weighted = set() if self._proposer.skips_layers(name, pair) else {name}
         for op, later, value in subject.stream(ahead, walk.values.get, forced):
             if isinstance(value, Failure) and later not in walk.failed:
                 return False
             if has_weights(subject, op) or not weighted.isdisjoint(op.inputs):
                 weighted.add(later)
-            if later in pairs or later not in subject.input_dependent:
+            if later in self._search.pairs or later not in subject.input_dependent:
                 continue
             if later in outputs and agree(self._search.values.get(outputs[later]), value):
                 return True
-            distinctive = op.op_type not in LAYOUT or (is_layer and not subject.is_alias(op))
-            distinctive = (distinctive or op.op_type in PICKING) and later in weighted
-            if distinctive and (found := Fingerprint.of(value)):
-                if unchanged and not unchanged.distance(found):
-                    continue  # an op that did nothing shows nothing
-                match = walk.matcher.find(op, value, found, frontier, dynamic=True)
-                is_new = match is not None and match.target not in self._search.matched
-                if match and is_new and walk.matcher.follows(match.target, frontier):
-                    return True
+            only_moves = op.op_type in LAYOUT and op.op_type not in PICKING
+            can_confirm = not only_moves or (is_layer and not subject.is_alias(op))
+            if not can_confirm or later not in weighted:
+                continue
+            found = Fingerprint.of(value)
+            if found is None or (unchanged and not unchanged.distance(found)):
+                continue
+            if self._is_new_match(op, value, found, pair):
+                return True
         return False
 
+    def _is_new_match(self, op: Op, value: Any, found: Fingerprint, pair: Pair) -> bool:
+        """Tell whether a value equals an unmatched baseline value that follows from a pair."""
+        matcher = self._walk.matcher
+        frontier = [matcher.root(pair.target)]
+        match = matcher.find(op, value, found, frontier, dynamic=True)
+        if match is None or match.target in self._search.matched:
+            return False
+        return matcher.follows(match.target, frontier)
+
     def _resolves(self, proposals: Proposals, nodes: list[Op], name: str, pair: Pair) -> bool:
+        """Tell whether forcing the proposals makes `nodes` give the right value for `name`."""
         ahead = self._subject.descendants(proposals, set(nodes))
         after = self._subject.run_ops(ahead, self._walk.values.get, [name], self._forced(proposals))
         right, result = self._forced({name: pair})[name], after[name]
         return agree(right, shaped_like(result, right))  # a fixed Reshape changes the shape too
 
     def _fewest(self, proposals: Proposals, nodes: list[Op], name: str, pair: Pair) -> Proposals:
+        """Drop each proposal that the region is right without, latest first."""
         for dropped in reversed(list(proposals)):
             rest = {n: p for n, p in proposals.items() if n != dropped}
             if rest and self._resolves(rest, nodes, name, pair):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import accumulate, chain, islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from divergence.numerics.compare import agree, compare
 from divergence.numerics.fingerprint import Fingerprint
 from divergence.numerics.values import shaped_like
 from divergence.program.op_types import STEPPED, kind_of, prominence
-from divergence.program.program import Op, boundary, in_order, products
+from divergence.program.program import Op, boundary, in_order, products, results_of
 from divergence.progress import log
 from divergence.search.finding import Finding, Region, representative_op
 from divergence.search.state import Search
@@ -32,8 +32,12 @@ def find_missing(search: Search) -> None:
     """Find what each region lacks, and the other regions that only show the same loss."""
     found = {finding: _find_loss(search, finding) for finding in search.findings}
     losses = list(filter(None, found.values()))[:_SHORTCUTS]
-    regions = {f: loss.region if loss else _sharing(search, f, losses) for f, loss in found.items()}
-    search.findings = [replace(each, region=region) for each, region in regions.items() if region]
+    kept = []
+    for finding, loss in found.items():
+        region = loss.region if loss else _sharing(search, finding, losses)
+        if region:
+            kept.append(replace(finding, region=region))
+    search.findings = kept
 
 
 def _sharing(search: Search, finding: Finding, losses: list[_Loss]) -> Region | None:
@@ -49,6 +53,7 @@ def _sharing(search: Search, finding: Finding, losses: list[_Loss]) -> Region | 
 
 
 def _find_loss(search: Search, finding: Finding) -> _Loss | None:
+    """Return the baseline ops that a region lacks, if skipping them reproduces its result."""
     region, working = finding.region, set(search.baseline.working(finding.region.ops))
     if not working or finding.local.raised or region.extra or search.reduced_precision:
         return None
@@ -60,9 +65,9 @@ def _find_loss(search: Search, finding: Finding) -> _Loss | None:
         known = {source, *boundary(region.ops)}
         between = search.baseline.ancestors([skipped], known.__contains__)
         missing = [op for op in between if op in region.ops]
-        # Nodes that do nothing in place of one op translate it badly; they do not leave it out.
-        if working <= set(missing) and not (passes_on or _ends_early(search, region, source)):
-            continue
+        skips_all = working <= set(missing)
+        if skips_all and not passes_on and not _ends_early(search, region, source):
+            continue  # these ops have nodes, so they are mistranslated and not missing
         op = representative_op(search.baseline, missing)
         if _agrees_without(search, finding, source, skipped) and not _idles(search, region, op):
             node = _node_to_blame(search, region, op, source)
@@ -73,15 +78,15 @@ def _find_loss(search: Search, finding: Finding) -> _Loss | None:
 
 def _idles(search: Search, region: Region, op: Op | None) -> bool:
     """Tell whether an op does have a node, which some wrong setting makes do nothing."""
+    if op is None:
+        return False
     prints = search.subject.fingerprints
-    return op is not None and any(
-        kind_of(node.op_type) == kind_of(op.op_type)
-        and before
-        and after
-        and not before.distance(after)
-        for node in search.subject.working(region.nodes)
-        for before, after in [map(prints.get, (node.inputs[0], node.outputs[0]))]
-    )
+    for node in search.subject.working(region.nodes):
+        if kind_of(node.op_type) == kind_of(op.op_type):
+            before, after = prints.get(node.inputs[0]), prints.get(node.outputs[0])
+            if before and after and not before.distance(after):
+                return True
+    return False
 
 
 def _only_passes_on(search: Search, region: Region) -> bool:
@@ -99,8 +104,11 @@ def _only_passes_on(search: Search, region: Region) -> bool:
 def _agrees_without(search: Search, finding: Finding, source: str, skipped: str) -> bool:
     """Tell whether the baseline gives the subject's result with `source` for `skipped`."""
     baseline, ops = search.baseline, finding.region.ops
-    views = [name for name in boundary(ops) if baseline.origin(name) == baseline.origin(skipped)]
-    names = [skipped] if any(skipped in op.outputs for op in ops) else views
+    if skipped in results_of(ops):
+        names = [skipped]
+    else:  # the region may read it through a reshape
+        origin = baseline.origin(skipped)
+        names = [name for name in boundary(ops) if baseline.origin(name) == origin]
     if not names:
         return False
     tensors = search.tensors(finding)
@@ -125,18 +133,19 @@ def _shortcuts(search: Search, region: Region) -> Iterator[tuple[str, str]]:
     baseline, inside = search.baseline, set(region.ops)
     fingerprints, found = baseline.fingerprints, []
     spare = max(products(region.ops) - products(region.nodes), 0)  # layers that have no node
-    made = [name for op in region.ops[-_TAIL:] for name in op.outputs]
-    for source in [*boundary(region.ops), *made]:
-        if source in fingerprints and source in baseline.input_dependent:
-            later = baseline.working(baseline.descendants([source], inside))
-            layers = accumulate(products([op]) for op in later)
-            found += [
-                (distance, source, op.outputs[0])
-                for distance, (op, count) in enumerate(zip(later, layers, strict=True))
-                if count <= spare
-                and _can_replace(fingerprints[source], fingerprints.get(op.outputs[0]), distance)
-            ]
-    return ((source, name) for _, source, name in sorted(found, key=lambda item: item[0]))
+    for source in [*boundary(region.ops), *results_of(region.ops[-_TAIL:])]:
+        if source not in fingerprints or source not in baseline.input_dependent:
+            continue
+        layers = 0
+        for distance, op in enumerate(baseline.working(baseline.descendants([source], inside))):
+            layers += products([op])
+            if layers > spare:
+                break
+            if _can_replace(fingerprints[source], fingerprints.get(op.outputs[0]), distance):
+                found.append((distance, source, op.outputs[0]))
+    found.sort(key=lambda each: each[0])
+    for _, source, name in found:
+        yield source, name
 
 
 def _long_cuts(search: Search, region: Region) -> Iterator[tuple[str, str]]:

@@ -320,10 +320,15 @@ def constant_values(ops: Iterable[Op], stored: Iterable[str]) -> set[str]:
     return constants
 
 
+def results_of(ops: Iterable[Op]) -> list[str]:
+    """Return every value that some ops make, in their order."""
+    return [name for op in ops for name in op.outputs]
+
+
 def boundary(ops: Iterable[Op]) -> list[str]:
     """Return the values that a group of ops reads from outside itself."""
     ops = list(ops)
-    made = {name for op in ops for name in op.outputs}
+    made = set(results_of(ops))
     return list(dict.fromkeys(name for op in ops for name in op.inputs if name not in made))
 
 
