@@ -1,4 +1,4 @@
-"""The public functions. `find_first_divergence` is the whole method, top to bottom."""
+"""The public functions. Each checks its arguments, and hands the work to the layers below."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,20 +9,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from divergence.assemble.inputs import OBSTACLE, with_mismatch
 from divergence.assemble.report import assemble
 from divergence.backends.ort.side import OnnxRuntime, is_session
 from divergence.backends.ort.user_session import FALLBACK
 from divergence.backends.ort.worker.pool import workers
-from divergence.bisector.conclusion import conclude
-from divergence.bisector.cross_model import has_lone_finding
-from divergence.bisector.driver import locate, rank
-from divergence.bisector.recording.preprocessing import find_mismatch
-from divergence.causes.registry import explain
-from divergence.causes.verify_fixes import Fixes, verify_fixes
 from divergence.comparison.agreement import Acceptance
 from divergence.comparison.capture import Calls, calls_of_session
-from divergence.comparison.end_to_end import run_both_sides
 from divergence.comparison.pairing.masks import Where
 from divergence.comparison.pairing.output_pairing import Selection
 from divergence.comparison.recorder import record_side
@@ -32,11 +24,11 @@ from divergence.comparison.sides import (
     one_sample,
     resolve_side,
     resolve_sides,
-    several_samples,
+    samples_for,
 )
-from divergence.comparison.stages import plan_stages
 from divergence.errors import DivergenceError
 from divergence.graph.load import load_model
+from divergence.inquiry import inquire
 from divergence.mapper.align import align
 from divergence.mapper.module_map import ModuleMap
 from divergence.numerics.metrics import Metric
@@ -76,7 +68,7 @@ def find_first_divergence(
         candidate: The other side.
         inputs: One sample: a tensor, a tuple of arguments, or a mapping by name. With None, a
             recording's own are used, or else seeded ones are drawn from the graph's signature.
-        samples: Several samples, in place of `inputs`. The worst is diagnosed.
+        samples: Several samples, in place of `inputs`. Each that differs is explained.
         outputs: Names to compare, or a mapping from the reference's names to the candidate's.
         thorough: Check every node even if the outputs agree.
         rtol, atol: The output difference that you accept, as in `numpy.allclose`; the one left out
@@ -108,30 +100,9 @@ def find_first_divergence(
     check_samples(inputs, samples)
     with public_call(), tracking(progress, time_limit), workers(), np.errstate(all="ignore"):
         sides = resolve_sides(reference, candidate)
-        samples = (
-            one_sample(sides, inputs, notes)
-            if samples is None
-            else several_samples(sides, samples, notes)
-        )
-        end_to_end = run_both_sides(
-            Screen(sides, acceptance, outputs, where, several=several), samples
-        )
-        mismatch = find_mismatch(end_to_end.worst)
-        plan = plan_stages(
-            end_to_end.worst, thorough=thorough, obstacle=OBSTACLE if mismatch else ""
-        )
-        results = locate(plan)
-
-        # A shortcut: if a lone finding's fix works, ranking it would cost a run and tell nothing.
-        lone = list(filter(has_lone_finding, results))
-        diagnoses = explain(lone, known={})
-        fixes = verify_fixes(lone, end_to_end, diagnoses, known=Fixes())
-
-        conclusion = conclude(end_to_end, plan, rank(plan, results, fixed=fixes.checked))
-        diagnoses = explain(conclusion.results, known=diagnoses)
-        fixes = verify_fixes(conclusion.results, end_to_end, diagnoses, known=fixes)
-        report = assemble(end_to_end, conclusion, diagnoses, fixes, notes)
-        return with_mismatch(report, mismatch) if mismatch else report
+        samples = samples_for(sides, inputs, samples, notes)
+        screen = Screen(sides, acceptance, outputs, where, several=several)
+        return assemble(inquire(screen, samples, thorough=thorough), screen.fallback, notes)
 
 
 def assert_consistent(
@@ -233,9 +204,9 @@ def plan_precision(
                 "read, and the one that it wrote. For other sides, find_first_divergence() ranks "
                 "the layers."
             )
-        samples = one_sample(sides, inputs, notes) if samples is None else samples
+        samples = samples_for(sides, inputs, samples, notes)
         screen = Screen(sides, acceptance, outputs, where, several=several)
-        return make_plan(screen.run_all(samples), float(target), notes)
+        return make_plan(screen, samples, float(target), notes)
 
 
 def record(side: Any, inputs: Any, path: PathLike, *, values: Iterable[str] | None = None) -> Path:
@@ -352,7 +323,7 @@ def map_modules(module: Any, model: Any, inputs: Any) -> ModuleMap:
         )
     with public_call(), tracking(None), workers(), np.errstate(all="ignore"):
         sides = resolve_sides(module, OnnxRuntime(model, optimize=False))
-        run = run_both_sides(Screen(sides, Acceptance()), one_sample(sides, inputs, [])).worst
+        (run,) = Screen(sides, Acceptance()).run_all(one_sample(sides, inputs, []))
         search = Search(run.reference.program([]), run.candidate.program([]))
         align(search, {name: path for path, name in run.links if path in search.baseline.feeds})
         assert not sides[0].is_graph

@@ -19,7 +19,6 @@ class Tracker:
     def __init__(self, bar: Any = None, time_limit: float | None = None) -> None:
         self.sessions = 0
         self.time_limit = time_limit
-        self.plain_seconds = 0.0  # that it took to load both sides and run them once
         self.not_reached: list[str] = []  # the work that the time limit cut short
         self._deadline = time.monotonic() + (time_limit or math.inf)
         self._bar = bar

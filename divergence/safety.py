@@ -1,5 +1,6 @@
 """What every public call promises: it undoes its changes, and raises no error but its own."""
 
+import logging
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -7,10 +8,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
 from divergence.errors import DivergenceError, MachineError, OutOfTime, first_line
 
 Undo = Callable[[], object]
+_T = TypeVar("_T")
 
 
 @dataclass
@@ -94,3 +97,14 @@ def module_command(name: str) -> list[str]:
 
 def describe_error(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line(error, 200).rstrip('.')}"
+
+
+def attempt(experiment: Callable[[], _T]) -> _T | None:
+    """Return an experiment's result, or None if it raised. A fault of the machine still raises."""
+    try:
+        return experiment()
+    except (MachineError, MemoryError):
+        raise
+    except Exception:
+        logging.getLogger("divergence").debug("an experiment could not run", exc_info=True)
+        return None

@@ -253,7 +253,7 @@ def test_only_the_users_own_errors_come_through(monkeypatch):
         dv.find_first_divergence(
             *[Op(lambda batch: batch["a"].no_such())] * 2, ({"a": torch.ones(1)},)
         )
-    monkeypatch.setattr("divergence.comparison.screen.pair_outputs", lambda *_: {}["ours"])
+    monkeypatch.setattr("divergence.comparison.screen.by_position", lambda *_: {}["ours"])
     with pytest.raises(dv.DivergenceError, match="KeyError: 'ours'"):
         dv.find_first_divergence(model, model, feeds)
 

@@ -100,7 +100,6 @@ def test_stored_script_runs_a_new_reproducer(new_reproducer, tmp_path):
     assert_script_judges(STORED_REPRODUCER / "reproduce.py", new_reproducer, tmp_path / "bug")
 
 
-@pytest.mark.xfail(strict=True, reason='the script needs "environment", which format 1 may lack')
 def test_new_script_runs_the_stored_reproducer(new_reproducer, tmp_path):
     assert_script_judges(new_reproducer / "reproduce.py", STORED_REPRODUCER, tmp_path / "bug")
 

@@ -3,14 +3,12 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from divergence.bisector.recording.preprocessing import Mismatch
+from divergence.bisector.recording.preprocessing import OBSTACLE, Mismatch
 from divergence.errors import DivergenceError
 from divergence.numerics.compare import compare
 from divergence.numerics.picture import picture
 from divergence.report.data import Step, Suspect, Values
 from divergence.report.report import Report
-
-OBSTACLE = "The sides were fed different inputs."
 
 
 @dataclass(frozen=True)
@@ -49,11 +47,9 @@ def with_mismatch(report: Report, found: Mismatch) -> Report:
         _live=_Handle(found),
     )
     worst = max(output.error for output in report.outputs.values())
-    step = Step("inputs", "diverged", report.reference, report.candidate, worst)
+    step = Step("inputs", report.verdict, report.reference, report.candidate, worst)
     notes = tuple(note for note in report.notes if note != OBSTACLE)
-    return replace(
-        report, verdict="diverged", first=suspect, suspects=(suspect,), steps=(step,), notes=notes
-    )
+    return replace(report, first=suspect, suspects=(suspect,), steps=(step,), notes=notes)
 
 
 def _explanation(found: Mismatch) -> str:

@@ -1,16 +1,24 @@
-"""Each node's figures."""
+"""Each node's figures, and the nodes that were not compared."""
 
 from collections.abc import Iterator
 
-from divergence.report.data import Row
+from divergence.assemble.suspects import unmapped_nodes
+from divergence.causes.registry import Diagnoses
+from divergence.program.program import in_order
+from divergence.progress import tracker
+from divergence.report.data import Row, Unchecked
 from divergence.search.locations import owners
-from divergence.search.stage_result import StageResult
+from divergence.search.stage_result import Account, StageResult
+from divergence.search.state import Search
+
+_UNMAPPED = "the fault is in its group of nodes, which could not be checked one by one"
 
 
 def rows(results: list[StageResult]) -> Iterator[Row]:
     count = 0
     for step, result in enumerate(results):
-        if (search := result.search) is None:
+        search = _search_of_nodes(result)
+        if search is None:
             continue
         program, modules = search.subject, owners(search)
         ops = [op for op in program.ops if op.op_type != "Constant"]
@@ -22,3 +30,29 @@ def rows(results: list[StageResult]) -> Iterator[Row]:
             errors = search.local_errors.get(op), search.accumulated.get(op)
             inputs = tuple(row for row in feeding if row is not None)
             yield Row(step, result.stage.kind, *node, *errors, inputs)
+
+
+def unchecked_nodes(results: list[StageResult], diagnoses: Diagnoses) -> tuple[Unchecked, ...]:
+    """Return every node that a search did not compare. None counts as checked by default."""
+    found = []
+    for result in results:
+        search = _search_of_nodes(result)
+        if search is None:
+            continue
+        unreached = [op for op in search.subject.live if op not in search.compared]
+        reasons = dict.fromkeys(unreached, f"the {result.stage.kind} step did not get to it")
+        reasons |= search.unchecked
+        reasons |= dict.fromkeys(unmapped_nodes(search, diagnoses), _UNMAPPED)
+        for op in in_order(reasons):
+            if op.op_type != "Constant":
+                found.append(Unchecked(op.label, reasons[op]))
+    return tuple(dict.fromkeys(found))
+
+
+def _search_of_nodes(result: StageResult) -> Search | None:
+    """Return a stage's search, unless it was settled without looking at any node."""
+    search = result.search
+    is_settled = result.account in (Account.AGREES, Account.ROUNDING) and not tracker().not_reached
+    if search is None or (is_settled and not (search.compared or search.unchecked)):
+        return None
+    return search

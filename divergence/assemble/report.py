@@ -1,23 +1,24 @@
 """Puts the stages together: the verdict, the ranking and the outputs."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from divergence.assemble.environment import environment
-from divergence.assemble.nodes import rows
-from divergence.assemble.suspects import suspects, unchecked_nodes
+from divergence.assemble.inputs import with_mismatch
+from divergence.assemble.nodes import rows, unchecked_nodes
+from divergence.assemble.suspects import suspects
 from divergence.backends.ort.worker.pool import pool
-from divergence.bisector.conclusion import Conclusion
-from divergence.bisector.verdicts import COARSER_THAN_FLOAT64
-from divergence.causes.registry import Diagnoses
-from divergence.causes.verify_fixes import Fixes
-from divergence.comparison.end_to_end import EndToEndRun
+from divergence.bisector.accounts import COARSER_THAN_FLOAT64
+from divergence.bisector.tf32 import movement_note
+from divergence.bisector.verdict import of_stage
 from divergence.comparison.pairing.masks import masked_input_note
 from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.stages import narrowness
 from divergence.graph.model import Model, dynamic_axes
+from divergence.inquiry import Conclusion, Searched
 from divergence.numerics.dtypes import is_float
 from divergence.numerics.metrics import measure, signal_to_noise
 from divergence.numerics.tolerances import INT8_RMS, NO_ROUNDING_RMS, RESOLVED
@@ -30,100 +31,128 @@ from divergence.report.data import (
     Output,
     Step,
     Suspect,
-    Unchecked,
 )
 from divergence.report.report import Report
 from divergence.report.text import listed
 from divergence.rewriter.annotate import save_annotated
-from divergence.search.finding import Finding, Impact
-from divergence.search.stage_result import StageResult
+from divergence.search.finding import Finding, Impact, Kind
+from divergence.search.stage_result import Account, StageResult
 
 _Found = list[tuple[Finding, Impact, Suspect]]
 _ROUNDING = ("precision", "amplified")
 _INFINITE = 1e30  # stands for the score of NaN, so that it can have a share
 
 
-def assemble(
-    end_to_end: EndToEndRun,
-    conclusion: Conclusion,
-    diagnoses: Diagnoses,
-    fixes: Fixes,
-    notes: list[str],
-) -> Report:
-    """`notes` are those from before anything ran."""
-    run, results = conclusion.run, conclusion.results
-    shares, found, unchecked = _shares(run, results), _Found(), list[Unchecked]()
-    for result in results:
-        if search := result.search:
-            made = suspects(result, diagnoses, fixes, shares)
-            found += [(each, result.impacts[each], suspect) for each, suspect in made.items()]
-            unchecked += unchecked_nodes(search, diagnoses)
-    # Every stage's subject is one graph, or they come in the stages' order, so positions compare.
-    found = sorted(_distinct(found), key=lambda item: item[0].region.node.index)
-    notes = [*notes, *end_to_end.worst.notes, *(note for each in results for note in each.notes)]
-    if conclusion.verdict == "match" and run.agreement.exceeds_float64:
-        notes.append(COARSER_THAN_FLOAT64)
-    is_narrower = any(each.search and each.search.reduced_precision for each in results)
-    acceptance = run.given.acceptance
+def assemble(conclusion: Conclusion, fallback: tuple[str, ...], notes: list[str]) -> Report:
+    """`fallback` are the nodes left to the CPU, and `notes` those from before anything ran."""
+    lead, end_to_end = conclusion.lead, conclusion.end_to_end
+    run, acceptance = lead.run, lead.run.acceptance
+    steps = _shown_stages(lead.results)
+    found = _suspects_of(lead)
+    ranked = _by_impact(found)
+    for searched, new in conclusion.further:
+        others = [item for item in _suspects_of(searched) if item[0] in new]
+        ranked += [replace(each, sample=searched.run.index) for each in _by_impact(others)]
     labels, models = _labels(run), (run.reference.model, run.candidate.model)
-    return Report(
+    report = Report(
         verdict=conclusion.verdict,
         reference=labels[0],
         candidate=labels[1],
-        first=_first(found, is_narrower),
-        suspects=tuple(sorted((s for *_, s in found), key=lambda s: (-s.impact, -s.error))),
-        outputs=dict(_outputs(run.given)),
+        first=_first(found, lead.is_narrower),
+        suspects=tuple(ranked),
+        outputs=dict(_outputs(run)),
         metric=acceptance.metric_name if acceptance.has_metric else None,
         score=end_to_end.score,
         target=acceptance.target,
-        steps=tuple(map(_step, results)),
-        unchecked=tuple(dict.fromkeys(unchecked)),
-        notes=tuple(
-            dict.fromkeys(
-                [
-                    *notes,
-                    *conclusion.notes,
-                    *_untried_sizes(end_to_end, conclusion),
-                    *_last_notes(run.given),
-                ]
-            )
-        ),
-        fallback=end_to_end.fallback,
-        environment=environment(run.given),
+        steps=tuple(map(_step, steps)),
+        unchecked=unchecked_nodes(steps, lead.diagnoses),
+        notes=tuple(dict.fromkeys(filter(None, [*notes, *_notes(conclusion)]))),
+        fallback=fallback,
+        environment=environment(run),
         sample=run.index,
         samples=len(end_to_end.agreements),
         samples_diverged=len(conclusion.diverged_at),
         diverged_at=conclusion.diverged_at,
         sessions=tracker().sessions,
-        figures=tuple(rows(results)),
-        caveats=_caveats(end_to_end),
+        figures=tuple(rows(steps)),
+        caveats=_caveats(conclusion),
         _model_files=tuple(file for each in models if each for file in each.files),
-        _annotate=partial(save_annotated, _annotated(run, results)),
+        _annotate=partial(save_annotated, _annotated(run, steps)),
+    )
+    return with_mismatch(report, lead.mismatch) if lead.mismatch else report
+
+
+def _suspects_of(searched: Searched) -> _Found:
+    """Return one sample's findings with their suspects, in the graph's order."""
+    shares, found = _shares(searched.results), _Found()
+    for result in searched.results:
+        if result.search:
+            made = suspects(result, searched.diagnoses, searched.fixes, shares)
+            found += [(each, result.impacts[each], suspect) for each, suspect in made.items()]
+    # Every stage's subject is one graph, or they come in the stages' order, so positions compare.
+    return sorted(_distinct(found), key=lambda item: item[0].region.node.index)
+
+
+def _by_impact(found: _Found) -> list[Suspect]:
+    return sorted((suspect for *_, suspect in found), key=lambda each: (-each.impact, -each.error))
+
+
+def _shown_stages(results: list[StageResult]) -> list[StageResult]:
+    """Return the report's steps.
+
+    TF32 is the provider's doing. So its stage is shown only if it has something to say, and then
+    in place of a provider stage that has not.
+    """
+    shown = [each for each in results if not each.stage.adds_tf32]
+    for each in results:
+        is_telling = each.account is Account.FAULT or bool(each.notes)
+        if each.stage.adds_tf32 and is_telling:
+            idle = [it for it in shown if it.stage.kind == "provider" and not it.impacts]
+            at = shown.index(idle[-1]) if idle else len(shown)
+            shown[at : at + 1] = [each]
+    return shown
+
+
+def _notes(conclusion: Conclusion) -> Iterator[str]:
+    run, results = conclusion.lead.run, conclusion.lead.results
+    yield from conclusion.end_to_end.notes
+    for result in results:
+        yield from result.notes
+    if conclusion.verdict == "match" and run.exact.agreement.exceeds_float64:
+        yield COARSER_THAN_FLOAT64
+    if not any(each.stage.adds_tf32 and each.impacts for each in results):
+        yield movement_note(run)
+    yield from conclusion.notes
+    yield _untried_sizes(conclusion)
+    yield from _last_notes(run)
+
+
+def _untried_sizes(conclusion: Conclusion) -> str:
+    """Name the dynamic axes that a matching export was given only one size of.
+
+    An export that froze a size is right at the example's, which is the one that people test.
+    """
+    runs = conclusion.end_to_end.runs
+    is_export = any(each.stage.kind == "export" for each in conclusion.lead.results)
+    are_all_kept = len(runs) == len(conclusion.end_to_end.agreements)
+    model = runs[0].candidate.model or runs[0].reference.model
+    if conclusion.verdict != "match" or not (is_export and are_all_kept and model):
+        return ""
+    once = []
+    for (name, at), *_ in dynamic_axes(model):
+        if len({run.shapes.get(name, ())[at : at + 1] for run in runs}) == 1:
+            once.append(f"axis {at} of {name!r}")
+    if not once:
+        return ""
+    return (
+        f"Only one size of {listed(once, 3)} was tried, though the file takes any. Tracing "
+        "often freezes a size: pass samples= of several."
     )
 
 
-def _untried_sizes(end_to_end: EndToEndRun, conclusion: Conclusion) -> Iterator[str]:
-    """An export that froze a size is right at the example's, which is the one that people test."""
-    runs = [end_to_end.worst, *end_to_end.others]
-    is_export = any(each.stage.kind == "export" for each in conclusion.results)
-    if conclusion.verdict != "match" or not is_export or len(runs) < len(end_to_end.agreements):
-        return
-    graphs = [run.candidate if run.candidate.is_graph else run.reference for run in runs]
-    groups = dynamic_axes(graphs[0].model) if graphs[0].model else []
-    sizes = {
-        (name, at): {getattr(each.inputs.get(name), "shape", ())[at : at + 1] for each in graphs}
-        for (name, at), *_ in groups
-    }
-    once = [f"axis {at} of {name!r}" for (name, at), seen in sizes.items() if len(seen) == 1]
-    if once:
-        yield (
-            f"Only one size of {listed(once, 3)} was tried, though the file takes any. Tracing "
-            "often freezes a size: pass samples= of several."
-        )
-
-
 def _last_notes(run: SampleRun) -> Iterator[str]:
-    yield from filter(None, [masked_input_note(run), *pool().notes])
+    yield masked_input_note(run)
+    yield from pool().notes
     if missed := list(dict.fromkeys(tracker().not_reached)):
         yield (
             f"The time limit of {tracker().time_limit:g} s passed, so this is what was found so "
@@ -131,23 +160,26 @@ def _last_notes(run: SampleRun) -> Iterator[str]:
         )
 
 
-def _caveats(end_to_end: EndToEndRun) -> tuple[str, ...]:
-    run = end_to_end.worst
-    agreements = [run.given.agreement, *end_to_end.given_agreements]
-    is_lenient = any(each.needs_users_tolerance for each in agreements)
-    holds = {
-        BY_TOLERANCE: is_lenient and run.given.acceptance.has_tolerance,
-        BY_TARGET: is_lenient and not run.given.acceptance.has_tolerance,
-        BY_WHERE: not all(mask.all() for mask in run.acceptance.masks.values()),
-        "the time limit cut the search short": bool(tracker().not_reached),
-    }
-    return *run.caveats, *filter(holds.get, holds)
+def _caveats(conclusion: Conclusion) -> tuple[str, ...]:
+    end_to_end = conclusion.end_to_end
+    agreements = [conclusion.lead.run.agreement, *end_to_end.agreements]
+    found = end_to_end.caveats
+    if any(each.needs_users_tolerance for each in agreements):
+        found.append(BY_TOLERANCE if agreements[0].acceptance.has_tolerance else BY_TARGET)
+    if any(each.acceptance.masks for each in agreements):
+        found.append(BY_WHERE)
+    if conclusion.left_out:
+        found.append(conclusion.left_out)
+    elif tracker().not_reached:
+        found.append("the time limit cut the search short")
+    return tuple(found)
 
 
 def _first(found: _Found, reduced_precision: bool) -> Suspect | None:
-    """Expected rounding is everywhere, so it comes first only where there is nothing else.
+    """Return the earliest suspect that changes an output.
 
-    It starts at the first node, which says nothing; the layer where it does most harm leads.
+    A narrower type's rounding is everywhere, so it comes first only where there is nothing else,
+    and then as the layer where it does most harm.
     """
 
     # A fused integer kernel that clips or rounds is one more cost of quantising, often a small one.
@@ -157,11 +189,11 @@ def _first(found: _Found, reduced_precision: bool) -> Suspect | None:
     def rank(item: tuple[Finding, Impact, Suspect]) -> tuple[bool, bool, float]:
         finding, impact, suspect = item
         if not reduced_precision:
-            return not impact.matters, finding.local.rounding, 0.0
+            return not impact.matters, finding.local.kind is Kind.ROUNDS, 0.0
         if finding in clips and is_minor:
             return not impact.matters, True, 0.0
         is_slight = suspect.cause == "unknown" and finding.local.difference.relative_rms < INT8_RMS
-        is_rounding = finding.local.rounding or is_slight or suspect.cause in _ROUNDING
+        is_rounding = finding.local.kind is Kind.ROUNDS or is_slight or suspect.cause in _ROUNDING
         return not impact.matters, is_rounding, -suspect.impact * is_rounding
 
     return min(found, key=rank)[2] if found else None
@@ -193,15 +225,18 @@ def _annotated(run: SampleRun, results: list[StageResult]) -> Model | None:
     return next((variant.model for variant in variants if variant.model), None)
 
 
-def _shares(run: SampleRun, results: list[StageResult]) -> dict[Finding, float]:
+def _shares(results: list[StageResult]) -> dict[Finding, float]:
+    """Return each finding's part of the error: in the user's metric, if all have a score."""
     effect = {each: impact.effect for result in results for each, impact in result.impacts.items()}
     scores = {each: impact.score for result in results for each, impact in result.impacts.items()}
     if None not in scores.values() and any(scores.values()):
         effect = {each: min(score or 0.0, _INFINITE) for each, score in scores.items()}
         return {each: part / sum(effect.values()) for each, part in effect.items()}
-    total, seen = sum(effect.values()), run.agreement.relative_rms
+    total = sum(effect.values())
+    seen = next((each.run.agreement for each in results if each.impacts), None)
     # Suspects that explain a sliver of the error must not be shown to explain all of it.
-    total = seen if total < seen / RESOLVED and run.agreement.error < float("inf") else total
+    if seen and seen.error < math.inf and total < seen.relative_rms / RESOLVED:
+        total = seen.relative_rms
     return {finding: each / total if total else 0.0 for finding, each in effect.items()}
 
 
@@ -223,13 +258,24 @@ def _outputs(run: SampleRun) -> Iterator[tuple[str, Output]]:
     has_fewer_bits = narrowness(run.reference) != narrowness(run.candidate)
     for at, (name, seen) in enumerate(zip(run.output_names, agreement.differences, strict=True)):
         output = Output(agreement.accepted[at], seen.error, seen.worst, seen.index, seen.describe())
-        a, b = (run.acceptance.counted(at, v.outputs[at]) for v in (run.reference, run.candidate))
-        if has_fewer_bits and seen.kind == "values" and is_float(a):
-            output = replace(output, cosine=1 - measure("cosine", a, b), snr=signal_to_noise(a, b))
+        a, b, mask = (
+            run.reference.outputs[at],
+            run.candidate.outputs[at],
+            run.acceptance.masks.get(at),
+        )
+        if seen.failure:
+            side = "candidate" if run.candidate.raised else "reference"
+            output = replace(
+                output, summary=f"the {side} {seen.failure.verb}: {seen.failure.message}"
+            )
+        elif has_fewer_bits and seen.kind == "values" and is_float(a):
+            cosine = 1 - measure("cosine", a, b, mask)
+            output = replace(output, cosine=cosine, snr=signal_to_noise(a, b, mask))
         yield name, output
 
 
 def _step(result: StageResult) -> Step:
     stage = result.stage
     ends = (stage.subject, stage.baseline) if stage.flipped else (stage.baseline, stage.subject)
-    return Step(stage.kind, result.verdict, ends[0].label, ends[1].label, result.agreement.error)
+    verdict = of_stage(result.account)
+    return Step(stage.kind, verdict, ends[0].label, ends[1].label, result.agreement.error)

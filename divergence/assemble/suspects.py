@@ -15,7 +15,7 @@ from divergence.graph.dataflow import Node
 from divergence.numerics.picture import picture
 from divergence.program.op_types import quantises
 from divergence.program.program import Op, boundary, in_order
-from divergence.report.data import Suspect, Unchecked, Values
+from divergence.report.data import Suspect, Values
 from divergence.reproducer.minimize import save_reproducer
 from divergence.safety import public_call
 from divergence.search.finding import Finding, Region
@@ -69,13 +69,13 @@ def suspects(
     return found
 
 
-def unchecked_nodes(search: Search, diagnoses: Diagnoses) -> list[Unchecked]:
-    reasons = dict(search.unchecked)
-    unmapped = "the fault is in its group of nodes, which could not be checked one by one"
-    for region in (each.region for each in search.findings):
-        if _is_unmapped(search, region, diagnoses[region]):
-            reasons.update(dict.fromkeys(_group(search, region, region.node), unmapped))
-    return [Unchecked(op.label, reasons[op]) for op in in_order(reasons)]
+def unmapped_nodes(search: Search, diagnoses: Diagnoses) -> list[Op]:
+    """Return the nodes of the faulty regions that are too wide to name one node in."""
+    found = []
+    for finding in search.findings:
+        if _is_unmapped(search, finding.region, diagnoses[finding.region]):
+            found += _group(search, finding.region, finding.region.node)
+    return found
 
 
 def _suspect(
@@ -84,7 +84,7 @@ def _suspect(
     result, search, finding = handle.result, handle.search, handle.finding
     region, impact = finding.region, result.impacts[finding]
     node = diagnosis.node or region.node
-    if region.missing and region.op and not search.subject.is_graph:
+    if region.missing and region.op and search.subject.has_calls:
         node = region.op
     place = place_of_region(search, region)
     if diagnosis.place and not (region.op and search.baseline.is_opaque(region.op)):
@@ -169,7 +169,9 @@ def _gist(diagnosis: Diagnosis) -> str:
 
 
 def _refutation(diagnosis: Diagnosis) -> str:
-    tried = diagnosis.remedies[0].description if diagnosis.remedies else "turn TF32 off"
+    if not diagnosis.remedies:  # only the last resort was tried
+        return _advice(diagnosis)
+    tried = diagnosis.remedies[0].description
     return f" Tried: {tried}. That helps this sample, but not every other, so it is no fix."
 
 

@@ -22,6 +22,7 @@ Switch = Literal[
     "unoptimised",  # as the baseline of its own optimiser
     "plain cpu",  # unoptimised, and on the CPU
     "no tf32",
+    "isolated",  # in another process, if it is not there already
     "no optimizer",  # as the user would turn it off
     "full optimizer",
     "no memory reuse",

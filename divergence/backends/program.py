@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
+from copy import copy
+from functools import cached_property
 from itertools import islice
 from typing import Any
 from weakref import WeakValueDictionary
@@ -12,7 +14,8 @@ import numpy as np
 import onnx
 
 from divergence.backends.backend import Backend, Runner
-from divergence.errors import LoadError, RunError
+from divergence.backends.validation import is_safe
+from divergence.errors import LoadError, MachineError, RunError
 from divergence.graph.arrays import array_of
 from divergence.graph.dataflow import Node, subgraphs
 from divergence.graph.model import Model
@@ -38,7 +41,7 @@ class OnnxProgram(Program):
     """
 
     ops: Sequence[Node]
-    is_graph = True
+    can_be_cut = has_names = True
 
     def __init__(
         self,
@@ -57,8 +60,9 @@ class OnnxProgram(Program):
         self._weights: WeakValueDictionary[str, Any] = WeakValueDictionary()  # those in use
         self._constant: set[Op] = set()
         self._need_shapes: set[int] = set()
+        self._is_guarded = False
         for node in self.ops:
-            if node.op_type not in RANDOM and all(map(self.is_constant, node.inputs)):
+            if not node.is_random and all(map(self.is_constant, node.inputs)):
                 self._constant.add(node)
 
     def with_nodes(self, nodes: Sequence[Node]) -> OnnxProgram:
@@ -66,6 +70,11 @@ class OnnxProgram(Program):
 
     def with_backend(self, backend: Backend) -> OnnxProgram:
         return OnnxProgram(self.model, backend, self.feeds, self.outputs, self.ops)
+
+    def guarded(self) -> OnnxProgram:
+        other = copy(self)
+        other._is_guarded = self.backend.switched("isolated") is not None
+        return other
 
     def is_constant(self, name: str) -> bool:
         """Tell whether a value is known before any input is: a weight, or made from weights."""
@@ -95,11 +104,23 @@ class OnnxProgram(Program):
     def execute(self, op: Node, inputs: Sequence[Any]) -> list[Any]:
         if op.op_type == "Constant" and op.proto.attribute[0].name == "value":
             return [array_of(op.proto.attribute[0].t)]
+        if self._is_guarded and not is_safe(self, op, self.ops[op.index], inputs):
+            return self._run_isolated(op, inputs)
         if op.index not in self._need_shapes and not self.backend.compiles:
             with suppress(LoadError):
                 return self._run_unshaped(op, inputs)
             self._need_shapes.add(op.index)
         return self._run_as_in_graph(op, dict(zip(op.inputs, inputs, strict=True)))
+
+    @cached_property
+    def _isolated(self) -> OnnxProgram:
+        return self.with_backend(self.backend.switched("isolated") or self.backend)
+
+    def _run_isolated(self, op: Node, inputs: Sequence[Any]) -> list[Any]:
+        try:
+            return self._isolated.execute(op, inputs)
+        except MachineError as error:  # no worker starts, or the edit asks for all the memory
+            raise RunError(str(error)) from error
 
     def _run_as_in_graph(self, op: Node, values: dict[str, Any]) -> list[Any]:
         """Some ops load only where their inputs' shapes, or their constants, are known."""

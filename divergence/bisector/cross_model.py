@@ -3,10 +3,11 @@
 from collections.abc import Container
 from dataclasses import replace
 
+from divergence.comparison.stages import Stage
 from divergence.mapper.align import align
 from divergence.program.program import Program, is_quantised
 from divergence.progress import tracker, within_time
-from divergence.search.amplification import follow_drift
+from divergence.search.drift import Drift
 from divergence.search.finding import Impact, Region
 from divergence.search.impact import impacts_of, measure_impacts
 from divergence.search.stage_result import StageResult
@@ -60,6 +61,9 @@ def _aligned(
     search.reduced_precision = reduced
     with within_time("comparing the nodes"):
         align(search, inputs, thorough=thorough)
+        search.compared.update(subject.live)
+    search.compared.update(subject.ancestors(search.pairs))  # as far as the time limit let it go
+    _discount_uncompiled(result.stage, search)
     # Each pair's error in the two free runs, estimated from their fingerprints.
     for name, pair in search.pairs.items():
         ours, theirs = subject.fingerprints.get(name), baseline.fingerprints.get(pair.target)
@@ -68,9 +72,21 @@ def _aligned(
     return search
 
 
+def _discount_uncompiled(stage: Stage, search: Search) -> None:
+    """Count no op as checked where the ops that were traced are not those that the user runs."""
+    if stage.subject.is_graph:
+        return
+    for variant in (stage.baseline, stage.subject):
+        if not variant.is_graph and variant.why_not_traced:
+            search.unchecked.update(dict.fromkeys(search.subject.ops, variant.why_not_traced))
+
+
 def _measured(result: StageResult, search: Search) -> Search:
     measure_impacts(search)
     if not search.reduced_precision and not result.is_explained_by(search):
-        follow_drift(search)
+        tracker().begin("Following rounding errors", len(search.subject.ops))
+        free = search.corrected(each.region.value for each in search.findings)
+        for finding in Drift(search).follow(free, search.subject.live):
+            search.add(finding)
         measure_impacts(search)
     return search

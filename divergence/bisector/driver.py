@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from functools import partial
 
+from divergence.bisector.accounts import account_for, is_our_refusal, reportable
 from divergence.bisector.cross_model import measure_cross_model, search_cross_model
 from divergence.bisector.load_failures import (
     add_contradiction,
@@ -13,49 +14,69 @@ from divergence.bisector.load_failures import (
 )
 from divergence.bisector.one_graph.same_model import search_same_model
 from divergence.bisector.recording.replay import search_recording
-from divergence.bisector.verdicts import is_our_refusal, reportable, with_verdict
+from divergence.bisector.tf32 import search_tf32
+from divergence.bisector.verdict import is_only_rounding, of_stage
+from divergence.comparison.agreement import Agreement
 from divergence.comparison.stages import Plan, Stage
 from divergence.comparison.variants import Variant
 from divergence.errors import DivergenceError, RunError, TooOldError
 from divergence.program.program import NodePath
 from divergence.progress import log, tracker, within_time
-from divergence.report.data import Verdict
 from divergence.safety import describe_error
-from divergence.search.finding import Region
+from divergence.search.finding import Kind, Region
 from divergence.search.impact import impacts_of
 from divergence.search.stage_result import StageResult
 from divergence.search.state import Search
 
 
 def locate(plan: Plan) -> list[StageResult]:
-    """Return each stage's result, with its findings if it was searched."""
+    """Return each stage's result, with its findings if it was searched.
+
+    A stage that is not searched stands at the error of the sides' own outputs.
+    """
     results: dict[Stage, StageResult] = {}
     # An optimiser stage goes last: it must know which of its baseline's kernels are at fault.
     for stage in sorted(plan.stages, key=lambda each: each.kind == "optimizer"):
-        results[stage] = result = StageResult(stage, plan.run.agreement, plan.run)
+        run = plan.run if stage.adds_tf32 else plan.inner_run
+        result = StageResult(stage, run.agreement, run)
+        is_wanted = plan.searches or (stage.narrows and not plan.run.acceptance.given)
         if plan.obstacle:
-            results[stage] = result.noting(plan.obstacle, verdict="inconclusive")
-        elif plan.searches or (stage.narrows and not plan.run.acceptance.given):
-            done = list(results.values())
-            results[stage] = _guarded(result, partial(_search_stage, plan, stage, done))
+            result = result.noting(plan.obstacle)
+        elif is_wanted and not stage.adds_tf32:
+            result = _guarded(result, partial(_search_stage, plan, stage, [*results.values()]))
+        results[stage] = result
     return [results[stage] for stage in plan.stages]
 
 
 def rank(plan: Plan, results: list[StageResult], fixed: Container[Region]) -> list[StageResult]:
-    """Return the results with each finding's impact and each stage's verdict.
+    """Return the results with each finding's impact and each stage's account.
 
     A lone finding that is `fixed` needs no measuring: its fix has shown that it is the whole error.
+    TF32 moves everything, so its stages are searched only once no other stage is at fault.
     """
     ranked = [_guarded(each, partial(_rank_stage, plan, each, fixed)) for each in results]
+    others = [each.account for each in ranked if not each.stage.adds_tf32]
+    for at, each in enumerate(ranked):
+        if each.stage.adds_tf32 and is_only_rounding(others) and not each.agreement.agrees:
+            ranked[at] = _guarded(each, partial(_search_tf32_stage, each))
+            others.append(ranked[at].account)
     for each in ranked:
-        log.debug("stage %s: %s, %d finding(s)", each.stage, each.verdict, len(each.impacts))
+        log.debug(
+            "stage %s: %s, %d finding(s)", each.stage, of_stage(each.account), len(each.impacts)
+        )
     return ranked
 
 
+def _search_tf32_stage(result: StageResult) -> StageResult:
+    stage = result.stage
+    moved = Agreement(stage.baseline.outputs, stage.subject.outputs, result.run.acceptance.default)
+    result = replace(result, agreement=moved)
+    return result if moved.agrees else search_tf32(result)
+
+
 def _guarded(before: StageResult, work: Callable[[], StageResult]) -> StageResult:
-    """How the outputs agree is known by now, and a search that breaks must not lose that."""
-    verdict: Verdict = "match" if before.agreement.agrees else "inconclusive"
-    unfinished = replace(before, search=None, impacts={}, verdict=verdict)
+    """Do some work on a stage. If it breaks, keep what was known before: how the outputs agree."""
+    unfinished = replace(before, search=None, impacts={})
     try:
         with within_time(f"searching the {before.stage.kind} stage"):
             return work()
@@ -73,7 +94,9 @@ def _faulty_kernels(variant: Variant, done: Iterable[StageResult]) -> frozenset[
     """Return the outermost nodes that a provider stage has found wrong on a variant's device."""
     results = [each for each in done if each.stage.subject is variant and variant.on_device]
     findings = [each for result in results for each in reportable(result, thorough=False)]
-    return frozenset(each.region.node.path[:1] for each in findings if not each.local.amplifies)
+    return frozenset(
+        each.region.node.path[:1] for each in findings if each.local.kind is not Kind.AMPLIFIES
+    )
 
 
 def _search_stage(plan: Plan, stage: Stage, done: list[StageResult]) -> StageResult:
@@ -81,38 +104,41 @@ def _search_stage(plan: Plan, stage: Stage, done: list[StageResult]) -> StageRes
     if stage.kind == "provider" and stage.baseline.raised and not stage.subject.raised:
         stage = Stage(stage.kind, stage.subject, stage.baseline, not stage.flipped)
     baseline, subject = stage.baseline, stage.subject
-    agreement = stage.agreement(baseline.outputs, subject.outputs, plan.run.acceptance)
+    run = plan.inner_run
+    agreement = stage.agreement(baseline.outputs, subject.outputs, run.acceptance)
     log.debug("stage %s: the outputs' error is %.1e", stage, agreement.error)
-    result = StageResult(stage, agreement, plan.run, left_out=_faulty_kernels(baseline, done))
+    result = StageResult(stage, agreement, run, left_out=_faulty_kernels(baseline, done))
     if agreement.agrees and not plan.thorough and not stage.narrows:
         return result
+    if baseline.raised and subject.raised:
+        return result
     if baseline.raised:
-        notes = (
-            [] if subject.raised else [f"{baseline.label} raised, so this step has no baseline."]
-        )
-        return result.noting(*notes, verdict="inconclusive")
-    if (
-        stage.is_one_graph
-        and baseline.exposes_values
-        and (recorded := stage.graphs[1].backend.recorded)
-    ):
+        return result.noting(f"{baseline.label} raised, so this step has no baseline.")
+    recorded = stage.graphs[1].backend.recorded if stage.is_one_graph else None
+    if recorded and baseline.exposes_values:
         return search_recording(result, recorded)
-    if opaque := [each.label for each in (baseline, subject) if not each.exposes_values]:
-        note = f"{opaque[0]} gives only the model's outputs, so no node of it could be checked."
-        return result.noting(note, verdict="match" if agreement.agrees else "inconclusive")
+    for variant in (baseline, subject):
+        if not variant.exposes_values:
+            return result.noting(
+                f"{variant.label} gives only the model's outputs, so none of its nodes was checked."
+            )
+    return _search_nodes(result, done, thorough=plan.thorough)
+
+
+def _search_nodes(result: StageResult, done: list[StageResult], *, thorough: bool) -> StageResult:
+    """Compare a stage's nodes, and add a stored shape or type that keeps its file from loading."""
+    stage, subject = result.stage, result.stage.subject
     found = blocking_contradiction(subject)
-    searched = (
-        each.search for each in done if each.search and each.stage.subject.model is subject.model
-    )
-    if found and follows_from(found, searched):
-        return replace(result, verdict="inconclusive")
-    if found and stage.is_one_graph:  # its parts store no shapes, so no search of them shows this
+    same_file = [each for each in done if each.stage.subject.model is subject.model]
+    if found and follows_from(found, [each.search for each in same_file if each.search]):
+        return result
+    if not stage.is_one_graph:
+        result = search_cross_model(result, thorough=thorough)
+    elif found:  # its parts store no shapes, so no search of them shows this
         first, second = (each.bare_program() for each in stage.graphs)
         result = replace(result, search=Search.in_one_graph(first, second))
     else:
-        result = (search_same_model if stage.is_one_graph else search_cross_model)(
-            result, thorough=plan.thorough
-        )
+        result = search_same_model(result, thorough=thorough)
     if found and result.search and not follows_from(found, [result.search]):
         add_contradiction(result.search, found, subject.failure)
         return replace(result, impacts=impacts_of(result.search))
@@ -120,8 +146,11 @@ def _search_stage(plan: Plan, stage: Stage, done: list[StageResult]) -> StageRes
 
 
 def _rank_stage(plan: Plan, result: StageResult, fixed: Container[Region]) -> StageResult:
-    if (search := result.search) is None:
+    search = result.search
+    if search is None:
         return result
+    if result.is_within_rounding and not plan.ranks_rounding:
+        search.findings = [each for each in search.findings if each.local.kind is not Kind.ROUNDS]
     if not result.stage.is_one_graph:  # in one graph, measuring has already steered the search
         search = measure_cross_model(result, search, fixed, thorough=plan.thorough)
     for finding in (each for each in search.findings if is_our_refusal(result, each)):
@@ -137,4 +166,4 @@ def _rank_stage(plan: Plan, result: StageResult, fixed: Container[Region]) -> St
             "The CPU runs chains of 16-bit ops in float32, which can hide an overflow. "
             "A provider that really uses 16 bits will not."
         )
-    return with_verdict(result, search)
+    return account_for(result, search)

@@ -40,4 +40,5 @@ def add_contradiction(search: Search, found: Contradiction, failure: Failure | N
             search.region(found.value, pair.target), nodes=region.nodes, node=region.node
         )
     finding = Finding(region, LocalError(compare(None, failure)), Tensors({}, {}, None, failure))
+    search.compared.add(found.node)
     search.add(finding, Impact(UNRELATED_RMS))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from enum import Enum, auto
 from functools import cached_property, wraps
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,7 +14,7 @@ from divergence.backends.backend import Backend
 from divergence.comparison.agreement import Agreement
 from divergence.graph.dataflow import Node
 from divergence.graph.model import dynamic_axes
-from divergence.numerics.compare import compare
+from divergence.numerics.compare import Difference, compare
 from divergence.numerics.dtypes import Array
 from divergence.numerics.tolerances import INT8_RMS, MOST_OF, MUCH_OF
 from divergence.numerics.values import shaped_like
@@ -21,7 +22,6 @@ from divergence.program.op_types import quantises
 from divergence.program.program import Given, Op, Program, Read, boundary
 from divergence.search.finding import Finding, Tensors
 from divergence.search.stage_result import StageResult
-from divergence.search.state import Search
 
 if TYPE_CHECKING:
     from divergence.pytorch.tracing.ops import EagerOp
@@ -30,6 +30,18 @@ if TYPE_CHECKING:
 # A quantised region's rounding stays, so a change may leave this much of its rms error.
 _QUANTISED_SHARE = 0.2
 _T = TypeVar("_T")
+
+
+class Side(Enum):
+    BASELINE = auto()
+    SUBJECT = auto()
+
+
+class Control(NamedTuple):
+    """What a run of a region without any change gave."""
+
+    variation: Difference  # from its first result
+    recurs: bool  # it still differs from the other side
 
 
 class Case:
@@ -45,10 +57,11 @@ class Case:
         self.is_leading = is_leading  # it is worth the slower experiments
         self.stage, self.same_graph = result.stage.kind, result.stage.is_one_graph
         self.baseline, self.subject = self.search.baseline, self.search.subject
-        self.graph = self.search.graphs[1] if self.subject.is_graph else None
+        self.graph = self.search.graphs[1] if self.subject.can_be_cut else None
         self.nodes = cast("list[Node]", self.region.nodes) if self.graph else []
         self.torch_ops = torch_ops_of(self.baseline, self.region.ops)
         self.is_quantised = any(quantises(node.op_type) for node in self.region.nodes)
+        self._controls: dict[Side, Control] = {}
 
     @cached_property
     def tensors(self) -> Tensors:
@@ -56,39 +69,70 @@ class Case:
 
     def agrees(self, value: Any) -> bool:
         """Tell whether a changed subject now gives the baseline's result."""
-        return self._equal(self.tensors.expected, value)
+        return self.gives_others_result(Side.SUBJECT, value)
 
-    def reproduces(self, value: Any) -> bool:
-        """Tell whether a changed baseline now gives the subject's result."""
-        return self._equal(self.tensors.actual, value)
-
-    def _equal(self, one: Any, other: Any) -> bool:
+    def gives_others_result(self, side: Side, value: Any) -> bool:
+        """Tell whether a result of one side is the one that the other side gave."""
+        wanted = self.tensors.expected if side is Side.SUBJECT else self.tensors.actual
         seen, tolerance = self.local.difference, self.local.tolerance
-        other = other if seen.kind == "shape" else shaped_like(other, one)
+        value = value if seen.kind == "shape" else shaped_like(value, wanted)
         if self.is_quantised and self.search.reduced_precision and seen.kind == "values":
             left = min(_QUANTISED_SHARE * seen.relative_rms, INT8_RMS)
-            return compare(one, other).relative_rms <= left
+            return compare(wanted, value).relative_rms <= left
         # An error near the tolerance must really go, not just slip under it.
         left = max(MOST_OF * seen.error, MUCH_OF * tolerance)
-        return compare(one, other, by_parts=self.local.by_parts).error <= min(tolerance, left)
+        return compare(wanted, value, by_parts=self.local.by_parts).error <= min(tolerance, left)
+
+    def program_and_ops(self, side: Side) -> tuple[Program, list[Op]]:
+        if side is Side.SUBJECT:
+            return self.subject, self.region.nodes
+        return self.baseline, self.region.ops
+
+    def run(
+        self,
+        side: Side,
+        changed: Mapping[Op, Op] | None = None,
+        given: Given = None,
+        stops_at: str | None = None,
+    ) -> Any:
+        """Run one side's region with some ops swapped or values replaced. That cannot crash."""
+        program, ops = self.program_and_ops(side)
+        if changed or given:
+            program = _guarded_programs(self)[side]
+        ops = [(changed or {}).get(op, op) for op in ops]
+        if side is Side.SUBJECT:
+            inputs, result = self.tensors.subject_inputs, self.region.value
+        else:
+            inputs, result = self.tensors.baseline_inputs, self.region.target
+        return program.result(ops, inputs, stops_at or result, given)
 
     def run_baseline(self, changed: Mapping[Op, Op] | None = None, given: Given = None) -> Any:
-        """Run the baseline's region with some ops swapped, or some values replaced."""
-        ops = [(changed or {}).get(op, op) for op in self.region.ops]
-        return self.baseline.result(ops, self.tensors.baseline_inputs, self.region.target, given)
+        return self.run(Side.BASELINE, changed, given)
 
     def run_subject(self, changed: Mapping[Op, Op] | None = None, given: Given = None) -> Any:
-        """Run the subject's region with some nodes swapped, or some values replaced."""
-        nodes = [(changed or {}).get(node, node) for node in self.region.nodes]
-        return self.subject.result(nodes, self.tensors.subject_inputs, self.region.value, given)
+        return self.run(Side.SUBJECT, changed, given)
+
+    def control(self, side: Side) -> Control:
+        """Run one side's region again as it is, once."""
+        if side not in self._controls:
+            before = self.tensors.actual if side is Side.SUBJECT else self.tensors.expected
+            again = self.run(side)
+            variation = compare(before, shaped_like(again, before))
+            self._controls[side] = Control(variation, not self.gives_others_result(side, again))
+        return self._controls[side]
 
     def is_removed_in(self, after: Agreement | None) -> bool:
-        """Tell whether a change to the whole model left no room for this suspect's own share."""
-        impact = self.result.impacts[self.finding]
-        share = min(impact.effect, self.result.agreement.relative_rms)
-        return bool(
-            after and impact.matters and (after.agrees or after.relative_rms < MOST_OF * share)
-        )
+        """Tell whether a change to the whole model took this suspect's share of the error away.
+
+        The remaining error must be under a quarter of that share, or else all be rounding and
+        under a quarter of what it was.
+        """
+        impact, before = self.result.impacts[self.finding], self.result.agreement
+        if after is None or not impact.matters:
+            return False
+        if after.agrees and after.error < MOST_OF * before.error:
+            return True
+        return after.relative_rms < MOST_OF * min(impact.effect, before.relative_rms)
 
     def run_on(self, backend: Backend | None) -> Any:
         """Run the subject's nodes together, in a fresh session on some backend."""
@@ -140,17 +184,31 @@ class Case:
 
 def once_per_search(work: Callable[[Case], _T]) -> Callable[[Case], _T]:
     """Remember an experiment on the whole model, whose answer serves every finding."""
-    known: WeakKeyDictionary[Search, _T] = WeakKeyDictionary()
+    return _remembered(work, lambda case: case.search)
+
+
+def once_per_case(work: Callable[[Case], _T]) -> Callable[[Case], _T]:
+    """Remember an experiment on one finding, whose answer serves several causes."""
+    return _remembered(work, lambda case: case)
+
+
+def _remembered(work: Callable[[Case], _T], owner: Callable[[Case], Any]) -> Callable[[Case], _T]:
+    known: WeakKeyDictionary[Any, _T] = WeakKeyDictionary()
 
     @wraps(work)
     def remembered(case: Case) -> _T:
-        if case.search not in known:
-            known[case.search] = work(case)
-        return known[case.search]
+        if owner(case) not in known:
+            known[owner(case)] = work(case)
+        return known[owner(case)]
 
     return remembered
 
 
+@once_per_case
+def _guarded_programs(case: Case) -> dict[Side, Program]:
+    return {Side.BASELINE: case.baseline.guarded(), Side.SUBJECT: case.subject.guarded()}
+
+
 def torch_ops_of(program: Program, ops: list[Op]) -> list[EagerOp]:
     """Return the ops if they are torch ops, and none if they are nodes."""
-    return [] if program.is_graph else cast("list[EagerOp]", ops)
+    return cast("list[EagerOp]", ops) if program.has_calls else []

@@ -1,12 +1,15 @@
 """What a cause is: what it applies to, an experiment, and the evidence and remedies it gives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import wraps
 from typing import NamedTuple
 
-from divergence.backends.backend import Backend, Switch
+from divergence import budgets
+from divergence.backends.backend import Backend
 from divergence.causes.case import Case
 from divergence.causes.messages import Evidence, Wording
+from divergence.causes.runner import Edit, first_to_agree
 from divergence.comparison.variants import Change
 from divergence.graph.products import is_foreign
 from divergence.program.program import Op, Place
@@ -41,6 +44,7 @@ class Diagnosis:
     also_try: str = ""  # advice that stands beside a fix
     if_unfixed: str = ""  # what was tried, to say if no remedy helps
     beside: tuple[Op, ...] = ()  # nodes outside the region that are as much at fault
+    blames_baseline: bool = False  # the subject is right, so no remedy may copy the baseline
 
 
 class Need(NamedTuple):
@@ -62,16 +66,16 @@ A_GRAPH = Need(lambda case: case.graph, "the subject is no graph")
 A_RESULT = Need(lambda case: not case.local.raised, "the subject raised")
 
 Experiment = Callable[[Case], Diagnosis | None]
+Proposals = Iterator[Edit[Diagnosis | None]]
 
 
 @dataclass(frozen=True)
 class Cause:
-    """Make one with the `cause` decorator. Calling it runs its experiment, if it applies."""
+    """Make one with `proposes` or `cause`. Calling it runs its experiment, if it applies."""
 
     experiment: Experiment
     needs: tuple[Need, ...]
     cheap: bool  # a run or two of the region, so that crowds of findings can have it tried
-    by_elimination: bool  # it argues from the earlier causes having been ruled out
     topic: str  # what the user is told was tried, if no cause is found
 
     @property
@@ -83,22 +87,31 @@ class Cause:
         return next((need.otherwise for need in self.needs if not need.holds(case)), "")
 
     def __call__(self, case: Case) -> Diagnosis | None:
-        reason = self.why_not(case)
-        found = None if reason else self.experiment(case)
-        result = Wording(case.result.stage).render(found.evidence) if found else "ruled out"
-        result = f"does not apply: {reason}" if reason else result
+        found, result = None, self.why_not(case)
+        if result:
+            result = f"does not apply: {result}"
+        else:
+            found = self.experiment(case)
+            result = Wording(case.result.stage).render(found.evidence) if found else "ruled out"
         log.debug("cause %s on %r: %s", self.name, case.region.node.label, result)
         return found
 
 
-def cause(
-    *needs: Need, cheap: bool = False, by_elimination: bool = False, topic: str = ""
-) -> Callable[[Experiment], Cause]:
-    """Make a cause of an experiment, which returns a Diagnosis only if it succeeds."""
-    return lambda experiment: Cause(experiment, needs, cheap, by_elimination, topic)
+def cause(*needs: Need, cheap: bool = False, topic: str = "") -> Callable[[Experiment], Cause]:
+    """Make a cause of an experiment of its own, which returns a Diagnosis only if it succeeds."""
+    return lambda experiment: Cause(experiment, needs, cheap, topic)
 
 
-def switching(case: Case, switch: Switch, leaves: float = 0.0) -> Remedy:
-    """Return the remedy that is one of the switches of the subject's backend."""
-    how = case.search.graphs[1].backend.how_to(switch) + case.for_reference
-    return Remedy(how, setting=lambda backend: backend.switched(switch) or backend, leaves=leaves)
+def proposes(
+    *needs: Need, cheap: bool = False, topic: str = "", most: int = budgets.EDITS
+) -> Callable[[Callable[[Case], Proposals]], Cause]:
+    """Make a cause of a function that yields edits, smallest first, for the runner to try."""
+
+    def make(propose: Callable[[Case], Proposals]) -> Cause:
+        @wraps(propose)
+        def experiment(case: Case) -> Diagnosis | None:
+            return first_to_agree(case, propose(case), most)
+
+        return Cause(experiment, needs, cheap, topic)
+
+    return make

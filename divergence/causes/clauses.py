@@ -1,13 +1,19 @@
 """Pieces of evidence that several causes give."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from onnx import helper
 
-from divergence.causes.case import Case
+from divergence.causes.case import Case, torch_ops_of
 from divergence.causes.messages import Evidence, show
+from divergence.graph.dataflow import Node
+from divergence.numerics.compare import Difference, compare
+from divergence.numerics.dtypes import Array, as_wide, is_float
 from divergence.program.op_types import LAYOUT
-from divergence.program.program import products
+from divergence.program.program import Op, Program, products
+from divergence.report.text import listed
 
 
 def example(case: Case) -> Evidence | None:
@@ -17,12 +23,10 @@ def example(case: Case) -> Evidence | None:
         return None
     # A kernel that is at fault is seldom elementwise, and a product never is.
     lines_up = not case.same_graph and not products(case.region.ops)
-    inputs = [
-        show(value[seen.index])
-        for name, value in tensors.baseline_inputs.items()
-        if lines_up and name in case.baseline.input_dependent
-        if np.shape(value) == tensors.expected.shape
-    ]
+    inputs = []
+    for name, value in tensors.baseline_inputs.items() if lines_up else ():
+        if name in case.baseline.input_dependent and np.shape(value) == tensors.expected.shape:
+            inputs.append(show(value[seen.index]))
     noun = "input" if len(inputs) == 1 else "inputs"
     return Evidence(
         " {where}{given}, {baseline} gives {expected:show} and {subject} gives {actual:show}.",
@@ -57,3 +61,58 @@ def magnified_later(case: Case) -> Evidence:
         "that."
     )
     return Evidence(template, by=case.finding.amplifier.region.node, **worst_element(case))
+
+
+def fusion_advice(case: Case) -> str:
+    """Suggest doing without a vendor's fused node, if the suspect is one that a tool put in."""
+    node = case.region.node
+    is_fusion = isinstance(node, Node) and node.proto.domain == "com.microsoft"
+    if is_fusion and not (case.same_graph or case.is_quantised):
+        return f"Turn off the fusion that makes {node.op_type}."
+    return ""
+
+
+def ops_with_arguments(program: Program, ops: list[Op]) -> str:
+    """List a region's ops, each with its attributes or the arguments that were given."""
+    shown = program.computing(ops) or program.working(ops) or ops
+    return listed([_with_arguments(program, op) for op in shown], 6) or "nothing"
+
+
+def _with_arguments(program: Program, op: Op) -> str:
+    if isinstance(op, Node):
+        plain = (a for a in op.proto.attribute if not (a.HasField("t") or a.HasField("g")))
+        given = {each.name: helper.get_attribute_value(each) for each in plain}
+    else:
+        arguments = torch_ops_of(program, [op])[0].arguments()
+        given = {each.name: each.value for each in arguments if each.value != each.default}
+    arguments_text = ", ".join(f"{name}={show(value)}" for name, value in given.items())
+    return f"{op.op_type}({arguments_text})" if given else op.op_type
+
+
+def moved_inputs(case: Case) -> Evidence | None:
+    """Say by how much the inputs differ, and what that does; nothing if none is a float."""
+    moved = max(_float_inputs(case), key=lambda item: item[0].error, default=None)
+    if moved is None:
+        return None
+    seen, clean, value = moved
+    margin = _margin(case, clean, value) if seen.kind == "values" else None
+    template = " by at most {gap:.1e}, and that changes its result{margin}"
+    return Evidence(template, gap=seen.worst, margin=margin)
+
+
+def _float_inputs(case: Case) -> Iterator[tuple[Difference, Array, Array]]:
+    pairs, tensors = case.search.pairs, case.tensors
+    for name, value in tensors.subject_inputs.items():
+        if name in pairs and is_float(value):
+            clean = pairs[name].convert(tensors.baseline_inputs.get(pairs[name].target, value))
+            yield compare(clean, value), clean, value
+
+
+def _margin(case: Case, clean: Array, value: Array) -> Evidence | None:
+    """Show the input behind the worst element, if the op works element by element."""
+    index, tensors = case.local.difference.index, case.tensors
+    if value.shape != np.shape(tensors.actual) or len(index) != value.ndim:
+        return None
+    a, b = float(as_wide(clean)[index]), float(as_wide(value)[index])
+    template = ": {a:.9g} gives {expected:show}, and {b:.9g} gives {actual:show} (margin {gap:.1e})"
+    return Evidence(template, a=a, b=b, gap=abs(a - b), **worst_element(case))

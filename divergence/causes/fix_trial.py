@@ -15,10 +15,11 @@ from divergence.comparison.agreement import Acceptance, Agreement
 from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.second_input import second_samples
 from divergence.comparison.variants import Change, Variant
-from divergence.errors import MachineError
 from divergence.graph.model import Model
+from divergence.numerics.tolerances import RESOLVED
 from divergence.progress import log
 from divergence.rewriter.patch import apply
+from divergence.safety import attempt
 
 _SLACK, _FLOOR = 4, 0.01  # what may stay: times what should, or at least this much of the error
 _NO_WORSE = 1.1  # any change alters later rounding, and so the error by this much
@@ -57,16 +58,33 @@ class FixTrial:
         )
         return Outcome(found[0], found[1 : len(self.runs)], found[-1] if second else None, models)
 
+    def left_differing(self, changes: Changes, outcome: Outcome, share: float) -> set[int] | None:
+        """Return the other samples that remedies do not help, or None if they make one worse."""
+        left, found = _allowed(changes, share), set()
+        for run, before, after in zip(self.runs[1:], self.befores[1:], outcome.others, strict=True):
+            if after.agrees or is_lower(before, after, left):
+                continue
+            is_no_worse = after.relative_rms <= _NO_WORSE * before.relative_rms
+            if before.is_within_rounding() and after.is_within_rounding():
+                found.update([] if self._is_gone(after) else [run.index])
+            elif is_no_worse and not before.agrees:
+                found.add(run.index)
+            elif before.agrees or not self._is_gone(after):
+                return None
+        return found
+
+    def cured(self, outcome: Outcome) -> set[int]:
+        """Return the other samples whose whole difference the remedies took away."""
+        found = set()
+        for run, before, after in zip(self.runs[1:], self.befores[1:], outcome.others, strict=True):
+            is_far_lower = after.error < before.error / RESOLVED
+            if after.resolves(before) and (is_far_lower or not before.is_within_rounding()):
+                found.add(run.index)
+        return found
+
     def confirm(self, changes: Changes, outcome: Outcome, share: float) -> str | None:
-        """Return None unless remedies hold beyond the searched sample; else any reservation."""
-        left = math.sqrt(left_by(share))  # laxer, as a suspect's share is another in each sample
-        if all(remedy.is_general for remedy in chain(*changes)):
-            left = _NO_WORSE  # among many layers that round, this one's share may be tiny there
-        pairs = zip(self.befores[1:], outcome.others, strict=True)
-        if not all(
-            self._is_gone(after) or is_lower(before, after, left) for before, after in pairs
-        ):
-            return None
+        """Return None unless remedies hold on a second input; else any reservation."""
+        left = _allowed(changes, share)
         if (after := outcome.second) is None:
             return " No second input could be made."
         if (resized := self._second(changes, resize=True)) is None:
@@ -124,13 +142,10 @@ class _Second:
 
     @classmethod
     def make(cls, run: SampleRun, given: tuple[Any, Any], trusted: int) -> _Second | None:
-        try:
-            sides = run.reference.on(given[0]), run.candidate.on(given[1])
-        except MachineError:
-            raise
-        except Exception:  # the module refuses it
+        sides = attempt(lambda: (run.reference.on(given[0]), run.candidate.on(given[1])))
+        if sides is None or sides[trusted].raised:  # the model refuses it
             return None
-        return None if sides[trusted].raised else cls(*sides, run.acceptance)
+        return cls(*sides, run.acceptance)
 
     @cached_property
     def before(self) -> Agreement:
@@ -172,6 +187,13 @@ def _rerun_side(
 
     outputs = (outputs_for(each.given) for each in variants if each.is_graph)
     return outputs, model if patches else None
+
+
+def _allowed(changes: Changes, share: float) -> float:
+    """Return the part of another sample's rms error that remedies with this share may leave."""
+    if all(remedy.is_general for remedy in chain(*changes)):
+        return _NO_WORSE  # among many layers that round, this one's share may be tiny there
+    return math.sqrt(left_by(share))  # laxer, as a suspect's share is another in each sample
 
 
 def left_by(share: float) -> float:

@@ -10,7 +10,7 @@ from divergence.comparison.stages import Stage
 from divergence.errors import LoadError
 from divergence.program.program import Op
 from divergence.report.text import listed, percent
-from divergence.search.finding import Finding
+from divergence.search.finding import Finding, Kind
 
 
 class Evidence:
@@ -64,7 +64,11 @@ def observation(finding: Finding, group: Sequence[Op], doubt: str) -> str:
     `doubt` is what to say instead, where not even that is known.
     """
     seen, tolerance = finding.local.difference, finding.local.tolerance
-    start = "Its inputs agree up to rounding" if finding.local.amplifies else "Its inputs agree"
+    start = (
+        "Its inputs agree up to rounding"
+        if finding.local.kind is Kind.AMPLIFIES
+        else "Its inputs agree"
+    )
     if group:
         start = start.replace(
             "Its inputs",
@@ -73,14 +77,14 @@ def observation(finding: Finding, group: Sequence[Op], doubt: str) -> str:
     start = doubt or start
     if gain := finding.local.gain:
         return f"It is right on identical inputs, and multiplies their rounding by {gain:.2g}."
-    if finding.local.varies:
+    if finding.local.kind is Kind.VARIES:
         return f"Between two runs on the same inputs, {seen.describe()}."
     if seen.failure and seen.failure.error is LoadError:
         return f"{sentence(seen.describe().rstrip('.'))}."
     if seen.kind != "values" or not tolerance or finding.amplifier:
         return f"{start}, and {seen.describe()}".removesuffix(".") + "."
     gap = f"differ by up to {percent(seen.error)} of their size"
-    if finding.local.rounding:
+    if finding.local.kind is Kind.ROUNDS:
         return f"{start}, and its values {gap}."
     return (
         f"{start}, and {seen.count} of {seen.size} values {gap}, where rounding explains "

@@ -4,15 +4,17 @@ from collections.abc import Iterable, Sequence
 from itertools import filterfalse
 from pkgutil import resolve_name
 
+from divergence import budgets
 from divergence.causes.case import Case
 from divergence.causes.cause import Cause, Diagnosis
 from divergence.causes.messages import Evidence
 from divergence.causes.numeric.precision import precision
-from divergence.causes.runtime.int8_saturation import int8_saturation
+from divergence.causes.quantised.quantisation import coarse_quantisation, quantisation
+from divergence.causes.runner import CouldNotRunError
 from divergence.causes.unknown import unknown
 from divergence.errors import MachineError, first_line
 from divergence.progress import log, tracker, within_time
-from divergence.search.finding import Finding, Region
+from divergence.search.finding import Kind, Region
 from divergence.search.stage_result import StageResult
 
 # The first whose experiment succeeds wins. So one that could mimic another comes after it.
@@ -22,6 +24,8 @@ _ORDER = (
     "numeric.tf32:tf32_rounding",
     "numeric.tf32:tf32_stays_on",
     "model.training_mode:training_mode",
+    "model.training_mode:exported_training",
+    "model.training_mode:training_layer",
     "model.fast_path:fast_path",
     "numeric.their_precision:their_precision",
     "runtime.nondeterministic:nondeterministic",
@@ -30,22 +34,27 @@ _ORDER = (
     "numeric.amplified:amplified",
     "runtime.cpu_kernel:inexact_kernel",
     "runtime.recorded:recorded",  # none of the experiments below can run on a recording
-    # The last three go by the stage or the types, and would each also claim an int8 sum that clips.
+    # The next three go by the stage or the types, and would each also claim an int8 sum that clips.
     "runtime.int8_saturation:int8_saturation",
     "runtime.optimizer:optimizer",
     "runtime.kernel:kernel",
+    "quantised.quantisation:quantisation",
     "numeric.precision:precision",
     # A frozen value looks like a wrong weight or attribute, whose patch would suit one input only.
     "tracing.arguments:dropped_argument",
     "tracing.branches:frozen_branch",
-    "tracing.constants:frozen_constant",
+    "tracing.constants:frozen_number",
+    "tracing.constants:frozen_result",
     "tracing.sizes:frozen_size",
     "tracing.branches:frozen_index",
+    "tracing.tensors:frozen_tensor",
     "stored.weights:weights",
-    "tracing.shape_dependent:shape_dependent",  # dearer than weights: it runs the module again
+    "tracing.shape_dependent:shape_dependent",  # it runs the module again, so it follows weights
     # One setting of one op, before a change to the graph's structure.
     "model.attribute:attribute",
     "model.attribute:argument",
+    "stored.weights:misplaced_weights",  # a node may be meant to transpose those itself
+    "quantised.quantisation:coarse_quantisation",  # a wrong attribute can hide in that much error
     "model.wrong_op:approximation",
     "model.opset:opset",
     # It costs a run of the module, and what it finds would pass for any of those below.
@@ -54,23 +63,24 @@ _ORDER = (
     "model.translation:ignored_argument",
     "model.missing_op:absent_bias",
     "model.missing_op:missing_op",
+    "model.missing_op:lost_bias",
     "model.extra_op:extra_op",
     "model.wrong_inputs:swapped_results",
     "model.wrong_inputs:wrong_inputs",
+    "model.wrong_inputs:lost_input",
+    "model.wrong_inputs:uncomputed_input",
     "model.wrong_op:wrong_op",
     "stored.constants:wrong_constant",  # after the op: a Div for a Mul is also a wrong factor
+    "stored.constants:wrong_position",
+    "stored.constants:fitted_constant",
     "model.translation:special_values",  # on which runtimes may differ, and neither be wrong
     "runtime.cpu_kernel:cpu_kernel",
-    # What is left once the others are ruled out.
-    "model.translation:translation",
+    "model.translation:translation",  # the least specific
 )
 CAUSES: tuple[Cause, ...] = tuple(resolve_name(f"{__package__}.{name}") for name in _ORDER)
 
 Diagnoses = dict[Region, Diagnosis]
 _Seen = dict[Cause, set[str]]  # the types of the ops that each cause was found for
-
-_PROBED = 10  # leading findings, which get every cause
-_FOLLOWERS = 200  # further ones, which get the causes that those had: if cheap, or for the same op
 
 
 def explain(results: Iterable[StageResult], known: Diagnoses) -> Diagnoses:
@@ -84,38 +94,39 @@ def explain(results: Iterable[StageResult], known: Diagnoses) -> Diagnoses:
 
 
 def _explain_stage(result: StageResult, known: Diagnoses) -> Diagnoses:
+    """Try every cause on the leading findings, and the likely ones on the rest."""
     impacts, found, seen = result.impacts, Diagnoses(), _Seen()
     ranked = sorted(impacts, key=lambda each: -impacts[each].effect)
     # Any may head the report: the worst, the earliest, or the earliest that cannot be rounding.
     mattering = [each for each in impacts if impacts[each].matters]
     broken = [each for each in mattering if each.local.difference.kind != "values"]
-    leading = {*ranked[:_PROBED], *mattering[:1], *broken[:1]}
+    leading = {*ranked[: budgets.LEADING_FINDINGS], *mattering[:1], *broken[:1]}
     tracker().begin("Looking for causes", len(ranked))
     for finding in filter(leading.__contains__, impacts):
         diagnosis = known.get(finding.region)
         found[finding.region] = diagnosis or _first_to_succeed(Case(result, finding), CAUSES, seen)
         tracker().reach(len(found))
-    if int8_saturation in seen:
-        seen.setdefault(precision, set())  # quantised layers that do not clip still round
-    followers = set(ranked[:_FOLLOWERS])
+    followers = set(ranked[: budgets.FOLLOWING_FINDINGS])
     for finding in filterfalse(leading.__contains__, impacts):
-        op_type = finding.region.node.op_type
-        likely = [
-            c
-            for c in CAUSES
-            if c in seen and (c.cheap or op_type in seen[c]) and not c.by_elimination
-        ]
-        found[finding.region] = _follow(result, finding, likely if finding in followers else ())
+        case = Case(result, finding, is_leading=False)
+        found[finding.region] = _follow(case, seen if finding in followers else {})
         tracker().reach(len(found))
     return found
 
 
-def _follow(result: StageResult, finding: Finding, causes: Sequence[Cause]) -> Diagnosis:
-    if finding.local.rounding:
-        return Diagnosis("precision", Evidence("Its error is within the narrower type's rounding."))
-    diagnosis = _first_to_succeed(Case(result, finding, is_leading=False), causes, {})
-    skipped = Evidence("Only the {count} leading suspects are probed in full.", count=_PROBED)
-    return Diagnosis("unknown", skipped) if diagnosis.cause == "unknown" else diagnosis
+def _follow(case: Case, seen: _Seen) -> Diagnosis:
+    """Try the causes that the leading findings had: if they are cheap, or were for the same op."""
+    op_type = case.region.node.op_type
+    likely = {each for each in seen if each.cheap or op_type in seen[each]}
+    if case.local.kind is Kind.ROUNDS:
+        likely = set()
+    if case.search.reduced_precision:  # where any layer may round
+        likely |= {quantisation, coarse_quantisation, precision}
+    diagnosis = _first_to_succeed(case, [each for each in CAUSES if each in likely], {})
+    if diagnosis.cause != "unknown":
+        return diagnosis
+    template = "Only the {count} leading suspects are probed in full."
+    return Diagnosis("unknown", Evidence(template, count=budgets.LEADING_FINDINGS))
 
 
 def _first_to_succeed(case: Case, causes: Sequence[Cause], seen: _Seen) -> Diagnosis:
@@ -125,18 +136,23 @@ def _first_to_succeed(case: Case, causes: Sequence[Cause], seen: _Seen) -> Diagn
 
 
 def _try_each(case: Case, causes: Sequence[Cause], seen: _Seen) -> Diagnosis:
-    broken = ""
+    tried, unrun, broken = list[str](), list[str](), ""
     for each in causes:
         tracker().check_time()
         try:
-            is_sound = not each.by_elimination or not broken
-            if is_sound and (diagnosis := each(case)):
-                seen.setdefault(each, set()).add(case.region.node.op_type)
-                return diagnosis
-        except MachineError:
+            diagnosis = each(case)
+        except CouldNotRunError:
+            log.debug("cause %s on %r: could not run", each.name, case.region.node.label)
+            unrun.append(each.topic)
+        except (MachineError, MemoryError):
             raise
         except Exception as error:  # an experiment must never cost the user the located suspect
             log.debug("cause %s raised", each.name, exc_info=True)
             broken += f" The {each.name} probe failed: {first_line(error, 120)}."
-    topics = [each.topic for each in causes if each.topic and not each.why_not(case)]
-    return unknown(case, topics, broken)
+        else:
+            if diagnosis:
+                seen.setdefault(each, set()).add(case.region.node.op_type)
+                return diagnosis
+            if not each.why_not(case):
+                tried.append(each.topic)
+    return unknown(case, list(filter(None, tried)), list(filter(None, unrun)), broken)

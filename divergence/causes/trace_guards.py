@@ -21,7 +21,7 @@ def is_one_call(case: Case) -> bool:
     program, ops = case.baseline, case.region.ops
 
     def origin(op: Op) -> object:
-        return op if program.is_graph else op.call or program.place(op).source or op
+        return (op.call or program.place(op).source or op) if program.has_calls else op
 
     return len(set(map(origin, program.computing(ops) or program.working(ops)))) <= 1
 

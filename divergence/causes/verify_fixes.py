@@ -3,23 +3,27 @@
 A `Fix` is made nowhere else, and only from a trial on the user's own sides.
 """
 
+from __future__ import annotations
+
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from divergence import budgets
+from divergence.causes.case import Case
 from divergence.causes.cause import Remedy
 from divergence.causes.fix_trial import Changes, FixTrial, Outcome, is_lower, left_by, rerun
+from divergence.causes.last_resort import last_resort
 from divergence.causes.registry import Diagnoses
 from divergence.comparison.agreement import Agreement
-from divergence.comparison.end_to_end import EndToEndRun
+from divergence.comparison.end_to_end import EndToEnd
 from divergence.comparison.sample_run import SampleRun
-from divergence.errors import MachineError
-from divergence.graph.model import Model
 from divergence.numerics.tolerances import MOST_OF
-from divergence.progress import log, tracker, within_time
+from divergence.progress import tracker, within_time
 from divergence.report.data import Fix
+from divergence.report.text import counted
+from divergence.safety import attempt
 from divergence.search.finding import Region
 from divergence.search.stage_result import StageResult
 
@@ -31,9 +35,16 @@ class Fixes:
     refuted: frozenset[Region] = frozenset()
     # Those whose remedies all ran, and left the error of the outputs. Others may not have run.
     unhelpful: frozenset[Region] = frozenset()
+    cured: frozenset[int] = frozenset()  # the other samples that agree once a fix is made
+    # The other samples that each fix does not help. It stands only if they have other reasons.
+    left_differing: dict[Region, set[int]] = field(default_factory=dict)
+    tried: frozenset[Region] = frozenset()  # all whose remedies have been run
+
+    def without(self, regions: set[Region]) -> Fixes:
+        checked = {region: fix for region, fix in self.checked.items() if region not in regions}
+        return replace(self, checked=checked, refuted=self.refuted | regions)
 
 
-_CHECKED_ALONE = 3  # remedies, if they fail together; each costs a run of the whole model
 _VISIBLE_SHARE = 0.2  # taking less than this out of the rms error hardly changes it
 
 
@@ -43,72 +54,97 @@ class _Offer(NamedTuple):
     is_narrower: bool  # its stage has fewer bits by design
 
 
+class _Success(NamedTuple):
+    words: str  # what the outputs then did
+    outcome: Outcome
+    left_differing: set[int]
+
+
 def verify_fixes(
-    results: list[StageResult], end_to_end: EndToEndRun, diagnoses: Diagnoses, known: Fixes
+    results: list[StageResult],
+    run: SampleRun,
+    everyone: EndToEnd,
+    diagnoses: Diagnoses,
+    known: Fixes,
 ) -> Fixes:
-    """Return the fixes that work. Those that are `known` are not run again."""
-    offers: dict[Region, list[_Offer]] = {}
-    run, adds_tf32 = end_to_end.worst, False
+    """Return the fixes that work, for one sample's findings. None that is `known` is run again."""
+    cases = {}
     for result in results:
-        side = int(not result.stage.flipped)
-        narrower = bool(result.search and result.search.reduced_precision)
-        if result.stage.adds_tf32:
-            run, adds_tf32 = end_to_end.most_moved, True
-        for region in (each.region for each, impact in result.impacts.items() if impact.matters):
-            remedies = (
-                (Remedy(run.tf32_switch),) if result.stage.adds_tf32 else diagnoses[region].remedies
-            )
-            offers[region] = [_Offer(remedy, side, narrower) for remedy in remedies]
-    if (
-        known.checked.keys() >= offers.keys()
-        or not any(offers.values())
-        or run.given.agreement.agrees
-    ):
+        for finding, impact in result.impacts.items():
+            if impact.matters:
+                cases[finding.region] = Case(result, finding)
+    if known.tried >= cases.keys() or run.agreement.agrees:
         return known
     tracker().begin("Checking fixes")
     effects = {f.region: impact.effect for each in results for f, impact in each.impacts.items()}
+    adds_tf32 = any(case.result.stage.adds_tf32 for case in cases.values())
     with within_time("checking fixes"):
-        found = _Checker(end_to_end, run, effects, adds_tf32).fixes(offers)
-        return replace(found, checked=known.checked | found.checked)
+        return _Checker(everyone, run, effects, adds_tf32).fixes(cases, diagnoses)
     return known
 
 
+def _offer(case: Case, remedy: Remedy) -> _Offer:
+    return _Offer(remedy, int(not case.result.stage.flipped), case.search.reduced_precision)
+
+
 class _Checker:
+    """Remedies run with TF32 off. So where TF32 is the fault, its remedy need change nothing."""
+
     def __init__(
-        self, end_to_end: EndToEndRun, run: SampleRun, effects: dict[Region, float], adds_tf32: bool
+        self, everyone: EndToEnd, run: SampleRun, effects: dict[Region, float], adds_tf32: bool
     ) -> None:
-        runs = [run, *(each for each in [end_to_end.worst, *end_to_end.others] if each is not run)]
-        befores = [(each.given if adds_tf32 else each).agreement for each in runs]
-        self._trial, self._effects = FixTrial(runs, befores), effects
+        runs = [run, *(each for each in everyone.runs if each.index != run.index)]
+        befores = [(each if adds_tf32 else each.exact).agreement for each in runs]
+        self._trial, self._effects = FixTrial([each.exact for each in runs], befores), effects
         self._refuted: set[int] = set()
         self._unhelpful: set[int] = set()
-        self._with_tf32 = None if adds_tf32 else run.with_tf32
-        self._where = _which_samples(len(runs), len(end_to_end.agreements))
+        self._with_tf32 = None if adds_tf32 or run.exact is run else run
+        self._where = _which_samples(len(runs), len(everyone.agreements))
+        self._successes: dict[Region, list[tuple[_Offer, _Success]]] = {}
 
-    def fixes(self, offers: dict[Region, list[_Offer]]) -> Fixes:
-        said: dict[Region, list[str]] = {}
-        models: dict[Region, Model] = {}
+    def fixes(self, cases: dict[Region, Case], diagnoses: Diagnoses) -> Fixes:
+        """Try each finding's remedies in turn, and then the last resort where none has worked."""
+        offers = {}
+        for region, case in cases.items():
+            remedies = diagnoses[region].remedies or [last_resort(case, diagnoses[region])]
+            offers[region] = [_offer(case, remedy) for remedy in remedies if remedy]
         for turn in range(max(map(len, offers.values()))):
-            offered = {region: each[turn] for region, each in offers.items() if len(each) > turn}
-            for region, result, outcome in self._check(offered):
-                model = (
-                    outcome.models[offered[region].side] if offered[region].remedy.patch else None
-                )
-                which = "use fix.model, to " if model and region in said else ""
-                said.setdefault(region, []).append(
-                    f"{which}{offered[region].remedy.description}; {result}"
-                )
-                models.update({region: model} if model else {})
-        checked = {
-            r: Fix(" Or ".join(words), r in models, models.get(r)) for r, words in said.items()
-        }
-        refuted = (
-            region for region, each in offers.items() if each and id(each[0]) in self._refuted
-        )
-        unhelpful = (r for r, each in offers.items() if self._unhelpful.issuperset(map(id, each)))
-        return Fixes(checked, frozenset(refuted), frozenset(unhelpful))
+            self._try({region: each[turn] for region, each in offers.items() if len(each) > turn})
+        last = {}
+        for region, case in cases.items():
+            if diagnoses[region].remedies and region not in self._successes:
+                remedy = last_resort(case, diagnoses[region])
+                last.update({region: _offer(case, remedy)} if remedy else {})
+        if last:
+            firsts = {region: each[0] for region, each in offers.items() if each}
+            self._try(firsts | last, settled=set(self._successes))
+        return self._gathered(offers)
 
-    def _check(self, offered: dict[Region, _Offer]) -> Iterator[tuple[Region, str, Outcome]]:
+    def _try(self, offered: dict[Region, _Offer], settled: Container[Region] = ()) -> None:
+        for region, success in self._check(offered):
+            if region not in settled:
+                self._successes.setdefault(region, []).append((offered[region], success))
+
+    def _gathered(self, offers: dict[Region, list[_Offer]]) -> Fixes:
+        checked, cured, left_differing = {}, set(), {}
+        for region, successes in self._successes.items():
+            checked[region] = _as_fix(successes)
+            left_differing[region] = successes[0][1].left_differing
+            cured |= self._trial.cured(successes[0][1].outcome)
+        refuted = [
+            region for region, each in offers.items() if each and id(each[0]) in self._refuted
+        ]
+        unhelpful = [r for r, each in offers.items() if self._unhelpful.issuperset(map(id, each))]
+        return Fixes(
+            checked,
+            frozenset(refuted),
+            frozenset(unhelpful),
+            frozenset(cured),
+            left_differing,
+            frozenset(offers),
+        )
+
+    def _check(self, offered: dict[Region, _Offer]) -> Iterator[tuple[Region, _Success]]:
         """Yield each region whose remedy works, with what the outputs then did.
 
         All are tried together, as a large fault hides a small one's fix; then the leading alone.
@@ -119,14 +155,17 @@ class _Checker:
         keeps_all_wide = several and any(each.is_narrower for each in everything)
         together = None if keeps_all_wide else self._run(everything)
         resolves = together and together.after.resolves(self._trial.before)
-        if together and resolves and (words := self._confirm(everything, together, 1.0)):
-            words = _with_the_others(everything) + words if several else words
+        success = self._confirm(everything, together, 1.0) if together and resolves else None
+        if success:
+            if several:
+                success = success._replace(words=_with_the_others(everything) + success.words)
             # A small fault could still be there, within what is left.
-            left = 0.0 if together.after.agrees or len(effect) == 1 else together.after.relative_rms
-            yield from ((r, words, together) for r in offered if left <= MOST_OF * effect[r])
+            after = success.outcome.after
+            left = 0.0 if after.agrees or len(effect) == 1 else after.relative_rms
+            yield from ((region, success) for region in offered if left <= MOST_OF * effect[region])
             return
         ranked = sorted(offered, key=lambda each: -effect[each])
-        groups = [[each] for each in ranked[:_CHECKED_ALONE]] if several else [ranked]
+        groups = [[each] for each in ranked[: budgets.FIXES_CHECKED_ALONE]] if several else [ranked]
         for group in groups:
             offers = {region: offered[region] for region in group}
             if self._share(offers) >= _VISIBLE_SHARE:
@@ -145,48 +184,53 @@ class _Checker:
 
     def _improved(
         self, offers: dict[Region, _Offer], outcome: Outcome
-    ) -> Iterator[tuple[Region, str, Outcome]]:
+    ) -> Iterator[tuple[Region, _Success]]:
         """Yield the regions whose remedies took their share of the error away, if not all of it."""
         share = self._share(offers)
         if not is_lower(self._trial.before, outcome.after, left_by(share)):
             self._unhelpful.update(map(id, offers.values()))
             return
-        if words := self._confirm(list(offers.values()), outcome, share):
+        if success := self._confirm(list(offers.values()), outcome, share):
             for region in offers:
                 if outcome.after.relative_rms * _VISIBLE_SHARE <= self._effects[region]:
-                    yield region, words, outcome
+                    yield region, success
 
     def _run(self, offers: list[_Offer]) -> Outcome | None:
-        with _unless_it_raises():
-            return self._trial.run(_changes(offers))
-        return None
+        """Run remedies on every sample. One that raises stands as unchecked advice."""
+        return attempt(lambda: self._trial.run(_changes(offers)))
 
-    def _confirm(self, offers: list[_Offer], outcome: Outcome, share: float) -> str:
-        """Say what the outputs did, or nothing if the remedies do not hold on other inputs."""
-        with _unless_it_raises():
-            if (reservation := self._trial.confirm(_changes(offers), outcome, share)) is None:
-                self._refuted.update(map(id, offers))
-                return ""
-            words = _result(self._trial.before, outcome, self._where)
-            if self._with_tf32:  # the search ran without it, and the user's own side does not
-                (after,), _ = rerun([self._with_tf32], _changes(offers))
-                is_worse = after.relative_rms > 2 * self._with_tf32.agreement.relative_rms
-                words += f" without TF32 (with it, their error is {after.error:.0e})"
-                if is_worse or after.error == math.inf:
-                    return ""
-            return f"{words}.{reservation}"
-        return ""
+    def _confirm(self, offers: list[_Offer], outcome: Outcome, share: float) -> _Success | None:
+        return attempt(lambda: self._on_other_inputs(offers, outcome, share))
+
+    def _on_other_inputs(
+        self, offers: list[_Offer], outcome: Outcome, share: float
+    ) -> _Success | None:
+        """Say what the outputs did, unless the remedies do not hold on other inputs."""
+        changes = _changes(offers)
+        differing = self._trial.left_differing(changes, outcome, share)
+        reservation = None if differing is None else self._trial.confirm(changes, outcome, share)
+        if differing is None or reservation is None:
+            self._refuted.update(map(id, offers))
+            return None
+        words = _result(self._trial.before, outcome, self._where, differing)
+        if self._with_tf32:  # the search ran without it, and the user's own side does not
+            (after,), _ = rerun([self._with_tf32], changes)
+            is_worse = after.relative_rms > 2 * self._with_tf32.agreement.relative_rms
+            if is_worse or after.error == math.inf:
+                return None
+            words += f" without TF32 (with it, their error is {after.error:.0e})"
+        return _Success(f"{words}.{reservation}", outcome, differing)
 
 
-@contextmanager
-def _unless_it_raises() -> Iterator[None]:
-    """A remedy that raises stands as unchecked advice."""
-    try:
-        yield
-    except MachineError:
-        raise
-    except Exception:
-        log.debug("a remedy raised", exc_info=True)
+def _as_fix(successes: list[tuple[_Offer, _Success]]) -> Fix:
+    """Join the remedies that worked for one finding. The last patch among them is its model."""
+    said, model = list[str](), None
+    for offer, success in successes:
+        patched = success.outcome.models[offer.side] if offer.remedy.patch else None
+        which = "use fix.model, to " if patched and said else ""
+        said.append(f"{which}{offer.remedy.description}; {success.words}")
+        model = patched or model
+    return Fix(" Or ".join(said), model is not None, model)
 
 
 def _which_samples(tried: int, total: int) -> str:
@@ -206,8 +250,11 @@ def _changes(offers: list[_Offer]) -> Changes:
     return first, second
 
 
-def _result(before: Agreement, outcome: Outcome, where: str) -> str:
+def _result(before: Agreement, outcome: Outcome, where: str, differing: set[int]) -> str:
     after, everyone = outcome.after, [outcome.after, *outcome.others]
+    if after.resolves(before) and differing:
+        others = counted(len(differing), "other sample")
+        return f"the outputs then agree for this sample, and for other reasons not for {others}"
     if all(each.resolves(before) for each in everyone):
         error = max(each.error for each in everyone)
         return f"the outputs then agree {f'to {error:.0e}' if error else 'exactly'}{where}"

@@ -18,7 +18,7 @@ def load(paths: Sequence[str], model: Model, notes: list[str]) -> list[Any]:
     if named:
         if len(named) < len(paths):
             raise DivergenceError("Some --inputs are NAME=FILE and some are not. Name all or none.")
-        return [{name: _read(Path(file), model, notes) for name, _, file in named}]
+        return _named_samples(named, model, notes)
     files = [each for path in paths for each in _expand(Path(path).expanduser())]
     values = [_read(file, model, notes) for file in files]
     if len(files) > 1 and len(model.inputs) > 1 and all(isinstance(v, np.ndarray) for v in values):
@@ -26,6 +26,25 @@ def load(paths: Sequence[str], model: Model, notes: list[str]) -> list[Any]:
         by_stem = set(stems) == {value.name for value in model.inputs}
         return [dict(zip(stems, values, strict=True)) if by_stem else tuple(values)]
     return values
+
+
+def _named_samples(
+    named: Sequence[tuple[str, str, str]], model: Model, notes: list[str]
+) -> list[dict[str, Any]]:
+    """Return the samples that NAME=FILE arguments make: one for each time that the names occur."""
+    files: dict[str, list[Path]] = {}
+    for name, _, file in named:
+        files.setdefault(name, []).append(Path(file).expanduser())
+    counts = {name: len(paths) for name, paths in files.items()}
+    if len(set(counts.values())) > 1:
+        raise DivergenceError(
+            f"--inputs names some inputs more often than others: {counts}. Give each input one "
+            "file for every sample."
+        )
+    samples = []
+    for paths in zip(*files.values(), strict=True):
+        samples.append({n: _read(path, model, notes) for n, path in zip(files, paths, strict=True)})
+    return samples
 
 
 def _expand(path: Path) -> list[Path]:

@@ -1,5 +1,5 @@
 """Runs the user's two sides end to end, and plans the stages between them.
 
-Takes two sides and the samples. Gives an `EndToEndRun`, which alone shows what the user sees, and a
-`Plan`: pairs of variants that differ in one thing each. Start at `end_to_end.py`.
+Takes two sides and the samples. Gives a `SampleRun` for each sample, which alone shows what the
+user sees, and a `Plan`: pairs of variants that differ in one thing each. Start at `screen.py`.
 """

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from divergence.errors import DivergenceError
-from divergence.numerics.compare import Difference, Failure, compare
-from divergence.numerics.dtypes import Array, as_wide, is_float
+from divergence.numerics.compare import Difference, Failure, all_close, compare
+from divergence.numerics.dtypes import Array, is_float
 from divergence.numerics.metrics import MEASURES, Metric, measure
+from divergence.numerics.structure import masked
 from divergence.numerics.tolerances import (
     FLOAT64_ACCUMULATED,
     RESOLVED,
@@ -24,6 +25,8 @@ from divergence.numerics.tolerances import (
 )
 from divergence.numerics.values import arrays
 from divergence.safety import users_code
+
+ALL_NAN = "is all NaN"
 
 
 @dataclass(frozen=True)
@@ -82,52 +85,59 @@ class Acceptance:
         """Return the metric for one sample. A named one is that of the worst output."""
         if any(isinstance(value, Failure) for value in (*expected, *actual)):
             return math.inf
-        left, right = ([self.counted(*each) for each in enumerate(v)] for v in (expected, actual))
         if isinstance(self.metric, str):
-            return max(measure(self.metric, a, b) for a, b in zip(left, right, strict=True))
-        given = map(_by_name, self.names, self.names[::-1], (left, right))
+            outputs = enumerate(zip(expected, actual, strict=True))
+            return max(measure(self.metric, a, b, self.masks.get(at)) for at, (a, b) in outputs)
+        ours, theirs = self.names
+        given = self._by_name(ours, theirs, expected), self._by_name(theirs, ours, actual)
         with users_code():
             found = self.metric(*given)
         return _as_score(found)
 
+    def _by_name(
+        self, names: Sequence[str], others: Sequence[str], values: Sequence[Any]
+    ) -> dict[str, Any]:
+        """Return one side's outputs for a user's metric: as copies, which it may change."""
+        counted = [self.counted(at, value) for at, value in enumerate(values)]
+        return dict(zip(shown_names(names, others), deepcopy(counted), strict=True))
+
     def counted(self, at: int, value: Any) -> Any:
         """Return the elements of an output that count. One of another shape stays whole."""
-        mask = self.masks.get(at)
-        fits = mask is not None and getattr(value, "shape", ())[: mask.ndim] == mask.shape
-        return value[mask] if fits else value
+        return value if isinstance(value, Failure) else masked(value, self.masks.get(at))
 
     def compare(self, at: int, expected: Any, actual: Any) -> Difference:
         """Compare two values of one output: the elements that count, each part on its own scale."""
-        if at not in self.masks or getattr(expected, "shape", 0) != getattr(actual, "shape", 1):
-            return compare(expected, actual, by_parts=True)
-        seen = compare(self.counted(at, expected), self.counted(at, actual), by_parts=True)
-        if not seen.index or self.counted(at, expected) is expected:
-            return seen
-        return replace(
-            seen, index=(*np.argwhere(self.masks[at])[seen.index[0]].tolist(), *seen.index[1:])
-        )
+        return compare(expected, actual, by_parts=True, mask=self.masks.get(at))
 
-    def accepts(self, expected: Any, actual: Any, difference: Difference) -> bool:
-        if not self.has_tolerance or difference.kind != "values":
-            return difference.error <= tolerance_of(expected, actual)
-        rtol, atol = self.rtol or 0, self.atol or 0
-        return not difference.error or all(
-            np.allclose(as_wide(b), as_wide(a), rtol, atol, equal_nan=True)
-            if is_float(a)
-            else np.array_equal(a, b)
-            for a, b in zip(arrays(expected), arrays(actual), strict=True)
-        )
+    def accepts(self, at: int, expected: Any, actual: Any, difference: Difference) -> bool:
+        """Tell whether one output is within the user's tolerance, or else one op's rounding."""
+        if not difference.error:
+            return True
+        if difference.kind != "values":
+            return False
+        if self.has_tolerance:
+            return all_close(expected, actual, self.rtol or 0, self.atol or 0, self.masks.get(at))
+        return difference.error <= tolerance_of(expected, actual)
+
+    def shows_nothing(self, at: int, value: Any) -> str:
+        """Say why any model would agree on an output; return "" if it has something to compare."""
+        if isinstance(value, Failure):
+            return ""
+        tensors = [each for each in arrays(self.counted(at, value)) if each.size]
+        if not tensors:
+            return "has no elements"
+        return ALL_NAN if all(map(_is_all_nan, tensors)) else ""
+
+
+def _is_all_nan(value: Array) -> bool:
+    starts_with_nan = is_float(value) and value.flat[0] != value.flat[0]
+    return bool(starts_with_nan and np.isnan(value).all())
 
 
 def shown_names(names: Sequence[str], others: Sequence[str]) -> list[str]:
     """Return one side's name for each output, or the other's where PyTorch gives it none."""
     pairs = zip(names, others, strict=True)
     return [a if a and not a[0].isdigit() else b or a or "0" for a, b in pairs]
-
-
-def _by_name(names: Sequence[str], others: Sequence[str], values: list[Any]) -> dict[str, Any]:
-    """Give a user's metric copies, which it may change."""
-    return dict(zip(shown_names(names, others), deepcopy(values), strict=True))
 
 
 def _as_score(found: Any) -> float:
@@ -143,47 +153,58 @@ def _as_score(found: Any) -> float:
 
 
 def _is_float64(values: list[Any]) -> bool:
-    """A map, such as a classifier's scores, holds no tensor and is compared as float32."""
     tensors = arrays(values)
     return bool(tensors) and all(each.dtype in (np.float64, np.complex128) for each in tensors)
 
 
 class Agreement:
-    """Two lists of outputs, compared."""
+    """Two lists of outputs, compared.
+
+    They are `blank` if they agree and hold nothing to compare. Blank outputs have no `score`.
+    """
 
     def __init__(
         self, expected: Sequence[Any], actual: Sequence[Any], acceptance: Acceptance
     ) -> None:
-        self.differences, self.accepted = list[Difference](), list[bool]()
-        for at, pair in enumerate(zip(expected, actual, strict=True)):
-            self.differences.append(seen := acceptance.compare(at, *pair))
-            left, right = (acceptance.counted(at, value) for value in pair)
-            self.accepted.append(acceptance.accepts(left, right, seen))
-        self.score = acceptance.score(expected, actual) if acceptance.has_metric else None
-        if self.score is not None and acceptance.target is not None:
-            meets = self.score <= acceptance.target
-            self.accepted = [meets or (each and not all(self.accepted)) for each in self.accepted]
-        self.agrees = all(self.accepted)
-        self.error = max(difference.error for difference in self.differences)
-        self.relative_rms = min(max(each.relative_rms for each in self.differences), UNRELATED_RMS)
-        self._tolerance = tolerance_of(list(expected), list(actual))
         self.acceptance = acceptance
+        self.differences, self.accepted = list[Difference](), list[bool]()
+        # Ops are judged to float32's precision at best, so such an error may pass for rounding.
+        self.exceeds_float64 = False
+        for at, (left, right) in enumerate(zip(expected, actual, strict=True)):
+            seen = acceptance.compare(at, left, right)
+            self.differences.append(seen)
+            self.accepted.append(acceptance.accepts(at, left, right, seen))
+            if FLOAT64_ACCUMULATED < seen.error <= accumulated_rounding(0.0):
+                self.exceeds_float64 |= _is_float64([left, right])
+        self.error = max(each.error for each in self.differences)
         # As if no part had a scale of its own.
         self.whole_error = max(each.whole_error or each.error for each in self.differences)
-        # Ops are judged to float32's precision at best, so such an error may pass for rounding.
-        self.exceeds_float64 = any(
-            FLOAT64_ACCUMULATED < seen.error <= accumulated_rounding(0.0) and _is_float64(pair)
-            for *pair, seen in zip(expected, actual, self.differences, strict=True)
+        self.relative_rms = min(max(each.relative_rms for each in self.differences), UNRELATED_RMS)
+        self.is_blank = not self.error and all(
+            acceptance.shows_nothing(at, value) for at, value in enumerate(expected)
         )
-        self.needs_users_tolerance = (
-            acceptance.given and self.agrees and self.error > self._tolerance
-        )
+        self.score = None
+        if acceptance.has_metric and not self.is_blank:
+            self.score = acceptance.score(expected, actual)
+        if self.score is not None and acceptance.target is not None:
+            self._apply_target(self.score <= acceptance.target)
+        self.agrees = all(self.accepted)
+        self._tolerance = tolerance_of(list(expected), list(actual))
+
+    def _apply_target(self, is_met: bool) -> None:
+        """Let the target decide. If it is missed, the outputs past rounding take the blame."""
+        if is_met or all(self.accepted):
+            self.accepted = [is_met] * len(self.accepted)
+
+    @property
+    def needs_users_tolerance(self) -> bool:
+        """Whether these outputs agree only by the user's own tolerance or target."""
+        return self.acceptance.given and self.agrees and self.error > self._tolerance
 
     def as_accepted(self) -> Agreement:
         """Return this as agreeing, for a sample that misses a target which the mean meets."""
         other = copy(self)
         other.accepted, other.agrees = [True] * len(self.accepted), True
-        other.needs_users_tolerance = self.error > self._tolerance
         return other
 
     def resolves(self, before: Agreement) -> bool:
@@ -192,9 +213,11 @@ class Agreement:
 
     def is_within_rounding(self, tolerance: float = 0.0, *, as_a_whole: bool = False) -> bool:
         """Tell whether rounding could add up to this, in a model whose ops have that tolerance."""
-        error = self.whole_error if as_a_whole else self.error
+        if self.agrees or self.acceptance.given:
+            return self.agrees
         limit = accumulated_rounding(max(tolerance, self._tolerance))
-        is_tiny = (
-            as_a_whole and self.error < 1 and max(d.worst for d in self.differences) <= ULPS_OF_ONE
-        )
-        return self.agrees or (not self.acceptance.given and (error <= limit or is_tiny))
+        if not as_a_whole:
+            return self.error <= limit
+        largest_gap = max(each.worst for each in self.differences)
+        is_tiny = self.error < 1 and largest_gap <= ULPS_OF_ONE
+        return self.whole_error <= limit or is_tiny

@@ -45,10 +45,6 @@ class Calls(Sequence[Any]):
         else:
             self.left_out += 1
 
-    def _notes(self) -> list[str]:
-        words = f"The last {self.left_out} calls were not captured. Raise capture's max_bytes."
-        return [words] if self.left_out else []
-
 
 @contextmanager
 def calls_of_session(session: Any, calls: Calls) -> Iterator[None]:

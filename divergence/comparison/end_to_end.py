@@ -1,74 +1,88 @@
-"""Runs both sides untouched, on every sample. Only this shows what the user sees."""
+"""What the untouched runs of all samples came to, with as many of them as there is room for."""
 
-import time
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import fmean
-from typing import Any
 
+from divergence import budgets
 from divergence.comparison.agreement import Agreement
 from divergence.comparison.sample_run import SampleRun
-from divergence.comparison.screen import Screen
-from divergence.errors import DivergenceError
-from divergence.progress import log, tracker
-
-_KEPT_BYTES = 256 << 20  # of samples and their outputs, on which any fix is checked
+from divergence.report.text import listed
 
 
-@dataclass(frozen=True)
-class EndToEndRun:
-    worst: SampleRun  # the one to search
-    most_moved: SampleRun  # the one on which the sides as they are, TF32 and all, differ most
-    others: list[SampleRun]  # as many of the rest as there was room for
-    agreements: list[Agreement]  # each sample's, without TF32
-    given_agreements: list[Agreement]  # and as the sides are
-    fallback: tuple[str, ...]
-    is_complete: bool  # the time limit left no sample out
+class EndToEnd:
+    """`agreements` has every sample's, by its position. The worst run is kept whatever its size."""
+
+    def __init__(self) -> None:
+        self.agreements: list[Agreement] = []
+        self.notes: dict[str, None] = {}
+        self._caveats: dict[str, None] = {}
+        self._vacuous: dict[str, str] = {}  # why an output shows nothing; "" once it has shown any
+        self._kept: dict[int, SampleRun] = {}
+        self._worst: SampleRun | None = None
+        self._room = budgets.KEPT_SAMPLE_BYTES
+
+    def add(self, run: SampleRun) -> SampleRun | None:
+        """Take in the next sample's run. Return a run that is let go for lack of room, if any."""
+        self.agreements.append(run.agreement)
+        self.notes.update(dict.fromkeys(run.notes))
+        self._caveats.update(dict.fromkeys(run.caveats))
+        for at, name in enumerate(run.output_names):
+            if self._vacuous.get(name) != "":
+                self._vacuous[name] = run.acceptance.shows_nothing(at, run.reference.outputs[at])
+        if run.nbytes <= self._room:
+            self._room -= run.nbytes
+            self._kept[run.index] = run
+        beaten: SampleRun | None = run
+        if self._worst is None or badness(run) > badness(self._worst):
+            beaten, self._worst = self._worst, run
+        return None if beaten is None or beaten.index in self._kept else beaten
+
+    @property
+    def worst(self) -> SampleRun:
+        assert self._worst is not None
+        return self._worst
+
+    @property
+    def runs(self) -> list[SampleRun]:
+        """The runs that were kept, the worst first."""
+        kept = self._kept | {self.worst.index: self.worst}
+        return sorted(kept.values(), key=badness, reverse=True)
 
     @property
     def score(self) -> float | None:
-        """The mean of the user's metric, with the sides as they are."""
-        scores = [each.score for each in self.given_agreements if each.score is not None]
+        """The mean of the user's metric, over the samples that show something."""
+        scores = [each.score for each in self.agreements if each.score is not None]
         return fmean(scores) if scores else None
 
+    @property
+    def meets_target(self) -> bool | None:
+        """Whether that mean is within the user's target; None without either."""
+        score, target = self.score, self.worst.acceptance.target
+        return None if score is None or target is None else score <= target
 
-def run_both_sides(screen: Screen, samples: Iterable[Any]) -> EndToEndRun:
-    """Screen samples with one session for each side, and one more for a side that uses TF32."""
-    tracker().begin("Running both sides")
-    kept, agreements, given, room = [], [], [], _KEPT_BYTES
-    worst = moved = None
-    start = time.monotonic()
-    for index, run in enumerate(screen.run_all(samples)):
-        tracker().plain_seconds = tracker().plain_seconds or time.monotonic() - start
-        log.debug("sample %d: the outputs' error is %.1e", index, run.agreement.error)
-        run = replace(run, index=index, with_tf32=run.with_tf32 and replace(run.given, index=index))
-        agreements.append(run.agreement)
-        given.append(run.given.agreement)
-        worst = max(worst or run, run, key=_badness)
-        moved = max(moved or run, run, key=lambda each: _badness(each.given))
-        room -= run.nbytes
-        if room >= 0:
-            kept.append(run)
-    if worst is None or moved is None:
-        raise DivergenceError("samples= is empty. Give at least one sample.")
-    others = [run for run in kept if run is not worst]
-    agreeing = (run.shapes for run in others if run.agreement.is_within_rounding())
-    worst = replace(worst, agreeing_shapes=tuple(agreeing))
-    found = EndToEndRun(
-        worst, moved, others, agreements, given, screen.fallback, screen.is_complete
-    )
-    target = worst.given.acceptance.target
-    meets = target is not None and found.score is not None and found.score <= target
-    return replace(found, worst=_accepted(worst)) if meets else found
+    @property
+    def caveats(self) -> list[str]:
+        """Why agreeing shows less than it seems to."""
+        names: dict[str, list[str]] = {}
+        for name, reason in self._vacuous.items():
+            if reason:
+                names.setdefault(reason, []).append(repr(name))
+        vacuous = [f"output {listed(each, 4)} {reason}" for reason, each in names.items()]
+        return [*vacuous, *self._caveats]
+
+    def to_search(self, run: SampleRun) -> SampleRun:
+        """Return a run with what the other samples tell about it."""
+        agreeing = [
+            each for each in self._kept.values() if each.exact.agreement.is_within_rounding()
+        ]
+        shapes = tuple(each.shapes for each in agreeing if each is not run)
+        return replace(run, agreeing_shapes=shapes) if shapes else run
 
 
-def _accepted(run: SampleRun) -> SampleRun:
-    if run.with_tf32:
-        return replace(run, with_tf32=_accepted(run.with_tf32))
-    return replace(run, agreement=run.agreement.as_accepted())
-
-
-def _badness(run: SampleRun) -> tuple[bool, float, float, float, int]:
-    """Of samples that agree equally, the one that shows most stands for them all."""
-    seen, differs = run.agreement, not run.given.agreement.agrees
-    return differs, seen.score or 0.0, seen.error, seen.relative_rms, -len(run.caveats)
+def badness(run: SampleRun) -> tuple[bool, bool, float, float, float, float, int]:
+    """Rank a sample for the search. Of equal ones, the earliest comes first."""
+    seen, exact = run.agreement, run.exact.agreement
+    own_error = 0.0 if exact.agrees else exact.error
+    differs, shows_something = not seen.agrees, not seen.is_blank
+    errors = own_error, seen.error, seen.relative_rms
+    return differs, shows_something, seen.score or 0.0, *errors, -run.index

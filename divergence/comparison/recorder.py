@@ -12,7 +12,7 @@ from divergence.backends.backend import run_model, try_loading
 from divergence.backends.program import OnnxProgram
 from divergence.backends.recording import archive
 from divergence.backends.side import GraphSide
-from divergence.comparison.pairing.input_binding import bind
+from divergence.comparison.pairing.binder import TwoGraphs
 from divergence.errors import DivergenceError
 from divergence.files import refuse_same
 from divergence.numerics.compare import Failure
@@ -26,7 +26,7 @@ def record_side(
 ) -> None:
     """Exposing a value blocks its fusion, so the outputs also come from a run without that."""
     refuse_same(path, side.model.files)
-    feeds = bind(side, side, sample, notes)[0].given[0]
+    feeds = TwoGraphs(side.model, side.model).bind(sample, notes).given[0]
     side.prepare(None)
     untouched = run_model(side, side.load().runner, feeds)
     if failure := next((each for each in untouched.values() if isinstance(each, Failure)), None):

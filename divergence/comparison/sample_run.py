@@ -2,37 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from divergence.comparison.agreement import Acceptance, Agreement, shown_names
+from divergence.comparison.pairing.binding import Binding
 from divergence.comparison.pairing.output_pairing import rearranged
 from divergence.comparison.variants import Variant
+from divergence.numerics.compare import is_close
 
 Shapes = dict[str, tuple[int, ...]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SampleRun:
-    """If a side uses TF32, the variants here have it off, and `with_tf32` has them as they are."""
+    """The user's two sides as they are, unless this is another run's `exact` one."""
 
     reference: Variant
     candidate: Variant
-    links: tuple[tuple[str, str], ...]  # each input of the reference, with the candidate's
+    binding: Binding
     agreement: Agreement
-    acceptance: Acceptance
     notes: tuple[str, ...] = ()
     caveats: tuple[str, ...] = ()  # why agreeing would show less than it seems to
     index: int = 0
-    crossed_inputs: str = ""  # the pairing of inputs that agrees, if it goes against their names
-    with_tf32: SampleRun | None = None
     agreeing_shapes: tuple[Shapes, ...] = ()  # of other samples, on which the sides agree
+    is_without_tf32: bool = False  # although the user's sides have it
 
     @property
-    def given(self) -> SampleRun:
-        """The run of the user's sides as they are."""
-        return self.with_tf32 or self
+    def variants(self) -> tuple[Variant, Variant]:
+        return self.reference, self.candidate
+
+    @property
+    def acceptance(self) -> Acceptance:
+        return self.agreement.acceptance
+
+    @property
+    def links(self) -> tuple[tuple[str, str], ...]:
+        """Each paired input of the reference, with the candidate's."""
+        return self.binding.links
+
+    @property
+    def exact(self) -> SampleRun:
+        """The same sample with TF32 off on both sides; this run itself if neither uses it."""
+        return self._without_tf32 or self
+
+    @cached_property
+    def _without_tf32(self) -> SampleRun | None:
+        reference, candidate = (each.without_tf32 or each for each in self.variants)
+        if (reference, candidate) == self.variants:
+            return None
+        # The user's tolerance is about their sides as they are, so this run has float32's.
+        agreement = Agreement(reference.outputs, candidate.outputs, self.acceptance.default)
+        return replace(
+            self,
+            reference=reference,
+            candidate=candidate,
+            agreement=agreement,
+            is_without_tf32=True,
+        )
 
     @property
     def output_names(self) -> list[str]:
@@ -48,35 +76,22 @@ class SampleRun:
     def nbytes(self) -> int:
         return self.reference.nbytes + self.candidate.nbytes
 
-    def changed_by_tf32(self) -> Iterator[tuple[Variant, Variant, bool]]:
-        """Yield each side that uses TF32, without and with it, and whether it is the reference."""
-        if self.candidate is not self.given.candidate:
-            yield self.candidate, self.given.candidate, False
-        if self.reference is not self.given.reference:
-            yield self.reference, self.given.reference, True
-
     @property
     def tf32_switch(self) -> str:
         """How to turn TF32 off on each side that uses it."""
-        ways = [(given.tf32_switch, flipped) for _, given, flipped in self.changed_by_tf32()]
-        if len(ways) == 2 and ways[0][0] == ways[1][0]:
-            return f"{ways[0][0]} on both sides"
-        return " and ".join(f"{how} for the reference" if flipped else how for how, flipped in ways)
+        ours, theirs = (each.tf32_switch if each.without_tf32 else "" for each in self.variants)
+        if ours == theirs:
+            return f"{ours} on both sides"
+        return " and ".join(filter(None, [theirs, ours and f"{ours} for the reference"]))
 
-    def find_mix_up(self) -> str:
-        """Say how the inputs or outputs are crossed, if that is the whole difference."""
-        if paired := self.crossed_inputs:
-            return (
-                f"the graph's input names are crossed. The sides agree if paired as {paired}. "
-                "Export again with input_names in the order of forward's parameters."
-            )
-        differing = map(self._differing, (self.reference, self.candidate))
-        if not self.agreement.is_within_rounding() and (order := rearranged(*differing)):
-            return (
-                f"the outputs hold the same values in another order, {order}. "
-                "Correct the order or output_names, or pass that mapping as outputs=."
-            )
-        return ""
+    def crossed_outputs(self) -> dict[str, str] | None:
+        """Return another pairing of the outputs, if that is the whole difference."""
+        if self.agreement.is_within_rounding():
+            return None
+        ours, theirs = self._differing(self.reference), self._differing(self.candidate)
+        if all(map(is_close, ours.values(), theirs.values())):
+            return None  # they are near enough as they are paired
+        return rearranged(ours, theirs)
 
     def _differing(self, variant: Variant) -> dict[str, Any]:
         results = zip(variant.names, variant.outputs, self.agreement.accepted, strict=True)

@@ -1,4 +1,7 @@
-"""Gives each sample to both sides, in the way that fits, and compares their outputs."""
+"""Runs both sides untouched on every sample, and compares their outputs.
+
+Only this shows what the user sees.
+"""
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -6,37 +9,36 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from divergence.comparison.agreement import Acceptance, Agreement
-from divergence.comparison.pairing.input_binding import Binding, bind
+from divergence import budgets
+from divergence.comparison.agreement import ALL_NAN, Acceptance, Agreement
+from divergence.comparison.capture import Calls
+from divergence.comparison.pairing.binder import Binder, TwoGraphs, TwoModules
+from divergence.comparison.pairing.binding import Binding
+from divergence.comparison.pairing.export_binder import ModuleAndGraph
 from divergence.comparison.pairing.masks import Where, by_position, read_where
-from divergence.comparison.pairing.output_pairing import (
-    Selection,
-    pair_outputs,
-    read_selection,
-    unpaired,
-)
+from divergence.comparison.pairing.output_pairing import OutputPairing, Selection
+from divergence.comparison.pairing.proof import Proof
+from divergence.comparison.pairing.trimming import without_trimming
 from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.side_runs import Side, SideRuns
 from divergence.comparison.variants import Variant
 from divergence.errors import DivergenceError, LoadError, MachineError
 from divergence.numerics.compare import Failure
-from divergence.numerics.dtypes import Array, is_float
+from divergence.numerics.dtypes import Array
 from divergence.numerics.tolerances import TF32_TOLERANCE
-from divergence.progress import tracker
-from divergence.report.text import listed
-from divergence.safety import users_code
+from divergence.progress import log, tracker
+from divergence.report.text import counted, listed
+from divergence.safety import attempt, users_code
 
-# A device holds one whole model at a time, so samples wait for its next session in rounds.
-ROUND_BYTES = 1 << 30
 _ALL_NAN = "An output of the reference is all NaN, so agreeing on it shows little."
+_LABEL = "The last item of each sample fits no input; it was taken as the label."
 
 
 @dataclass(frozen=True)
 class _Sample:
     """A sample in the form that each side takes. With a `reference`, it waits for the device."""
 
+    index: int
     binding: Binding
     masks: Mapping[str, Array]
     notes: Sequence[str]
@@ -48,7 +50,10 @@ class _Sample:
 
 
 class Screen:
-    """With `several`, the samples come from the user's iterable, and sessions stay between them."""
+    """With `several`, the samples come from the user's iterable, and sessions stay between them.
+
+    `left_out` says which of the user's samples were not run, if any.
+    """
 
     def __init__(
         self,
@@ -60,125 +65,172 @@ class Screen:
         several: bool = False,
     ) -> None:
         self._sides, self._runs, self._several = sides, SideRuns(sides), several
-        self._acceptance, self._selection, self._where = acceptance, read_selection(outputs), where
-        self.is_complete = True
+        self.acceptance, self._outputs, self._where = acceptance, OutputPairing(outputs), where
+        self.left_out = ""
+        self._start_pairing()
 
     @property
     def fallback(self) -> tuple[str, ...]:
         return self._runs.fallback
 
+    @property
+    def doubt(self) -> str:
+        """Why the sides may not have had the same inputs; "" if it is proved that they had."""
+        return self._proof.doubt
+
+    def release(self) -> None:
+        """Let go of the sessions. The next sample loads them again."""
+        self._runs.close()
+
     def run_all(self, samples: Iterable[Any]) -> Iterator[SampleRun]:
-        held, size = list[SampleRun | _Sample](), 0
+        """Yield each sample's run. A device holds one whole model at a time, so there in rounds."""
+        tracker().begin("Running both sides")
+        if isinstance(samples, Calls) and samples.left_out:
+            calls = counted(samples.left_out, "call")
+            self.left_out = f"capture's max_bytes left out the last {calls}"
+        held, size, count = list[SampleRun | _Sample](), 0, 0
         with _same_random_state() if self._several else nullcontext():
-            for index, sample in enumerate(_from_user(samples)):
-                if index and tracker().is_out_of_time:
-                    tracker().not_reached.append(f"the samples after the first {index}")
-                    self.is_complete = False
+            for sample in _from_user(samples):
+                if count and tracker().is_out_of_time:
+                    tracker().not_reached.append(f"the samples after the first {count}")
+                    self.left_out = f"the time limit left out all samples after the first {count}"
                     break
-                held.append(self._try_labelled(sample, read_where(self._where, sample)))
-                size += held[-1].nbytes
+                may_have_label = self._several and not isinstance(samples, Calls)
+                held.append(self._start(count, sample, may_have_label))
+                size, count = size + held[-1].nbytes, count + 1
                 in_rounds = self._runs.share_device or any(self._runs.without_tf32)
-                if size > ROUND_BYTES or not in_rounds:
+                if size > budgets.ROUND_BYTES or not in_rounds:
                     yield from self._finish(held)
                     held, size = [], 0
+        if not count:
+            reason = f": {self.left_out}" if self.left_out else ""
+            raise DivergenceError(f"samples= is empty{reason}. Give at least one sample.")
         yield from self._finish(held)
-        self._runs.close()
+        self.release()
+
+    def _start_pairing(self) -> None:
+        self._binder = binder_for(*self._sides)
+        self._proof = Proof(self._binder, self._rerun, self._is_near)
 
     def _finish(self, held: list[SampleRun | _Sample]) -> list[SampleRun]:
         """Run what is left of a round, each session on all of its samples in turn."""
-        keep = self._several
-        runs = [self._run(each, keep) if isinstance(each, _Sample) else each for each in held]
-        if not any(self._runs.without_tf32):
-            return runs
-        references = [self._runs.run_without_tf32(0, run.reference, keep) for run in runs]
-        candidates = [self._runs.run_without_tf32(1, run.candidate, keep) for run in runs]
-        return list(map(_without_tf32, runs, references, candidates))
+        runs = [self._run(each) if isinstance(each, _Sample) else each for each in held]
+        for at in (0, 1):
+            for run in runs:
+                self._runs.add_run_without_tf32(at, run.variants[at], self._several)
+        return runs
 
-    def _try_labelled(self, sample: Any, masks: Mapping[str, Array]) -> SampleRun | _Sample:
-        """A DataLoader yields [inputs, labels], which only trying can tell from two inputs."""
+    def _start(self, index: int, sample: Any, may_have_label: bool) -> SampleRun | _Sample:
+        """Run a sample, if need be without its last item: a DataLoader yields [inputs, labels]."""
+        masks = read_where(self._where, sample)
         try:
-            return self._try(sample, masks, [])
+            return self._bind_and_run(index, sample, masks, [])
         except MachineError:
             raise
-        except Exception as error:
-            may_have_label = self._several and isinstance(sample, list | tuple) and len(sample) > 1
+        except Exception:
+            has_several_items = isinstance(sample, list | tuple) and len(sample) > 1
+            if not (may_have_label and has_several_items):
+                raise
             # If one side reads the last item, it is an input, and the other side's failure is real.
-            if not may_have_label or any(_reads_all(side, sample) for side in self._sides):
+            if any(_reads_all(side, sample) for side in self._sides):
                 raise
-            note = "The last item of each sample fits no input; it was taken as the label."
-            try:
-                return self._try(tuple(sample[:-1]), masks, [note])
-            except MachineError:
+            if not index:
+                self._start_pairing()
+            found = attempt(lambda: self._bind_and_run(index, tuple(sample[:-1]), masks, [_LABEL]))
+            if found is None:
                 raise
-            except Exception:
-                raise error from None
+            return found
 
-    def _try(
-        self, sample: Any, masks: Mapping[str, Array], notes: list[str]
+    def _bind_and_run(
+        self, index: int, given: Any, masks: Mapping[str, Array], notes: list[str]
     ) -> SampleRun | _Sample:
-        """Run a sample with its likeliest binding, and with the others while the sides differ."""
-        bindings = bind(*self._sides, sample, notes)
+        binding = self._binder.bind(given, notes)
         if self._several:  # a loader may refill the buffer that it has just yielded
-            bindings = [binding.copied() for binding in bindings]
-        keep, first = self._several or len(bindings) > 1, _Sample(bindings[0], masks, notes)
-        if self._runs.share_device:  # two graphs, which take a sample in only one way
-            return replace(first, reference=self._runs.run(0, bindings[0].given[0], keep))
-        best = self._run(first, keep)
-        other_orders = [] if self._is_near(best) else bindings[1:]
-        for binding in other_orders:
-            if self._is_near(other := self._run(replace(first, binding=binding), keep)):
-                if binding.against_names:
-                    return replace(best, crossed_inputs=str(dict(other.links)))
-                best = replace(
-                    other, caveats=(*other.caveats, "the inputs agree only in another order")
-                )
-                break
-        if sum(not binding.against_names for binding in bindings) > 1:
-            shown = ", ".join(f"{a} = {b}" for a, b in best.links[:8])
-            note = f"The inputs could be paired in several ways; used {shown}."
-            return replace(best, notes=(*best.notes, note))
-        return best
+            binding = binding.copied()
+        sample = _Sample(index, binding, masks, notes)
+        if self._runs.share_device:
+            return replace(sample, reference=self._runs.run(0, binding.given[0], self._several))
+        return self._run(sample)
+
+    def _run(self, sample: _Sample) -> SampleRun:
+        keep, given = self._several or bool(self._binder.rivals), sample.binding.given
+        if sample.reference is None:
+            reference, candidate = self._runs.run_both(given, keep)
+        else:
+            reference, candidate = sample.reference, self._runs.run(1, given[1], keep)
+        if reference.failure and candidate.raised:  # one side raising is a finding
+            raise _both_failed(reference.failure)
+        run = self._proof.check(self._compare(sample, reference, candidate))
+        if not (run.agreement.is_blank or reference.raised or candidate.raised):
+            self._outputs.settle(*run.variants)
+        log.debug("sample %d: the outputs' error is %.1e", run.index, run.agreement.error)
+        return run
+
+    def _compare(self, sample: _Sample, reference: Variant, candidate: Variant) -> SampleRun:
+        notes = [*sample.notes, *self._runs.notes]
+        caveats = self._outputs.pair(reference, candidate, notes)
+        reference, candidate = _untrimmed(sample.binding, [reference, candidate], notes)
+        acceptance = replace(
+            self.acceptance,
+            masks=by_position(sample.masks, reference, candidate),
+            names=(reference.names, candidate.names),
+        )
+        agreement = Agreement(reference.outputs, candidate.outputs, acceptance)
+        for side in self._sides:
+            if not side.is_graph and side.state:
+                caveats.append("a module keeps state between runs")
+                notes.append(_state_note(side.state))
+        if any(acceptance.shows_nothing(*each) == ALL_NAN for each in enumerate(reference.outputs)):
+            notes.append(_ALL_NAN)
+        return SampleRun(
+            reference, candidate, sample.binding, agreement, (*notes,), (*caveats,), sample.index
+        )
+
+    def _rerun(self, run: SampleRun, binding: Binding) -> SampleRun:
+        """Run a sample's graph again, under another pairing of its inputs."""
+        variants, fed = list(run.variants), binding.fed
+        variants[fed] = self._runs.run(fed, binding.given[fed], keep=True)
+        variants[fed].names = run.variants[fed].names
+        reference, candidate = variants
+        agreement = Agreement(reference.outputs, candidate.outputs, run.acceptance)
+        return replace(
+            run, reference=reference, candidate=candidate, binding=binding, agreement=agreement
+        )
 
     def _is_near(self, run: SampleRun) -> bool:
         """Tell whether the inputs were paired rightly, which TF32 must not put in doubt."""
+        seen = run.agreement
+        if seen.acceptance.given:  # the user's tolerance may be tighter than rounding
+            seen = Agreement(run.reference.outputs, run.candidate.outputs, run.acceptance.default)
         tolerance = TF32_TOLERANCE if any(self._runs.without_tf32) else 0.0
-        return run.agreement.is_within_rounding(tolerance, as_a_whole=True)
+        return run.agreement.agrees or seen.is_within_rounding(tolerance, as_a_whole=True)
 
-    def _run(self, sample: _Sample, keep: bool) -> SampleRun:
-        if (reference := sample.reference) is None:
-            reference, candidate = self._runs.run_both(sample.binding.given, keep)
-        else:
-            candidate = self._runs.run(1, sample.binding.given[1], keep)
-        if reference.failure and candidate.raised:  # one side raising is a finding
-            raise _both_failed(reference.failure)
-        notes, caveats = [*sample.notes, *self._runs.notes], list[str]()
-        pairs = pair_outputs(reference.by_name, candidate.by_name, self._selection, notes)
-        reference.names, candidate.names = zip(*pairs, strict=True)
-        if self._selection is None:
-            caveats += unpaired(reference.by_name, candidate.by_name, pairs)
-            notes += [f"O{each[1:]}; not compared. outputs= pairs by hand." for each in caveats]
-        masks = by_position(sample.masks, reference, candidate)
-        acceptance = replace(
-            self._acceptance, masks=masks, names=(reference.names, candidate.names)
-        )
-        agreement = Agreement(reference.outputs, candidate.outputs, acceptance)
-        run = SampleRun(reference, candidate, sample.binding.links, agreement, acceptance)
-        for side in (side for side in self._sides if not side.is_graph and side.state):
-            caveats.append("a module keeps state between runs")
-            notes.append(_state_note(side.state or ()))
-        if any(map(_is_all_nan, reference.outputs)):
-            notes.append(_ALL_NAN)
-        return replace(run, notes=tuple(notes), caveats=(*_vacuous(run), *dict.fromkeys(caveats)))
+
+def binder_for(first: Side, second: Side) -> Binder:
+    if first.is_graph:
+        if second.is_graph:
+            return TwoGraphs(first.model, second.model)
+        return ModuleAndGraph(second, first.model, fed=0)
+    if second.is_graph:
+        return ModuleAndGraph(first, second.model, fed=1)
+    return TwoModules(first, second)
+
+
+def _untrimmed(binding: Binding, variants: list[Variant], notes: list[str]) -> list[Variant]:
+    """Replace a module's run by one without an argument that only trims its outputs."""
+    graph, module = variants[binding.fed], variants[1 - binding.fed]
+    if module.is_graph or not graph.is_graph:
+        return variants
+    if found := without_trimming(module, graph, binding.pairing):
+        name, variants[1 - binding.fed] = found
+        notes.append(f"The argument {name!r} only trims an output, so the whole was compared.")
+    return variants
 
 
 def _reads_all(side: Side, sample: Sequence[Any]) -> bool:
     if side.is_graph:
         return len(side.model.inputs) == len(sample)
-    try:
-        side.run(side.bind(sample, []))
-    except Exception:
-        return False
-    return True
+    return attempt(lambda: side.run(side.bind(sample, []))) is not None
 
 
 def _both_failed(failure: Failure) -> DivergenceError:
@@ -198,39 +250,13 @@ def _state_note(names: Sequence[str]) -> str:
     )
 
 
-def _vacuous(run: SampleRun) -> Iterator[str]:
-    """Name the outputs on which any model would agree."""
-    values = [run.acceptance.counted(at, value) for at, value in enumerate(run.reference.outputs)]
-    for words, holds in (("has no elements", _is_empty), ("is all NaN", _is_all_nan)):
-        if names := [repr(n) for n, v in zip(run.output_names, values, strict=True) if holds(v)]:
-            yield f"output {listed(names, 4)} {words}"
-
-
-def _is_empty(value: Any) -> bool:
-    if isinstance(value, list):
-        return all(map(_is_empty, value))
-    return isinstance(value, np.ndarray) and not value.size
-
-
-def _is_all_nan(value: Any) -> bool:
-    starts_with_nan = is_float(value) and value.size and value.flat[0] != value.flat[0]
-    return bool(starts_with_nan and np.isnan(value).all())
-
-
-def _without_tf32(given: SampleRun, reference: Variant, candidate: Variant) -> SampleRun:
-    """The user's tolerance is about their sides as they are, so this run has float32's."""
-    agreement = Agreement(reference.outputs, candidate.outputs, given.acceptance.default)
-    exact = replace(given, reference=reference, candidate=candidate, agreement=agreement)
-    return replace(exact, acceptance=given.acceptance.default, with_tf32=given)
-
-
 def _from_user(samples: Iterable[Any]) -> Iterator[Any]:
     with users_code():
         yield from samples
 
 
 def _same_random_state() -> AbstractContextManager[None]:
-    """A DataLoader draws its seed from the user's random state, which must not move."""
+    """Keep the user's random state as it is: a DataLoader draws its seed from it."""
     if "torch" not in sys.modules:
         return nullcontext()
     from divergence.pytorch.state import same_random_state

@@ -29,21 +29,32 @@ def second_samples(run: SampleRun, *, resize: bool) -> Iterator[tuple[Any, Any]]
             if any(values[name] is not value for name, value in variant.inputs.items()):
                 yield _sample(run, at, values)
     elif variant.model and free:
-        for sizes in _other_sizes(variant.inputs, dynamic_axes(variant.model)):
+        for sizes in _resizings(variant.inputs, dynamic_axes(variant.model)):
             yield _sample(run, at, resized(_other_values(variant.inputs, free), sizes))
 
 
-def _other_sizes(inputs: Mapping[str, Any], groups: list[list[Axis]]) -> Iterator[dict[Axis, int]]:
+def _resizings(inputs: Mapping[str, Any], groups: list[list[Axis]]) -> Iterator[dict[Axis, int]]:
     """Yield new sizes for all the groups of dynamic axes together, and then for a few alone."""
-    sizes = [
-        {axis: _other_size(inputs, axis) for axis in axes}
-        for axes in groups
-        if all(getattr(inputs.get(name), "size", 0) for name, _ in axes)
-    ]
-    if sizes:
-        yield {axis: size for each in sizes for axis, size in each.items()}
-    if len(sizes) > 1:
-        yield from sizes[:_AXES]
+    each_group, together = [], {}
+    for axes in groups:
+        if all(getattr(inputs.get(name), "size", 0) for name, _ in axes):
+            sizes = {(name, at): _next_size(inputs[name].shape[at]) for name, at in axes}
+            each_group.append(sizes)
+            together.update(sizes)
+    if each_group:
+        yield together
+    if len(each_group) > 1:
+        yield from each_group[:_AXES]
+
+
+def other_sizes(now: int) -> list[int]:
+    """Return other sizes for an axis, on either side of likely thresholds and remainders."""
+    sizes = [now - 1, now // 2, now + 1, 2 * now, now - 2, now - 3, now // 4, 1] if now else []
+    return [size for size in dict.fromkeys(sizes) if 0 < size != now]
+
+
+def _next_size(now: int) -> int:
+    return next(size for size in other_sizes(now) if size > 1)  # one is often a case of its own
 
 
 def resized(inputs: Mapping[str, Any], sizes: Mapping[Axis, int]) -> dict[str, Any]:
@@ -52,11 +63,6 @@ def resized(inputs: Mapping[str, Any], sizes: Mapping[Axis, int]) -> dict[str, A
     for (name, at), size in sizes.items():
         inputs[name] = inputs[name].take(range(size), at, mode="wrap")
     return inputs
-
-
-def _other_size(inputs: Mapping[str, Any], axis: Axis) -> int:
-    size: int = inputs[axis[0]].shape[axis[1]]
-    return size - 1 if size > 2 else size + 1  # one is often a case of its own
 
 
 def _other_values(inputs: Mapping[str, Any], move_integers: bool) -> dict[str, Any]:

@@ -47,13 +47,11 @@ class SideRuns:
         variants = {at: self.run(at, given[at], keep) for at in order}
         return variants[0], variants[1]
 
-    def run_without_tf32(self, at: int, variant: Variant, keep: bool) -> Variant:
-        """Run a variant's sample again with TF32 off, if its side uses TF32."""
-        if (side := self.without_tf32[at]) is None:
-            return variant
-        exact = self._run(side, variant.given, keep)
-        exact.names = variant.names
-        return exact
+    def add_run_without_tf32(self, at: int, variant: Variant, keep: bool) -> None:
+        """Give a variant its twin with TF32 off, if its side uses TF32."""
+        if side := self.without_tf32[at]:
+            variant.without_tf32 = self._run(side, variant.given, keep)
+            variant.without_tf32.names = variant.names
 
     def close(self) -> None:
         self._kept.clear()

@@ -61,12 +61,19 @@ def check_samples(inputs: Any, samples: Any) -> None:
         raise DivergenceError(f"inputs is the path {str(inputs)!r}. Load it, and pass the arrays.")
 
 
-def several_samples(
-    sides: Sequence[Side], samples: Iterable[Any], notes: list[str]
+def samples_for(
+    sides: Sequence[Side], inputs: Any, samples: Iterable[Any] | None, notes: list[str]
 ) -> Iterable[Any]:
+    """Return the samples to run, from whichever of the two arguments the user gave."""
+    if samples is None:
+        return one_sample(sides, inputs, notes)
     if any(side.is_graph and side.backend.recorded for side in sides):
         raise DivergenceError("A recording is of one run. Pass that one as inputs, not samples=.")
-    notes += samples._notes() if isinstance(samples, Calls) else []
+    if isinstance(samples, Calls) and samples.left_out:
+        notes.append(
+            f"The last {samples.left_out} calls were not captured. Raise capture's max_bytes, or "
+            "pass samples=list(calls) to judge only those that were."
+        )
     return samples
 
 

@@ -1,6 +1,8 @@
 """Puts variants between the two sides that differ in one thing each.
 
 eager --export--> CPU, unoptimised --provider--> CUDA, unoptimised --optimizer--> CUDA
+
+Each side gives a chain of ever simpler variants: without TF32, without its optimiser, on the CPU.
 """
 
 from collections.abc import Sequence
@@ -13,7 +15,7 @@ from divergence.backends.backend import Backend
 from divergence.backends.ort.backend import PLAIN_CPU
 from divergence.comparison.agreement import Acceptance, Agreement
 from divergence.comparison.sample_run import SampleRun
-from divergence.comparison.variants import GraphVariant, Variant
+from divergence.comparison.variants import GraphVariant, ModuleVariant, Variant
 from divergence.program.op_types import quantises
 from divergence.progress import within_time
 from divergence.report.data import StageName
@@ -27,10 +29,14 @@ class Stage:
     baseline: Variant
     subject: Variant
     flipped: bool  # the baseline is the one nearer the user's candidate
-    adds_tf32: bool = False  # the variants are one side without TF32, and as it is
 
     def __str__(self) -> str:
         return f"{self.kind} ({self.baseline.label} -> {self.subject.label})"
+
+    @property
+    def adds_tf32(self) -> bool:
+        """Whether the variants are one side without TF32, and as it is."""
+        return self.subject.without_tf32 is self.baseline
 
     @property
     def is_one_graph(self) -> bool:
@@ -40,6 +46,10 @@ class Stage:
     def graphs(self) -> tuple[GraphVariant, GraphVariant]:
         """The baseline and the subject, for the stages in which both are graphs."""
         return cast("tuple[GraphVariant, GraphVariant]", (self.baseline, self.subject))
+
+    @property
+    def modules(self) -> list[ModuleVariant]:
+        return [each for each in (self.baseline, self.subject) if not each.is_graph]
 
     @property
     def narrows(self) -> bool:
@@ -60,54 +70,68 @@ class Plan:
     """The stages from the reference to the candidate, and how far to search them."""
 
     run: SampleRun
+    inner_run: SampleRun  # the two ends of the stages that do not add TF32
     stages: list[Stage]
     searches: bool = False
     thorough: bool = False
     obstacle: str = ""  # why no search could tell anything
+    ranks_rounding: bool = True  # a narrower type's layers are ranked even where they do no harm
 
 
 def plan_stages(run: SampleRun, *, thorough: bool, obstacle: str = "") -> Plan:
-    given = run.given
-    if obstacle:
-        return Plan(run, _stages(run, probe=False), obstacle=obstacle)
-    if given.agreement.agrees:
+    """Plan one sample's stages. With an `obstacle`, or if nothing differs, none is searched."""
+    inner = run.exact
+    if run.agreement.agrees:
         # The sides are accepted as they are, and nothing that shows without TF32 overrules that.
-        run = replace(run, agreement=given.agreement, acceptance=given.acceptance)
-    elif obstacle := _needs_tf32(run):
-        return Plan(given, _stages(given, probe=False), obstacle=obstacle)
-    if mix_up := run.find_mix_up():
-        return Plan(run, _stages(run, probe=False), obstacle=f"No op is at fault: {mix_up}")
-    searches = thorough or not run.agreement.agrees
+        inner = replace(inner, agreement=run.agreement)
+    obstacle = obstacle or _find_obstacle(run)
+    if obstacle:
+        return Plan(run, run, _stages(run, probe=False), obstacle=obstacle)
+    searches = thorough or not inner.agreement.agrees
     with within_time("planning the stages"):
-        return Plan(run, _stages(run, probe=searches), searches, thorough)
-    return Plan(run, _stages(run, probe=False), searches, thorough)
+        return Plan(run, inner, _stages(run, probe=searches), searches, thorough)
+    return Plan(run, inner, _stages(run, probe=False), searches, thorough)
 
 
-def _needs_tf32(run: SampleRun) -> str:
-    for exact, given, _ in run.changed_by_tf32():
-        if exact.failure and not given.raised:
+def _find_obstacle(run: SampleRun) -> str:
+    if run.agreement.agrees:
+        return ""
+    for variant in run.variants:
+        exact = variant.without_tf32
+        if exact and exact.failure and not variant.raised:
             return (
                 f"{exact.label} fails with TF32 off ({exact.failure.message}), so a fault cannot "
                 "be told from TF32's rounding."
             )
+    if order := run.exact.crossed_outputs():
+        return (
+            f"No op is at fault: the outputs hold the same values in another order, {order}. "
+            "Correct the order or output_names, or pass that mapping as outputs=."
+        )
     return ""
 
 
 def _stages(run: SampleRun, *, probe: bool) -> list[Stage]:
     """Walk down from the reference and up to the candidate. Only with `probe` is anything run."""
-    first, last = run.reference, run.candidate
+    first, last = run.variants
     same = first.is_graph and first.model is last.model
     to_cpu = not same or not (first.exposes_values or last.exposes_values)
     down, up = (_simpler_variants(each, to_cpu=to_cpu, probe=probe) for each in (first, last))
     ends = [each.backend for each in (down[-1], up[-1]) if each.is_graph]
-    if same and ends[0] == ends[1] and len(down) + len(up) > 2:
-        (down if len(down) > 1 else up).pop()  # they meet in one variant
+    if same and ends[0] == ends[1]:  # they meet in one variant; keep it once, unless it is a side
+        if down[-1] is not run.exact.reference:
+            down.pop()
+        elif up[-1] is not run.exact.candidate:
+            up.pop()
     return [_stage_between(a, b) for a, b in pairwise([*down, *reversed(up)])]
 
 
 def _simpler_variants(variant: Variant, *, to_cpu: bool, probe: bool) -> list[Variant]:
-    """Strip a side of its optimiser and then of its provider."""
+    """Strip a side of TF32, then of its optimiser, and then of its provider."""
     variants = [variant]
+    if variant.without_tf32:
+        variant = variant.without_tf32
+        variants.append(variant)
     if not variant.is_graph:
         return variants
     if (plain := _unoptimised(variant)) != variant.backend:
@@ -134,7 +158,9 @@ def _cpu_can_stand_in(variant: GraphVariant) -> bool:
 
 def _stage_between(a: Variant, b: Variant) -> Stage:
     kind: StageName
-    if a.is_graph != b.is_graph:
+    if a.without_tf32 is b or b.without_tf32 is a:
+        kind, flipped = "provider", a.without_tf32 is b
+    elif a.is_graph != b.is_graph:
         kind, flipped = "export", bool(a.is_graph)
     elif not (a.is_graph and b.is_graph and a.model is b.model):
         kind, flipped = "model", narrowness(a) > narrowness(b)

@@ -30,6 +30,7 @@ class _Variant(ABC):
     """`names` are the outputs that are compared, in the same order on every variant."""
 
     names: Sequence[str]
+    without_tf32: Variant | None = None  # the same run with TF32 off, if this one uses it
 
     @property
     @abstractmethod
@@ -65,6 +66,8 @@ class ModuleVariant(_Variant):
         self.inputs = given.arrays()
         self.nbytes = _bytes_of([*self.inputs.values(), *self._results.values()])
         self.is_fused = False  # only its fused attention path gives these results
+        # Why the ops of its trace are not those that gave these results, if they are not.
+        self.why_not_traced = "compiled ops are not searched" if module.is_compiled else ""
 
     @property
     def by_name(self) -> dict[str, Any]:
@@ -97,6 +100,7 @@ class ModuleVariant(_Variant):
                 )
                 self.is_fused = True
                 return fused
+            self.why_not_traced = self.why_not_traced or "its trace gave other outputs"
             notes.append(
                 "The module gave other outputs when it was run again to record its ops: it is "
                 "compiled, not deterministic, or keeps state elsewhere. Suspects are for that run."

@@ -27,7 +27,7 @@ from divergence.program.evaluator import Evaluator
 from divergence.program.op_types import RECURRENT
 from divergence.program.program import Op, boundary, in_order, is_quantised, products
 from divergence.progress import log
-from divergence.search.finding import Finding, LocalError, Pair, Tensors
+from divergence.search.finding import Finding, Kind, LocalError, Pair, Tensors
 from divergence.search.local_error import is_fault, measure_region
 from divergence.search.state import Search
 
@@ -124,7 +124,7 @@ class LockStep:
         if match and not self._bias_improves_match(name, value, match):
             self._matched(op, name, value, match)
             return
-        if not match and is_dynamic and self.program.is_graph:
+        if not match and is_dynamic and self.program.has_names:
             depth = self.depth[name]
             if target := match_by_name(self.search, op, name, found, depth, self.matcher.live):
                 self.search.log_pair("paired by name", name, target)
@@ -167,7 +167,7 @@ class LockStep:
             "matched", name, match.target, ", error %.1e, tolerance %.0e", error, match.tolerance
         )
         if search.reduced_precision and error > FLOAT32_TOLERANCE and name in self.frontier:
-            local = LocalError(match.difference, match.tolerance, rounding=True)
+            local = LocalError(match.difference, match.tolerance, Kind.ROUNDS)
             search.add(Finding(search.region(name, match.target), local))
         for earlier in self.unpaired_behind(name):
             self.proved.update(earlier.inputs)
@@ -204,7 +204,8 @@ class LockStep:
             reason = "PyTorch's result here depends on something that no torch op did"
             search.unchecked.update(dict.fromkeys(region.nodes, reason))
         elif self._is_finding(error, tensors, faulty=faulty):
-            search.add(Finding(region, replace(local, rounding=not faulty), tensors))
+            local = local if faulty else replace(local, kind=Kind.ROUNDS)
+            search.add(Finding(region, local, tensors))
         self._pair(name, pair, search.clean(name))
         self._queue_again(self.unpaired_ahead(name))
 
@@ -250,7 +251,7 @@ class LockStep:
     def _replays_faithfully(self, target: str, expected: Any) -> bool:
         """Tell whether replaying the baseline's torch ops gave the value that was recorded."""
         recorded, found = self.search.baseline.fingerprints.get(target), Fingerprint.of(expected)
-        if recorded is None or found is None or self.search.baseline.is_graph:
+        if recorded is None or found is None or not self.search.baseline.has_calls:
             return True
         return recorded.distance(found) <= _REPLAY_SLACK * self.matcher.tolerance(target, found)
 

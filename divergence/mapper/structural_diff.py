@@ -57,7 +57,7 @@ def _find_loss(search: Search, finding: Finding) -> _Loss | None:
     region, working = finding.region, set(search.baseline.working(finding.region.ops))
     if not working or finding.local.raised or region.extra or search.reduced_precision:
         return None
-    if search.baseline.is_graph and len(search.subject.working(region.nodes)) == len(working):
+    if not search.baseline.has_calls and len(search.subject.working(region.nodes)) == len(working):
         return None  # each node has its op
     passes_on = _only_passes_on(search, region)
     cuts = [islice(propose(search, region), _SHORTCUTS) for propose in (_shortcuts, _long_cuts)]

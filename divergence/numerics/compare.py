@@ -16,6 +16,7 @@ import numpy as np
 from divergence.errors import HangError, LoadError, RunError
 from divergence.numerics.dtypes import Array, as_wide, family
 from divergence.numerics.parts import offsets, part_scales
+from divergence.numerics.structure import UnlikeError, tensor_pairs
 from divergence.numerics.tolerances import SMALLEST_SCALE, accumulated_rounding, tolerance_of
 from divergence.numerics.values import CHUNK, scale_of
 
@@ -63,47 +64,59 @@ class Failure:
     def of(cls, origin: int, error: RunError) -> Failure:
         return cls(origin, str(error), type(error))
 
+    @property
+    def verb(self) -> str:
+        """What the side did, in the past tense."""
+        return {HangError: "hung", LoadError: "did not load"}.get(self.error, "raised")
+
 
 def compare(
-    expected: Any, actual: Any, tolerance: float | None = None, *, by_parts: bool = False
+    expected: Any,
+    actual: Any,
+    tolerance: float | None = None,
+    *,
+    by_parts: bool = False,
+    mask: Array | None = None,
 ) -> Difference:
-    """Compare tensors, sequences, maps or empty optionals. Integers and strings are exact."""
+    """Compare two values of any type that has a comparer. Integers and strings are exact."""
     for value in (actual, expected):
         if isinstance(value, Failure):
-            verb = {HangError: "hung", LoadError: "did not load"}.get(value.error, "raised")
-            return replace(_unlike("raised", f"it {verb}: {value.message}"), failure=value)
-    if isinstance(expected, dict) and isinstance(actual, dict) and expected.keys() == actual.keys():
-        expected, actual = (
-            np.array([v[k] for k in expected], np.float32) for v in (expected, actual)
-        )
-    if isinstance(expected, list) and isinstance(actual, list):
-        return _compare_sequences(expected, actual, tolerance, by_parts)
-    if expected is None and actual is None:
+            return replace(_unlike("raised", f"it {value.verb}: {value.message}"), failure=value)
+    try:
+        pairs = tensor_pairs(expected, actual, mask)
+    except UnlikeError as unlike:
+        return _unlike(unlike.kind, unlike.detail)
+    found = [_compare_tensors(*pair.counted(), tolerance, by_parts) for pair in pairs]
+    if not found:
         return Difference()
-    if not isinstance(expected, np.ndarray) or not isinstance(actual, np.ndarray):
-        return _unlike("type", f"got {_describe(actual)}, expected {_describe(expected)}")
-    if expected.shape != actual.shape:
-        return _unlike("shape", f"the shape is {list(actual.shape)}, not {list(expected.shape)}")
-    if family(expected.dtype) != family(actual.dtype):
-        return _unlike("type", f"the type is {actual.dtype}, not {expected.dtype}")
-    if not expected.size or expected is actual:
-        return Difference(size=expected.size)
-    if family(expected.dtype) != "float":
-        return _compare_exactly(expected, actual)
-    with np.errstate(all="ignore"):
-        tolerance = tolerance_of(expected, actual) if tolerance is None else tolerance
-        scale = _scale(expected, actual)
-        seen = _compare_floats(expected, actual, tolerance, scale)
-        if not (by_parts and 0 < seen.error < math.inf):
-            return seen
-        found = [seen]
-        if (scales := part_scales(expected, scale)) is not None:
-            found.append(_compare_floats(expected, actual, tolerance, scales))
-        if shifted := offsets(expected, scale):
-            left, right = (as_wide(each) - shifted[0] for each in (expected, actual))
-            found.append(_compare_floats(left, right, tolerance, shifted[1]))
-        worst = max(found, key=lambda each: each.error)
-        return worst if worst is seen else replace(worst, worst=seen.worst, whole_error=seen.error)
+    if len(found) == 1 and pairs[0].mask is None and not pairs[0].at:
+        return found[0]
+    pair, worst = max(zip(pairs, found, strict=True), key=lambda each: each[1].error)
+    return replace(
+        worst,
+        worst=max(each.worst for each in found),
+        count=sum(each.count for each in found),
+        size=sum(each.size for each in found),
+        index=pair.position(worst.index),
+    )
+
+
+def all_close(
+    expected: Any, actual: Any, rtol: float, atol: float, mask: Array | None = None
+) -> bool:
+    """Apply `numpy.allclose` to every number in two values that are alike in shape and type."""
+    for pair in tensor_pairs(expected, actual, mask):
+        left, right = pair.counted()
+        if family(left.dtype) == "float":
+            is_close = np.allclose(as_wide(right), as_wide(left), rtol, atol, equal_nan=True)
+        elif family(left.dtype) == "int":
+            allowed = atol + rtol * np.abs(as_wide(left))
+            is_close = bool((_integer_gaps(left, right) <= allowed).all())
+        else:
+            is_close = np.array_equal(left, right)
+        if not is_close:
+            return False
+    return True
 
 
 def agree(expected: Any, actual: Any) -> bool:
@@ -118,12 +131,6 @@ def is_close(expected: Any, actual: Any) -> bool:
 
 def brief(gap: float) -> str:
     return f"{gap:.2g}" if gap < 10 else f"{gap:.4g}"
-
-
-def _describe(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        return f"{value.dtype}{list(value.shape)}"
-    return "nothing" if value is None else f"a {type(value).__name__}"
 
 
 def errors(expected: Array, actual: Array) -> Array:
@@ -149,19 +156,30 @@ def _where(position: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(int(i) for i in np.unravel_index(position, shape))
 
 
-def _compare_sequences(
-    expected: list[Any], actual: list[Any], tolerance: float | None, by_parts: bool
+def _compare_tensors(
+    expected: Array, actual: Array, tolerance: float | None, by_parts: bool
 ) -> Difference:
-    if len(expected) != len(actual):
-        return _unlike("shape", f"the sequence has {len(actual)} items, not {len(expected)}")
-    parts = [
-        compare(*pair, tolerance, by_parts=by_parts) for pair in zip(expected, actual, strict=True)
-    ]
-    if not parts:
-        return Difference()
-    at = max(range(len(parts)), key=lambda item: parts[item].error)
-    count, size = sum(part.count for part in parts), sum(part.size for part in parts)
-    return replace(parts[at], count=count, size=size, index=(at, *parts[at].index))
+    if not expected.size or expected is actual:
+        return Difference(size=expected.size)
+    if family(expected.dtype) != "float":
+        return _compare_exactly(expected, actual)
+    if tolerance is None:
+        tolerance = tolerance_of(expected, actual)
+    with np.errstate(all="ignore"):
+        scale = _scale(expected, actual)
+        seen = _compare_floats(expected, actual, tolerance, scale)
+        if not (by_parts and 0 < seen.error < math.inf):
+            return seen
+        found = [seen]
+        scales = part_scales(expected, scale)
+        if scales is not None:
+            found.append(_compare_floats(expected, actual, tolerance, scales))
+        if shifted := offsets(expected, scale):
+            offset, scales = shifted
+            left, right = as_wide(expected) - offset, as_wide(actual) - offset
+            found.append(_compare_floats(left, right, tolerance, scales))
+    worst = max(found, key=lambda each: each.error)
+    return worst if worst is seen else replace(worst, worst=seen.worst, whole_error=seen.error)
 
 
 def _compare_exactly(expected: Array, actual: Array) -> Difference:
@@ -169,13 +187,19 @@ def _compare_exactly(expected: Array, actual: Array) -> Difference:
     count = int(np.count_nonzero(wrong))
     if not count:
         return Difference(size=expected.size)
-    gap = wrong if family(expected.dtype) == "text" else np.abs(as_wide(expected) - as_wide(actual))
-    at = np.argmax(gap) if gap.max() else np.argmax(wrong)
-    worst = float(gap.max()) if family(expected.dtype) == "int" else 0.0
+    at, worst = np.argmax(wrong), 0.0
+    if family(expected.dtype) == "int":
+        gaps = _integer_gaps(expected, actual)
+        at, worst = np.argmax(gaps), float(gaps.max())
     relative_rms = math.sqrt(count / wrong.size)
     return Difference(
         "values", 1.0, worst, relative_rms, count, wrong.size, _where(at, wrong.shape)
     )
+
+
+def _integer_gaps(left: Array, right: Array) -> Array:
+    """Return the absolute differences. Past 2**53, unequal integers may be one float64."""
+    return np.asarray(np.maximum(np.abs(as_wide(left) - as_wide(right)), left != right))
 
 
 def _compare_floats(

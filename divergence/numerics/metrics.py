@@ -1,52 +1,80 @@
-"""The measures that people accept a quantised model by. Each is 0 for equal values."""
+"""The measures that people accept a quantised model by. Each is 0 for equal values.
+
+A sequence or a map is measured as if all its elements were in one tensor.
+"""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from divergence.errors import DivergenceError
-from divergence.numerics.compare import compare
-from divergence.numerics.dtypes import Array, as_real_pairs, as_wide, is_float
-from divergence.numerics.values import arrays
+from divergence.numerics.dtypes import Array, as_real_pairs, as_wide, family
+from divergence.numerics.structure import TensorPair, UnlikeError, tensor_pairs
 
 MetricName = Literal["rms", "cosine", "kl", "top1"]
 Metric = MetricName | Callable[[Mapping[str, Any], Mapping[str, Any]], float]
 
 _SUMS_TO_ONE = 0.02  # probabilities in 16 bits add up no better
 _TINY = 1e-12  # stands for a probability that was rounded to zero
+_BY_CLASS = ("kl", "top1")
 
 
-def measure(name: MetricName, expected: Any, actual: Any) -> float:
+def measure(name: MetricName, expected: Any, actual: Any, mask: Array | None = None) -> float:
     """Measure one output. It is infinite for another shape, or a NaN that only one side has."""
-    left, right = list(arrays(expected)), list(arrays(actual))
-    if not left or [a.shape for a in left] != [b.shape for b in right]:
-        return compare(expected, actual).relative_rms
-    found = [_measure_tensor(name, a, b) for a, b in zip(left, right, strict=True)]
-    return math.inf if any(map(math.isnan, found)) else max(found)
+    try:
+        pairs = tensor_pairs(expected, actual, mask)
+    except UnlikeError:
+        return math.inf
+    pairs = [pair for pair in pairs if pair.expected.size and _keeps_any(pair)]
+    if not pairs:
+        return 0.0
+    measured = _share_of_wrong_labels if _are_labels(name, pairs[0]) else MEASURES[name]
+    with np.errstate(all="ignore"):
+        found = measured(pairs)
+    return math.inf if math.isnan(found) else max(found, 0.0)
 
 
-def signal_to_noise(expected: Any, actual: Any) -> float:
+def signal_to_noise(expected: Any, actual: Any, mask: Array | None = None) -> float:
     """Return the ratio in decibels."""
-    rms = measure("rms", expected, actual)
+    rms = measure("rms", expected, actual, mask)
     return -20 * math.log10(rms) if rms else math.inf
 
 
-def _measure_tensor(name: MetricName, expected: Array, actual: Array) -> float:
-    if not expected.size:
-        return 0.0
-    if not (is_float(expected) and is_float(actual)):  # labels, which are right or wrong
-        return float(np.mean(expected != actual))
-    with np.errstate(all="ignore"):
-        return MEASURES[name](*(as_wide(as_real_pairs(each)) for each in (expected, actual)))
+def _keeps_any(pair: TensorPair) -> bool:
+    return pair.mask is None or bool(pair.mask.any())
 
 
-def _without_shared_fills(a: Array, b: Array) -> tuple[Array, Array]:
-    """Leave out the infinities and NaN that both sides have, as in masked logits."""
+def _are_labels(name: MetricName, pair: TensorPair) -> bool:
+    """Tell whether values can only be right or wrong.
+
+    Text and booleans always can. For a metric of classes, so can integers of 32 bits or more, which
+    are the chosen classes; narrower ones are quantised scores.
+    """
+    dtype = pair.expected.dtype
+    if family(dtype) != "int":
+        return family(dtype) != "float"
+    has_classes = dtype.itemsize < 4 and pair.expected.ndim > 1
+    return name in _BY_CLASS and not has_classes
+
+
+def _share_of_wrong_labels(pairs: Sequence[TensorPair]) -> float:
+    wrong = total = 0
+    for pair in pairs:
+        expected, actual = pair.counted()
+        wrong += int(np.count_nonzero(expected != actual))
+        total += expected.size
+    return wrong / total
+
+
+def _numbers(pair: TensorPair) -> tuple[Array, Array]:
+    """Return the flat values that count, less the infinities and NaN that both sides have."""
+    a, b = (as_wide(as_real_pairs(each)) for each in pair.counted())
     if np.isfinite(a).all():
         return a.reshape(-1), b.reshape(-1)
-    counted = np.isfinite(a) | ((a != b) & ~(np.isnan(a) & np.isnan(b)))
+    is_shared = (a == b) | (np.isnan(a) & np.isnan(b))
+    counted = np.isfinite(a) | ~is_shared
     return a[counted], b[counted]
 
 
@@ -54,41 +82,64 @@ def _dot(a: Array, b: Array) -> float:
     return float(np.einsum("i,i->", a, b, dtype=np.float64))
 
 
-def _rms(a: Array, b: Array) -> float:
-    a, b = _without_shared_fills(a, b)
-    gap = a - b
-    noise, signal = _dot(gap, gap), _dot(a, a)
-    return math.sqrt(noise / signal) if signal else math.inf if noise else 0.0
+def _rms(pairs: Sequence[TensorPair]) -> float:
+    noise = signal = 0.0
+    for a, b in map(_numbers, pairs):
+        gap = a - b
+        noise += _dot(gap, gap)
+        signal += _dot(a, a)
+    if not signal:
+        return math.inf if noise else 0.0
+    return math.sqrt(noise / signal)
 
 
-def _cosine(a: Array, b: Array) -> float:
-    a, b = _without_shared_fills(a, b)
-    if not (lengths := math.sqrt(_dot(a, a) * _dot(b, b))):
-        return float(a.any() or b.any())
-    found = 1 - _dot(a, b) / lengths
-    return 0.0 if found < 0 else found
+def _cosine(pairs: Sequence[TensorPair]) -> float:
+    left = right = product = 0.0
+    for a, b in map(_numbers, pairs):
+        left += _dot(a, a)
+        right += _dot(b, b)
+        product += _dot(a, b)
+    lengths = math.sqrt(left * right)
+    if not lengths:
+        return float(bool(left or right))
+    return 1 - product / lengths
 
 
-def _classes(value: Array, metric: str) -> Array:
-    """Return rows of class scores. A convolutional head leaves axes of length one after them."""
-    while value.ndim > 2 and value.shape[-1] == 1:
-        value = value[..., 0]
-    if value.ndim == 0 or value.shape[-1] < 2:
+def _rows(pair: TensorPair, metric: str) -> tuple[Array, Array, Array | None]:
+    """Return both sides' rows of class scores, and the classes that count if not all do."""
+    shape = pair.expected.shape
+    while len(shape) > 2 and shape[-1] == 1:  # as a convolutional head leaves them
+        shape = shape[:-1]
+    if not shape or shape[-1] < 2:
         raise DivergenceError(
             f"metric={metric!r} needs class scores along the last axis, and an output has shape "
-            f"{list(value.shape)}. Choose the scores with outputs=, or pass a function as metric."
+            f"{list(shape)}. Choose the scores with outputs=, or pass a function as metric."
         )
-    return value.reshape(-1, value.shape[-1])
+    if pair.mask is None or pair.mask.ndim < len(shape):
+        a, b = (as_wide(each).reshape(-1, shape[-1]) for each in pair.counted())
+        return a, b, None
+    a, b = (as_wide(each).reshape(-1, shape[-1]) for each in (pair.expected, pair.actual))
+    classes = pair.mask.reshape(a.shape)
+    has_any = classes.any(-1)
+    return a[has_any], b[has_any], classes[has_any]
 
 
-def _kl(a: Array, b: Array) -> float:
-    a, b = _classes(a, "kl"), _classes(b, "kl")
-    if a.min() >= 0 and np.allclose(a.sum(-1), 1, atol=_SUMS_TO_ONE):
-        a, b = np.log(a), np.log(np.maximum(b, _TINY))
-    p, q = _log_softmax(a), _log_softmax(b)
-    terms = np.where(np.isneginf(p), 0, np.exp(p) * (p - q))
-    found = float(terms.sum(dtype=np.float64)) / len(p)
-    return 0.0 if found < 0 else found
+def _among(scores: Array, classes: Array | None) -> Array:
+    return scores if classes is None else np.where(classes, scores, -np.inf)
+
+
+def _kl(pairs: Sequence[TensorPair]) -> float:
+    total, rows = 0.0, 0
+    for pair in pairs:
+        a, b, classes = _rows(pair, "kl")
+        are_probabilities = a.min() >= 0 and np.allclose(a.sum(-1), 1, atol=_SUMS_TO_ONE)
+        if are_probabilities:
+            a, b = np.log(a), np.log(np.maximum(b, _TINY))
+        p, q = _log_softmax(_among(a, classes)), _log_softmax(_among(b, classes))
+        terms = np.where(np.isneginf(p), 0, np.exp(p) * (p - q))
+        total += float(terms.sum(dtype=np.float64))
+        rows += len(p)
+    return total / rows
 
 
 def _log_softmax(logits: Array) -> Array:
@@ -97,13 +148,18 @@ def _log_softmax(logits: Array) -> Array:
     return np.asarray(shifted - np.log(total).astype(shifted.dtype))
 
 
-def _top1(a: Array, b: Array) -> float:
-    a, b = _classes(a, "top1"), _classes(b, "top1")
-    is_lost = np.isnan(b).any(-1) != np.isnan(a).any(-1)
-    return float(np.mean((a.argmax(-1) != b.argmax(-1)) | is_lost))
+def _top1(pairs: Sequence[TensorPair]) -> float:
+    wrong = rows = 0
+    for pair in pairs:
+        a, b, classes = _rows(pair, "top1")
+        a, b = _among(a, classes), _among(b, classes)
+        is_lost = np.isnan(b).any(-1) != np.isnan(a).any(-1)
+        wrong += int(np.count_nonzero((a.argmax(-1) != b.argmax(-1)) | is_lost))
+        rows += len(a)
+    return wrong / rows
 
 
-MEASURES: dict[MetricName, Callable[[Array, Array], float]] = {
+MEASURES: dict[MetricName, Callable[[Sequence[TensorPair]], float]] = {
     "rms": _rms,
     "cosine": _cosine,
     "kl": _kl,

@@ -16,6 +16,10 @@ TF32_TOLERANCE = 4e-3
 _TF32_DROPS = 13  # of float32's 23 stored bits
 # An error within this many times the response to a one-ulp perturbation is the op's conditioning.
 NOISE_MARGIN = 16
+# Smooth ops rarely multiply an error by more than a few, so this many times is a jump.
+JUMP = 100
+CLEAR_DRIFT = 10  # tolerances; a drift under this is only added-up rounding
+FAR_OFF = 30  # tolerances of an element's own size; cancellation alone can cost a few
 # A change resolves an error if it leaves a thirtieth: what stays is then the rounding around it.
 RESOLVED = 30
 # For `Difference.share`: a smaller run shows the same fault if it has this part of its error. The

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from divergence.numerics.dtypes import Array, as_wide, is_float
+from divergence.numerics.structure import tensor_pairs
 
 CHUNK = 1 << 16  # small enough that the temporaries stay in the processor's cache
 _FILL = 9e3  # masks and fills run from 1e4 to the type's largest value, with either sign
@@ -15,7 +16,9 @@ _SAME = 1.01  # a fill has one value, but for what was added to it
 
 
 def arrays(value: object) -> list[Array]:
-    """Return the tensors in a value, which may be a sequence or an empty optional."""
+    """Return the tensors in a value, which may be a sequence, a map or an empty optional."""
+    if isinstance(value, dict):
+        return [pair.expected for pair in tensor_pairs(value, value)]
     if isinstance(value, list | tuple):
         return [array for item in value for array in arrays(item)]
     return [value] if isinstance(value, np.ndarray) else []

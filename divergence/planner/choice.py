@@ -53,8 +53,12 @@ class Choice:
 
         tracker().begin("Measuring each layer", len(everything))
         harms: dict[Layer, Harm] = {}
-        settled, seconds = 0, tracker().seconds_left / 3
-        for group, harm in measure_in_groups(self.ranked, alone, seconds, is_negligible):
+        settled, reserve = 0, tracker().seconds_left * 2 / 3  # of the user's limit, for the rest
+
+        def has_time(measured: int) -> bool:
+            return tracker().seconds_left >= reserve
+
+        for group, harm in measure_in_groups(self.ranked, alone, has_time, is_negligible):
             harms.update(dict.fromkeys(group, Harm(*(each / len(group) for each in harm))))
             if len(group) == 1 or is_negligible(harm):
                 settled += len(group)

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
-from typing import cast
+from typing import Any, cast
 
 from divergence.comparison.sample_run import SampleRun
+from divergence.comparison.screen import Screen
 from divergence.comparison.stages import narrowness
 from divergence.comparison.variants import GraphVariant
 from divergence.errors import DivergenceError
@@ -15,6 +16,7 @@ from divergence.planner.headroom import near_overflow
 from divergence.planner.trials import Trials
 from divergence.progress import tracker, within_time
 from divergence.report.plan import PlanStep, PrecisionPlan
+from divergence.report.text import counted
 from divergence.rewriter.mixed.layers import REQUANTISING_PASS, Layer, Layers
 from divergence.rewriter.mixed.links import Graph, pairs_by_name
 from divergence.rewriter.mixed.mixer import Mixer, names_of
@@ -26,8 +28,10 @@ _MOST_STEPS = 12  # in the table of the trade-off; each costs a trial
 _HIDDEN = 10  # times the target; op by op, float16's rounding alone does not add that much
 
 
-def make_plan(screened: Iterable[SampleRun], target: float, notes: list[str]) -> PrecisionPlan:
-    runs = _gathered(screened, notes)
+def make_plan(
+    screen: Screen, samples: Iterable[Any], target: float, notes: list[str]
+) -> PrecisionPlan:
+    runs, left_out = _gathered(screen, samples, notes)
     reference, candidate = _checked(runs[0])
     layers = _layers(runs[0], reference, candidate)
     trials, everyone = Trials(Mixer(layers), runs, candidate), range(len(runs))
@@ -57,31 +61,45 @@ def make_plan(screened: Iterable[SampleRun], target: float, notes: list[str]) ->
         total=len(names_of(layers.choices)),
         steps=steps,
         notes=tuple(dict.fromkeys([*notes, *_notes_on(layers, kept)])),
+        left_out=left_out,
         _model=model.in_memory(),
     )
 
 
-def _gathered(screened: Iterable[SampleRun], notes: list[str]) -> list[SampleRun]:
-    tracker().begin("Running both models")
-    runs, size = list[SampleRun](), 0
-    for run in screened:
-        runs.append(run.given)
+def _gathered(
+    screen: Screen, samples: Iterable[Any], notes: list[str]
+) -> tuple[list[SampleRun], str]:
+    """Return the runs of the samples that show something, and which samples were left out."""
+    runs, size, blank, left_out = list[SampleRun](), 0, 0, ""
+    for run in screen.run_all(samples):
+        _refuse_failure(run)
         notes += [*run.notes, *(f"Beware that {each}." for each in run.caveats)]
-        if (size := size + run.nbytes) > _SAMPLE_BYTES:
-            notes.append(
-                f"Only the first {len(runs)} samples were used: more would fill the memory."
-            )
+        if size > _SAMPLE_BYTES:
+            left_out = f"only the first {run.index} samples fit in the memory"
             break
+        if run.agreement.is_blank:
+            blank += 1
+        else:
+            runs.append(run)
+            size += run.nbytes
+    if screen.doubt:
+        raise DivergenceError(screen.doubt)
     if not runs:
-        raise DivergenceError("samples= is empty. Give at least one sample.")
-    for at, run in enumerate(runs):
-        for which, side in (("float", run.reference), ("other", run.candidate)):
-            if failure := side.failure:
-                raise DivergenceError(
-                    f"The {which} model fails on sample {at}: {failure.message.rstrip('.')}. "
-                    "find_first_divergence() names the node."
-                )
-    return runs
+        raise DivergenceError("Every output is empty or all NaN. Give samples with real data.")
+    if blank:
+        notes.append(f"{counted(blank, 'sample')} showed nothing, and did not count.")
+    if left_out := left_out or screen.left_out:
+        notes.append(f"Not every sample was used: {left_out}.")
+    return runs, left_out
+
+
+def _refuse_failure(run: SampleRun) -> None:
+    for which, side in (("float", run.reference), ("other", run.candidate)):
+        if failure := side.failure:
+            raise DivergenceError(
+                f"The {which} model fails on sample {run.index}: {failure.message.rstrip('.')}. "
+                "find_first_divergence() names the node."
+            )
 
 
 def _checked(run: SampleRun) -> tuple[GraphVariant, GraphVariant]:

@@ -53,6 +53,7 @@ STEPPED = _names(
     searchsorted threshold hardshrink fake_quantize_per_tensor_affine_cachemask"""
 )
 CHOOSING = RANKING | STEPPED
+WHOLE_NUMBERS = _names("Floor Ceil Round Sign Hardmax floor ceil round trunc sign")
 SATURATING = _names("Sigmoid Tanh Erf Softplus Elu sigmoid tanh erf softplus elu")
 # Each result mixes all of the input, so even a zero is off by the rounding of the large ones.
 FOURIER = _names("DFT STFT _fft_r2c _fft_c2c _fft_c2r")

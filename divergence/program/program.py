@@ -142,7 +142,9 @@ class Dataflow(Generic[_Op]):
 class Program(Dataflow[Op], ABC):
     """`ops` are in dataflow order. `input_dependent` has the values made from the inputs' data."""
 
-    is_graph = False  # an ONNX graph, as opposed to a recorded run
+    can_be_cut = False  # any of its ops can be cut out as an ONNX model, or patched
+    has_names = False  # its values have names that outlive this run
+    has_calls = False  # its ops were recorded from the user's calls, with their modules and lines
     precision: Precision | None = None  # if ops run with fewer bits than their tensors have
     runs_together = False  # many ops in one go are much cheaper than one at a time
 
@@ -199,6 +201,10 @@ class Program(Dataflow[Op], ABC):
     def is_opaque(self, op: Op) -> bool:
         """Tell whether the op may belong to a module inside the one that `place` names."""
         return False
+
+    def guarded(self) -> "Program":
+        """Return this program in a form whose edited ops cannot crash the process."""
+        return self
 
     def release(self) -> None:
         """Let go of sessions."""

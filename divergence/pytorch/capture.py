@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from divergence.pytorch import tree
-from divergence.pytorch.signature import Signature
+from divergence.pytorch.signature import CapturedCall, NamedCall, Signature, UnnamedCall
 
 
 @contextmanager
@@ -18,14 +18,23 @@ def calls_of_module(
     signature = Signature(module)
 
     def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        named = dict(zip(signature.names, args, strict=False)) | kwargs
-        is_named = len(named) == len(args) + len(kwargs) and signature.takes(named)
-        sample = named if is_named else (*args, kwargs) if kwargs else args
-        size = sum(getattr(leaf, "nbytes", 0) for _, leaf in tree.leaves(sample))
-        add(size, lambda: tree.rebuild(sample, _copied))
+        size = sum(getattr(leaf, "nbytes", 0) for _, leaf in tree.leaves((args, kwargs)))
+        add(size, lambda: _sample(signature, *tree.rebuild((args, kwargs), _copied)))
 
     with module.register_forward_pre_hook(before, with_kwargs=True, prepend=True):
         yield
+
+
+def _sample(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CapturedCall:
+    """Return a call as a mapping by name, or as a tuple if some argument has no name."""
+    names = signature.positional[: len(args)]
+    if len(names) == len(args) and kwargs.keys().isdisjoint(names):
+        named = NamedCall(dict(zip(names, args, strict=True)) | kwargs)
+        named.positional = tuple(names)
+        return named
+    unnamed = UnnamedCall((*args, kwargs) if kwargs else args)
+    unnamed.has_keywords = bool(kwargs)
+    return unnamed
 
 
 def _copied(leaf: Any) -> Any:

@@ -78,9 +78,12 @@ class Module:
     def label(self) -> str:
         device = self.device if self.device and self.device.type != "cpu" else None
         details = [str(part).removeprefix("torch.") for part in (device, self.dtype) if part]
+        if self.is_compiled:
+            details.insert(0, "compiled")
         if self.autocast:
             details.append(f"autocast to {self.autocast}".replace("torch.", ""))
-        return f"eager ({', '.join(details)})" if details else "eager"
+        name = "PyTorch" if self.is_compiled else "eager"
+        return f"{name} ({', '.join(details)})" if details else name
 
     def bind(self, inputs: Any, notes: list[str]) -> Arguments:
         """Return a sample as arguments of `forward`, with its harmless mistakes fixed."""
@@ -140,9 +143,12 @@ class Module:
         names = [name for name in snapshot.changed() if not name.endswith(_STATISTICS)]
         try:
             again = self._forward(call.rebuilt(self._fresh), snapshot) if names else outputs
+        except torch.OutOfMemoryError:
+            raise
         except Exception:  # such as a cache that is full
             return names
-        return [] if all(agree(outputs[path], again.get(path)) for path in outputs) else names
+        compared = [path for path in outputs if isinstance(outputs[path], np.ndarray)]
+        return [] if all(agree(outputs[path], again.get(path)) for path in compared) else names
 
     def _fresh(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -168,12 +174,14 @@ class Module:
             for n, v in tree.output_leaves(result)
         }
         del result
-        if all(isinstance(leaf, str) for leaf in leaves.values()):
+        if not any(map(tree.is_numeric, leaves.values())):
             raise DivergenceError(
                 f"forward returned {kind}, in which there is no tensor. "
                 "Return tensors, or tuples, lists or dicts of them."
             )
-        return {name: to_own_array(leaf) for name, leaf in leaves.items()}
+        # A value of an unknown type stays as it is, to be refused if it is to be compared.
+        known = [n for n, leaf in leaves.items() if tree.is_numeric(leaf) or isinstance(leaf, str)]
+        return leaves | {name: to_own_array(leaves[name]) for name in known}
 
     def _mistake(self, call: Arguments, error: Exception) -> str | None:
         """Say what was wrong with the inputs, if they are why `forward` raised."""

@@ -84,13 +84,17 @@ def schema_of(func: Any) -> Any:
 
 
 def has_compiled_parts(root: torch.nn.Module) -> bool:
-    """A module is compiled by wrapping it, in place, or by decorating its `forward`."""
+    """Tell whether a module is compiled: wrapped, in place, or in a function that it holds."""
     return any(
         uncompiled(each) is not each
         or vars(each).get("_compiled_call_impl")
-        or hasattr(getattr(each, "forward", None), "_torchdynamo_orig_callable")
+        or any(map(_is_compiled_function, [getattr(each, "forward", None), *vars(each).values()]))
         for each in root.modules()
     )
+
+
+def _is_compiled_function(value: Any) -> bool:
+    return callable(value) and hasattr(value, "_torchdynamo_orig_callable")
 
 
 def uncompiled(module: Any) -> Any:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -44,7 +46,7 @@ class Arguments:
         return {path: to_numpy(leaf) for path, leaf in self.leaves().items()}
 
     def with_parameter(self, name: str, value: Any) -> Arguments:
-        if name in self.kwargs:
+        if name not in self.names:
             return replace(self, kwargs={**self.kwargs, name: value})
         at = self.names.index(name)
         return replace(self, args=(*self.args[:at], value, *self.args[at + 1 :]))
@@ -54,6 +56,33 @@ class Arguments:
 
     def leaves(self) -> dict[str, Any]:
         return dict(tree.leaves(self.by_parameter()))
+
+
+class CapturedCall(ABC):
+    """A sample that knows which of its values were passed by position, and which by keyword."""
+
+    @abstractmethod
+    def as_made(self) -> tuple[tuple[Any, ...], dict[str, Any]]: ...
+
+
+class NamedCall(dict[str, Any], CapturedCall):
+    """The arguments by name. The `positional` ones were passed without theirs."""
+
+    positional: tuple[str, ...] = ()
+
+    def as_made(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        names = list(takewhile(self.__contains__, self.positional))
+        keywords = {name: value for name, value in self.items() if name not in names}
+        return tuple(self[name] for name in names), keywords
+
+
+class UnnamedCall(tuple[Any, ...], CapturedCall):
+    """The arguments of `forward(*args, **kwargs)`: in order, and then any keywords as a dict."""
+
+    has_keywords = False
+
+    def as_made(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return (self[:-1], self[-1]) if self.has_keywords else (tuple(self), {})
 
 
 def _like(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
@@ -67,9 +96,9 @@ class Signature:
     def __init__(self, module: torch.nn.Module) -> None:
         self._signature = _inspect(module)
         parameters = self._signature.parameters.values()
-        self._positional = [each.name for each in parameters if each.kind in _POSITIONAL]
+        self.positional = [each.name for each in parameters if each.kind in _POSITIONAL]
         keywords = [each.name for each in parameters if each.kind == _Parameter.KEYWORD_ONLY]
-        self.names = self._positional + keywords
+        self.names = self.positional + keywords
 
     def without(self, call: Arguments, name: str) -> Arguments | None:
         """Return a call with one parameter left at its default, or None if it has none."""
@@ -82,6 +111,8 @@ class Signature:
 
     def takes(self, inputs: Mapping[str, Any]) -> bool:
         """Tell whether a mapping's keys are the names of the parameters."""
+        if isinstance(inputs, CapturedCall):
+            return True
         try:
             self._signature.bind(**inputs)
         except TypeError:
@@ -96,7 +127,7 @@ class Signature:
             except TypeError as error:
                 problem = problem or error
                 continue
-            names = self._positional + [f"args.{at}" for at in range(len(args))]
+            names = self.positional + [f"args.{at}" for at in range(len(args))]
             return Arguments(args, kwargs, tuple(names[: len(args)]))
         raise DivergenceError(
             f"The inputs do not fit forward({', '.join(self._signature.parameters)}): {problem}. "
@@ -104,7 +135,9 @@ class Signature:
         )
 
     def _readings(self, inputs: Any) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
-        if isinstance(inputs, Mapping):
+        if isinstance(inputs, CapturedCall):
+            yield inputs.as_made()
+        elif isinstance(inputs, Mapping):
             yield (), dict(inputs)
             if not set(inputs) & set(self.names):
                 yield (inputs,), {}

@@ -15,29 +15,46 @@ from divergence.errors import DivergenceError
 
 MAX_DEPTH = 64
 _NO_DATA = sys.stdlib_module_names - {"__main__", "types", "argparse"}
-_SCALARS = (bool, int, float, np.generic)
+_SCALARS = (bool, int, float, complex, np.generic)
 
 
 def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Yield each tensor, array and number under its dotted path. None and strings are skipped."""
     _check_depth(len(path))
-    if isinstance(value, (torch.Tensor, np.ndarray, *_SCALARS)):
+    if is_numeric(value):
         yield ".".join(path), value
     else:
-        for key, child in _children(value):
+        for key, child in _children(value) or ():
             yield from leaves(child, (*path, str(key)))
 
 
+def is_numeric(value: Any) -> bool:
+    return isinstance(value, (torch.Tensor, np.ndarray, *_SCALARS))
+
+
 def output_leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Like `leaves`, but with strings and the tensors in any object, so none is passed over."""
+    """Yield every part of a result but None, so that nothing is passed over.
+
+    Any object gives the tensors that it holds. One that holds none is yielded as it is.
+    """
     _check_depth(len(path))
-    if isinstance(value, (torch.Tensor, np.ndarray, str, *_SCALARS)):
-        yield ".".join(path), value
-    elif children := list(_children(value)):
+    children = _children(value)
+    if children is not None:
         for key, child in children:
             yield from output_leaves(child, (*path, str(key)))
-    elif is_plain_object(value):
-        yield from (leaf for leaf in leaves(vars(value), path) if torch.is_tensor(leaf[1]))
+    elif held := _tensors_in(value, path):
+        yield from held
+    elif isinstance(value, Enum | torch.dtype | torch.device):
+        yield ".".join(path), str(value)
+    elif value is not None:
+        yield ".".join(path), value
+
+
+def _tensors_in(value: Any, path: tuple[str, ...]) -> list[tuple[str, Any]]:
+    if is_numeric(value) or not is_plain_object(value):
+        return []
+    found = leaves(vars(value), path)
+    return [(name, leaf) for name, leaf in found if isinstance(leaf, torch.Tensor | np.ndarray)]
 
 
 def is_plain_object(value: Any) -> bool:
@@ -49,6 +66,7 @@ def is_plain_object(value: Any) -> bool:
 
 
 def _children(value: Any) -> Any:
+    """Return a container's items with their keys, or None if the value is no container."""
     if isinstance(value, Mapping):
         return value.items()
     if isinstance(value, list | tuple):
@@ -59,8 +77,14 @@ def _children(value: Any) -> Any:
     if hasattr(value, "self_attention_cache"):
         return [("self", value.self_attention_cache), ("cross", value.cross_attention_cache)]
     if isinstance(getattr(value, "layers", None), list) and hasattr(value, "get_seq_length"):
-        return enumerate({"key": layer.keys, "value": layer.values} for layer in value.layers)
-    return ()
+        return enumerate(map(_cache_layer, value.layers))
+    return None
+
+
+def _cache_layer(layer: Any) -> dict[str, Any]:
+    """Return a layer's keys and values. Before its first step it may hold shapeless stand-ins."""
+    held = {"key": layer.keys, "value": layer.values}
+    return {name: each for name, each in held.items() if each is not None and each.ndim > 1}
 
 
 def rebuild(value: Any, convert: Callable[[Any], Any], depth: int = 0) -> Any:

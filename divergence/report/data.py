@@ -142,6 +142,8 @@ class Suspect:
         picture: Where its result differs, for the leading suspects.
         remedy: What would cure it, checked or not, in words that name no node. Suspects with one
             op, cause and remedy are printed as one fault.
+        sample: The position of the sample that shows it, if that is not the report's own. Its
+            `impact` is then a share of that sample's error.
 
     Example:
         >>> first = find_first_divergence(module, "model.onnx", x).first
@@ -167,6 +169,7 @@ class Suspect:
     observation: str = ""
     picture: Picture | None = field(default=None, repr=False)
     remedy: str = ""
+    sample: int | None = None
     _live: SuspectHandle | None = field(default=None, repr=False, compare=False)
 
     @property

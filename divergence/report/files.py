@@ -15,7 +15,7 @@ from divergence.report.data import Fix, Output, ReportData, Row, Step, Suspect, 
 from divergence.report.html import fragment, page
 from divergence.report.text import render
 
-FORMAT, VERSION = ("divergence-report", 2)  # version 1 only lacks fields that have defaults
+FORMAT, VERSION = ("divergence-report", 3)  # earlier ones only lack fields that have defaults
 MAX_BYTES = 1 << 30  # a larger file is no report, and would fill the memory
 _R = TypeVar("_R", bound=ReportData)
 

@@ -50,6 +50,7 @@ class PrecisionPlan:
         total: How many nodes could have been kept.
         steps: The trade-off, from the model as it was to the mixed one.
         notes: What else you should know.
+        left_out: Which of your samples were not used, and why; empty if all were.
 
     Example:
         >>> plan = plan_precision("float.onnx", "int8.onnx", x, target=0.02)
@@ -71,12 +72,13 @@ class PrecisionPlan:
     total: int
     steps: tuple[PlanStep, ...]
     notes: tuple[str, ...]
+    left_out: str
     _model: ModelHandle = field(compare=False)
 
     @property
     def meets_target(self) -> bool:
-        """Whether `score` is at most `target`."""
-        return self.score <= self.target
+        """Whether `score` is at most `target`, with no sample left out."""
+        return self.score <= self.target and not self.left_out
 
     @property
     def model(self) -> onnx.ModelProto:
@@ -121,13 +123,16 @@ class PrecisionPlan:
 
 
 def _verdict(plan: PrecisionPlan) -> str:
+    if plan.left_out and plan.score <= plan.target:
+        return "inconclusive"
     return "target met" if plan.meets_target else "target not met"
 
 
 def _headline(plan: PrecisionPlan) -> str:
     how = "as it is" if not plan.nodes else f"with {len(plan.nodes)} of {plan.total} nodes in float"
     metric = text.metric_label(plan.metric)
-    return f"{how}, {metric} is {plan.score:.3g}; the target is {plan.target:.3g}"
+    but = f", but {plan.left_out}" if plan.left_out else ""
+    return f"{how}, {metric} is {plan.score:.3g}; the target is {plan.target:.3g}{but}"
 
 
 def _figures(plan: PrecisionPlan) -> Iterator[str]:

@@ -26,7 +26,8 @@ class Report(ReportData):
         candidate: The candidate side's label.
         first: The earliest suspect that changes an output; else the earliest; else None. Where
             all of them only round to fewer bits, the one with the largest impact.
-        suspects: The ops that make a difference of their own, largest impact first.
+        suspects: The ops that make a difference of their own, largest impact first. Any that only
+            other samples show come after those.
         outputs: Each output that was compared, by name.
         steps: The stages from the reference to the candidate.
         unchecked: The nodes that a search could not compare.

@@ -1,5 +1,6 @@
 """A report as one screen of plain text, with the answer first."""
 
+import math
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -107,30 +108,36 @@ def render(report: ReportData) -> str:
 
 
 def headline(report: ReportData) -> str:
+    """Name the sides, and say how far apart they are."""
+    return f"{report.reference} vs {report.candidate}: {_by_target(report) or _by_outputs(report)}"
+
+
+def _by_target(report: ReportData) -> str:
+    if report.score is None or report.target is None or report.score == math.inf:
+        return ""
+    mean = f" (mean of {report.samples} samples)" if report.samples > 1 else ""
+    start = f"{metric_label(report.metric)} is {report.score:.3g}{mean}"
+    if report.score > report.target:
+        return f"{start}, over your target of {report.target:.3g}"
+    rest = [each for each in report.caveats if each != BY_TARGET]
+    return f"{start}, within your target of {report.target:.3g}{_but(rest)}"
+
+
+def _by_outputs(report: ReportData) -> str:
     name, worst = max(report.outputs.items(), key=lambda item: (not item[1].agrees, item[1].error))
-    sides = f"{report.reference} vs {report.candidate}"
-    if report.score is not None and report.target is not None and report.score < float("inf"):
-        met = "within" if report.score <= report.target else "over"
-        mean = f" (mean of {report.samples} samples)" if report.samples > 1 else ""
-        rest = [each for each in report.caveats if each != BY_TARGET and report.verdict == "match"]
-        return (
-            f"{sides}: {metric_label(report.metric)} is {report.score:.3g}{mean}, {met} "
-            f"your target of {report.target:.3g}{_but(rest)}"
-        )
-    if report.verdict == "match":
+    none_differs = report.verdict == "inconclusive" and not report.samples_diverged
+    if report.verdict == "match" or (none_differs and report.caveats):
         largest = max(output.worst for output in report.outputs.values())
         gap = f"(largest gap {largest:.2g})" if worst.error else "exactly"
-        return f"{sides}: the outputs agree {gap}{_but(report.caveats)}"
+        return f"the outputs agree {gap}{_but(report.caveats)}"
+    if re.match("the (reference|candidate) ", worst.summary):  # it raised, hung or did not load
+        return textwrap.shorten(worst.summary, _LONGEST, placeholder=" ...")
     others = sum(not output.agrees for output in report.outputs.values()) - 1
     verb = "differs" if others == 1 else "differ"
     more = f", and {others} more {verb}" if others > 0 else ""
-    if 0 < worst.worst < float("inf"):
-        return f"{sides}: output {name!r} is off by up to {brief(worst.worst)}{more}"
-    if worst.summary.startswith("it did not load"):
-        return f"{sides}: one side does not load"
-    if worst.summary.startswith("it raised"):
-        return f"{sides}: one side raised instead of giving output {name!r}"
-    return f"{sides}: in output {name!r}, {worst.summary}{more}"
+    if 0 < worst.worst < math.inf:
+        return f"output {name!r} is off by up to {brief(worst.worst)}{more}"
+    return f"in output {name!r}, {worst.summary}{more}"
 
 
 def _but(caveats: Sequence[str]) -> str:
@@ -198,9 +205,9 @@ def _detail(lead: str, suspect: Suspect, handle: str) -> Iterator[str]:
 def _fault(suspect: Suspect) -> object:
     """Return what the places of one fault have in common. Rounding is each layer's own."""
     is_one = suspect.remedy and suspect.cause not in ("precision", "non-finite", "unknown")
-    return (
-        (suspect.op_type, suspect.stage, suspect.cause, suspect.remedy) if is_one else id(suspect)
-    )
+    if not is_one:
+        return id(suspect)
+    return suspect.op_type, suspect.stage, suspect.cause, suspect.remedy, suspect.sample
 
 
 def _ranking(suspects: Sequence[Suspect]) -> list[str]:
@@ -208,7 +215,7 @@ def _ranking(suspects: Sequence[Suspect]) -> list[str]:
     places: dict[object, list[Suspect]] = {}
     for suspect in suspects:
         places.setdefault(_fault(suspect), []).append(suspect)
-    faults = sorted(places.values(), key=lambda each: -sum(one.impact for one in each))
+    faults = sorted(places.values(), key=_rank_of_fault)
     shown = [min(each, key=lambda one: one.path[:1]) for each in faults[:_ROWS]]
     nodes = shortened([each.label for each in shown], _CELL)
     modules = shortened([module_name(each.module) for each in shown], _MODULE_CELL)
@@ -216,12 +223,19 @@ def _ranking(suspects: Sequence[Suspect]) -> list[str]:
     for at, one in enumerate(shown):
         place = _places(nodes[at], faults[at]), one.op_type, modules[at]
         cause = f"{one.cause} ({one.stage})" if staged else one.cause
+        if one.sample is not None:
+            cause += f", in sample {one.sample}"
         rows.append((str(at + 1), *place, _total_impact(faults[at]), cause))
     lines = table(("#", "node", "op", "module", "impact", "cause"), rows)
     if rest := sum(map(len, faults[_ROWS:])):
         lines.append(f" ... and {rest} more in report.suspects")
     legend = impact_legend([one for places in faults[:_ROWS] for one in places])
     return [*lines, f" ({legend})"] if len(rows) > 1 else lines
+
+
+def _rank_of_fault(places: list[Suspect]) -> tuple[bool, float]:
+    """Sort by impact, with the faults of the report's own sample first."""
+    return places[0].sample is not None, -sum(each.impact for each in places)
 
 
 def _places(name: str, places: list[Suspect]) -> str:
@@ -243,7 +257,8 @@ def _samples(report: ReportData) -> str:
         )
     only_some = 1 < len(report.diverged_at) < report.samples
     which = f" (indices {listed(list(map(str, report.diverged_at)), 8)})" if only_some else ""
-    return f"{count} samples diverged{which}; this report is for the worst, at index {worst}."
+    verb = "diverged" if report.verdict == "diverged" else "differ"
+    return f"{count} samples {verb}{which}; this report is for the one at index {worst}."
 
 
 def footnotes(report: ReportData) -> Iterator[str]:
@@ -251,8 +266,9 @@ def footnotes(report: ReportData) -> Iterator[str]:
     if report.samples > 1:
         yield _samples(report)
     if report.figures:
-        total = len({(row.node, row.path) for row in report.figures})
-        skipped = len({each.node for each in report.unchecked})
+        nodes = {(row.node, row.path) for row in report.figures}
+        unchecked = {each.node for each in report.unchecked}
+        total, skipped = len(nodes), sum(name in unchecked for name, _ in nodes)
         which = f", one of {skipped}," if skipped > 1 else ""
         why = "".join(
             f" Node {u.node!r}{which} was not checked: {u.reason}." for u in report.unchecked[:1]

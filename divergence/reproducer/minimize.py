@@ -9,7 +9,7 @@ from divergence.numerics.compare import Failure, compare
 from divergence.numerics.tolerances import SOME_OF
 from divergence.program.program import Op, in_order
 from divergence.reproducer.writer import Example, write_reproducer
-from divergence.search.finding import Finding
+from divergence.search.finding import Finding, Kind
 from divergence.search.state import Search
 
 _RADII = (0, 1, 2, 3, 4, 6, 8, 16, 32)  # how far back from the fault a graph is grown
@@ -25,7 +25,7 @@ def save_reproducer(
     versions: Mapping[str, str],
 ) -> Path:
     """`passes` are those whose disabling is known to resolve the finding."""
-    if not search.subject.is_graph:
+    if not search.subject.can_be_cut:
         raise DivergenceError("Both sides are modules, so there is no graph to cut. Use values().")
     if search.graphs[1].backend.recorded:
         raise DivergenceError(
@@ -83,13 +83,13 @@ class _Cutter:
         if not nodes:
             return None
         needs = program.needs(nodes)
-        own = not local.amplifies and set(needs) <= set(tensors.subject_inputs)
+        own = local.kind is not Kind.AMPLIFIES and set(needs) <= set(tensors.subject_inputs)
         feeds = {n: tensors.subject_inputs[n] for n in needs} if own else self._clean.many(needs)
         expected = tensors.expected if own else self._search.clean(name)
         actual = program.run_part(nodes, feeds, [name])[name]
         if isinstance(actual, Failure) and not local.raised:
             return None
-        tolerance = local.difference.error / 2 if local.rounding else local.tolerance
+        tolerance = local.difference.error / 2 if local.kind is Kind.ROUNDS else local.tolerance
         if compare(expected, actual).error <= max(tolerance, local.difference.share(SOME_OF)):
             return None
         model = program.part(nodes, feeds, [name])

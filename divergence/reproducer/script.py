@@ -31,7 +31,7 @@ def open_other(config: dict[str, Any]) -> Any:
 def open_session(config: dict[str, Any], disabled: list[str]) -> Any:
     import onnxruntime as ort
 
-    os.environ.update(config["environment"])
+    os.environ.update(config.get("environment", {}))
     print(f"onnxruntime {ort.__version__}")
     provider = config["providers"][0][0]
     if provider == "WebGpuExecutionProvider" and provider not in ort.get_available_providers():

@@ -8,7 +8,7 @@ from divergence.errors import DivergenceError
 from divergence.graph.model import Model
 from divergence.program.program import NodePath
 from divergence.report.data import ReportData
-from divergence.rewriter.patch import Edit, Patch, apply
+from divergence.rewriter.patch import NodeEdit, Patch, apply
 
 
 def save_annotated(model: Model | None, report: ReportData, path: Path) -> None:
@@ -32,7 +32,7 @@ def save_annotated(model: Model | None, report: ReportData, path: Path) -> None:
     apply(model, [Patch(edits)]).save(path)
 
 
-def _annotation(notes: dict[str, str]) -> Edit:
+def _annotation(notes: dict[str, str]) -> NodeEdit:
     def edit(node: onnx.NodeProto) -> list[onnx.NodeProto]:
         for key, value in notes.items():
             node.metadata_props.add(key=key, value=value)

@@ -18,20 +18,22 @@ from divergence.graph.wire import SMALL
 from divergence.numerics.dtypes import Array
 from divergence.program.program import NodePath
 
-Edit = Callable[[onnx.NodeProto], list[onnx.NodeProto]]
+NodeEdit = Callable[[onnx.NodeProto], list[onnx.NodeProto]]
 
 
 @dataclass(frozen=True)
 class Patch:
     """`edits` turn the node at a path into its replacements; `weights` are set or added."""
 
-    edits: Mapping[NodePath, Edit] = field(default_factory=dict)
+    edits: Mapping[NodePath, NodeEdit] = field(default_factory=dict)
     weights: Mapping[str, Array] = field(default_factory=dict)
     infers_types: bool = False  # stored shapes and types give way to those that the nodes give
     whole: Callable[[], Model] | None = None  # builds the changed model, where edits cannot say it
+    functions: Sequence[onnx.FunctionProto] = ()  # that its new nodes call
+    opsets: Mapping[str, int] = field(default_factory=dict)  # for domains that the model may lack
 
 
-def with_attributes(changes: Mapping[str, Any]) -> Edit:
+def with_attributes(changes: Mapping[str, Any]) -> NodeEdit:
     def edit(node: onnx.NodeProto) -> list[onnx.NodeProto]:
         kept = [attribute for attribute in node.attribute if attribute.name not in changes]
         kept += [helper.make_attribute(name, value) for name, value in changes.items()]
@@ -42,7 +44,7 @@ def with_attributes(changes: Mapping[str, Any]) -> Edit:
     return edit
 
 
-def reading(inputs: Sequence[str]) -> Edit:
+def reading(inputs: Sequence[str]) -> NodeEdit:
     def edit(node: onnx.NodeProto) -> list[onnx.NodeProto]:
         node.input[:] = inputs
         return [node]
@@ -50,7 +52,7 @@ def reading(inputs: Sequence[str]) -> Edit:
     return edit
 
 
-def passing_on(value: str) -> Edit:
+def passing_on(value: str) -> NodeEdit:
     """Replace a node by one that hands on a value unchanged."""
     return lambda node: [helper.make_node("Identity", [value], node.output[:1], node.name)]
 
@@ -73,13 +75,15 @@ def renamed(node: onnx.NodeProto, names: Mapping[str, str]) -> onnx.NodeProto:
     return node
 
 
-def renaming(names: Mapping[str, str]) -> Edit:
+def renaming(names: Mapping[str, str]) -> NodeEdit:
     return lambda node: [renamed(node, names)]
 
 
-def edited(node: Node, edit: Edit) -> Node:
+def edited(node: Node, edit: NodeEdit) -> Node:
     """Return a node as an edit leaves it, to try in its place."""
-    return replace(node, proto=edit(deepcopy(node.proto))[0])
+    proto = edit(deepcopy(node.proto))[0]
+    outputs = tuple(filter(None, proto.output))
+    return replace(node, op_type=proto.op_type, inputs=reads(proto), outputs=outputs, proto=proto)
 
 
 def apply(model: Model, patches: Sequence[Patch]) -> Model:
@@ -88,9 +92,13 @@ def apply(model: Model, patches: Sequence[Patch]) -> Model:
         return whole()
     skeleton = deepcopy(model.skeleton)
     weights = dict(model.weights)
-    edits: dict[NodePath, Edit] = {}
+    edits: dict[NodePath, NodeEdit] = {}
     for patch in patches:
         edits.update(patch.edits)
+        skeleton.functions.extend(patch.functions)
+        domains = {"", "ai.onnx", *(each.domain for each in skeleton.opset_import)}
+        for domain in patch.opsets.keys() - domains:
+            skeleton.opset_import.add(domain=domain, version=patch.opsets[domain])
         for name, array in patch.weights.items():
             _set_weight(skeleton.graph, weights, name, array)
     # From the back, so that a longer replacement moves no path that is still to come.

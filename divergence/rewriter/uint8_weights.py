@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 from divergence.graph.model import Model
 from divergence.numerics.dtypes import Array
 from divergence.program.program import NodePath
-from divergence.rewriter.patch import Edit, Patch, apply
+from divergence.rewriter.patch import NodeEdit, Patch, apply
 
 # Input positions: those that tell the activation's type, and each weight with its zero point.
 _PRODUCTS: dict[str, tuple[tuple[int, ...], dict[int, int]]] = {
@@ -28,7 +28,7 @@ _SHIFT, _ZERO = "divergence/shift", "divergence/zero"
 def with_unsigned_weights(model: Model) -> Model:
     signed = {v.name for v in model.inputs if v.type.tensor_type.elem_type == TensorProto.INT8}
     signed |= {n for n, t in model.initializers.items() if t.data_type == TensorProto.INT8}
-    edits: dict[NodePath, Edit] = {}
+    edits: dict[NodePath, NodeEdit] = {}
     for at, node in enumerate(model.skeleton.graph.node):
         activation, weights = _PRODUCTS.get(node.op_type, ((), {}))
         found = {place for place, name in enumerate(node.input) if name in signed}

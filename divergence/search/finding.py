@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -70,23 +71,34 @@ class Tensors:
     actual: Any
 
 
+class Kind(Enum):
+    """What sort of difference a region makes."""
+
+    WRONG = auto()  # its result is off on identical inputs
+    ILL_CONDITIONED = auto()  # it is off, but one ulp on its inputs moves the baseline as far
+    AMPLIFIES = auto()  # it is right on identical inputs, and magnifies their rounding
+    OVERFLOWS = auto()  # its 16-bit result is infinite, which only a whole CPU run hides
+    ROUNDS = auto()  # it is within the tolerance of the subject's narrower type
+    VARIES = auto()  # it differs between two runs of one side
+
+
 @dataclass(frozen=True)
 class LocalError:
     """How far off: a region's own error, and how much of it rounding explains."""
 
     difference: Difference
     tolerance: float = 0.0
-    amplifies: bool = False  # it is right on identical inputs, and magnifies their rounding
-    ill_conditioned: bool = False  # one ulp on its inputs moves the baseline as far
-    overflows: bool = False  # its 16-bit result is infinite, which only a whole CPU run hides
-    rounding: bool = False  # it is within the tolerance of the subject's narrower type
-    by_parts: bool = False  # it shows only in a part that is small beside the rest
+    kind: Kind = Kind.WRONG
     gain: float = 0.0  # by which it multiplies rounding, if no op is at fault and it does so most
-    varies: bool = False  # it is between two runs of one side
 
     @property
     def raised(self) -> bool:
         return self.difference.kind == "raised"
+
+    @property
+    def by_parts(self) -> bool:
+        """Whether it shows only in a part that is small beside the rest."""
+        return self.difference.whole_error is not None
 
 
 @dataclass(frozen=True, eq=False)

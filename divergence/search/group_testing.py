@@ -1,7 +1,6 @@
 """Finds the few layers that do most of the harm, without a run for each of them."""
 
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -22,14 +21,15 @@ class Harm(NamedTuple):
 def measure_in_groups(
     layers: Sequence[_T],
     measure: Callable[[Sequence[_T]], Harm],
-    seconds: float = math.inf,
+    may_go_on: Callable[[int], bool],
     is_negligible: Callable[[Harm], bool] = lambda harm: not any(harm),
 ) -> Iterator[tuple[Sequence[_T], Harm]]:
     """Yield groups of neighbours with their harm, and then the parts of the worst ones.
 
-    It ends when the time is up, or each layer is alone or in a group of negligible harm.
+    It ends once each layer is alone or in a group of negligible harm, or `may_go_on` says no to
+    the number of measurements so far.
     """
-    deadline = time.monotonic() + seconds
+    measured = 0
     pending = _split(range(len(layers)), _FIRST_GROUPS)
     whole: dict[range, Harm] = {}
     while pending:
@@ -38,8 +38,10 @@ def measure_in_groups(
             yield group, (harm := measure(group))
             if len(span) > 1 and not is_negligible(harm):
                 whole[span] = harm
-        in_time = time.monotonic() < deadline
-        worst = sorted(whole, key=whole.__getitem__, reverse=True)[: _A_ROUND * in_time]
+        measured += len(pending)
+        if not may_go_on(measured):
+            return
+        worst = sorted(whole, key=whole.__getitem__, reverse=True)[:_A_ROUND]
         pending = []
         for span in sorted(worst, key=lambda each: each.start):
             del whole[span]

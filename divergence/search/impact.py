@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from divergence import budgets
 from divergence.numerics.compare import agree, errors
 from divergence.numerics.dtypes import as_wide, is_float
 from divergence.numerics.tolerances import FLOAT32_TOLERANCE, NO_ROUNDING_RMS, UNRELATED_RMS
@@ -21,17 +22,14 @@ from divergence.numerics.values import shaped_like
 from divergence.program.evaluator import Evaluator
 from divergence.program.program import boundary
 from divergence.progress import log, tracker, within_time
-from divergence.search.finding import Finding, Impact, Region
+from divergence.search.finding import Finding, Impact, Kind, Region
 from divergence.search.group_testing import Harm, measure_in_groups
 from divergence.search.state import Search
 
 Impacts = dict[Finding, Impact]
 
-MEASURED = 10  # findings; each costs a run from its node to the outputs
 # Any change at all alters later rounding. To matter, this much of an error must reach the outputs.
 _REACHES = 1e-4
-# Ranking layers may take as long as this many plain loads and runs, or else this many seconds.
-_PLAIN_RUNS, _SECONDS = 14, 3.0
 
 
 def measure_impacts(search: Search) -> None:
@@ -49,8 +47,12 @@ def _measure_likeliest(search: Search) -> None:
     if not findings:
         return
     outputs = search.values.many(search.baseline.outputs)
-    leading = set(sorted(findings, key=lambda each: -each.local.difference.relative_rms)[:MEASURED])
-    spare, found = MEASURED, False
+    leading = set(
+        sorted(findings, key=lambda each: -each.local.difference.relative_rms)[
+            : budgets.MEASURED_FINDINGS
+        ]
+    )
+    spare, found = budgets.MEASURED_FINDINGS, False
     tracker().begin("Ranking suspects", len(findings))
     for done, finding in enumerate(findings):
         tracker().reach(done)
@@ -82,11 +84,23 @@ def _measure_layers(search: Search) -> None:
 
     # What is beyond all rounding is a fault, whose impact must be known whatever the time.
     gross = [each for each in findings if each.local.difference.relative_rms > NO_ROUNDING_RMS]
-    for finding in gross[:MEASURED]:
+    for finding in gross[: budgets.MEASURED_FINDINGS]:
         measure([finding])
-    seconds = max(_PLAIN_RUNS * tracker().plain_seconds, _SECONDS)
-    for _ in measure_in_groups([each for each in findings if each not in done], measure, seconds):
+    rest, most = [each for each in findings if each not in done], _affordable_runs(search)
+    for _ in measure_in_groups(rest, measure, may_go_on=lambda measured: measured < most):
         pass
+
+
+def _affordable_runs(search: Search) -> int:
+    baseline = search.baseline
+    elements = sum(found.size for found in baseline.fingerprints.values())
+    return budgets.RANKING_WORK // (elements + budgets.OP_OVERHEAD * len(baseline.ops) + 1)
+
+
+def matter_together(search: Search, findings: Sequence[Finding]) -> bool:
+    """Tell whether findings that each leave the outputs alone change them in combination."""
+    outputs = search.values.many(search.baseline.outputs)
+    return _measure(search, findings, outputs).matters
 
 
 def _shared_out(impact: Impact, group: Sequence[Finding]) -> dict[Region, Impact]:
@@ -146,7 +160,7 @@ def _measure(search: Search, group: Sequence[Finding], outputs: dict[str, Any]) 
 def _run_on_from(search: Search, group: Sequence[Finding]) -> dict[str, Any]:
     """Return the baseline's outputs that change once these findings' errors are put into it."""
     baseline = search.baseline
-    findings = [each for one in group for each in (one, *one.repeats[:MEASURED])]
+    findings = [each for one in group for each in (one, *one.repeats[: budgets.MEASURED_FINDINGS])]
     after = baseline.descendants(each.region.target for each in findings)
     touched = {name for op in after for name in op.outputs}
     faulty: dict[str, Any] = {}
@@ -186,13 +200,15 @@ def _faulty(search: Search, finding: Finding) -> Any:
     if not is_float(expected) or not is_float(actual) or expected.shape != actual.shape:
         same = seen.kind == "values" and isinstance(actual, np.ndarray)
         return shaped_like(actual.astype(expected.dtype), recorded) if same else actual
-    if search.subject.ops is search.baseline.ops and not finding.local.amplifies:
+    if search.subject.ops is search.baseline.ops and finding.local.kind is not Kind.AMPLIFIES:
         # In one graph its inputs were the subject's own, and may hold an earlier fault.
         clean = search.values.get(finding.region.target)
         if np.shape(clean) == expected.shape and not agree(clean, expected):
             actual = np.asarray(as_wide(clean) + as_wide(actual) - as_wide(expected))
             expected = clean
     dense = finding.local.by_parts or seen.count > seen.size // 2
-    if not (finding.local.rounding or finding.amplifier or search.reduced_precision or dense):
+    if not (
+        finding.local.kind is Kind.ROUNDS or finding.amplifier or search.reduced_precision or dense
+    ):
         actual = np.where(errors(expected, actual) > finding.local.tolerance, actual, expected)
     return shaped_like(actual.astype(expected.dtype, copy=False), recorded)

@@ -20,10 +20,10 @@ from divergence.numerics.tolerances import (
     ulp_of,
 )
 from divergence.numerics.values import shaped_like
-from divergence.program.op_types import CHOOSING, FOURIER, SATURATING
-from divergence.program.program import Op, Program
+from divergence.program.op_types import FOURIER, SATURATING
 from divergence.search.arithmetic import is_their_rounding
-from divergence.search.finding import Finding, LocalError, Region, Tensors
+from divergence.search.choices import chooses
+from divergence.search.finding import Finding, Kind, LocalError, Region, Tensors
 from divergence.search.state import Search
 
 _EXACT = ("Floor", "Ceil", "Round", "Sign")  # these round nothing, so a narrow type excuses nothing
@@ -45,18 +45,16 @@ def measure_region(
     seen = compare(tensors.expected, tensors.actual, tolerance)
     if 0 < seen.worst <= ULPS_OF_ONE and _saturates(search, region):
         tolerance = max(tolerance, seen.error)
-    if (
-        seen.error > tolerance
-        and (precision := search.subject.precision)
-        and is_their_rounding(search.baseline, region, tensors, precision)
-    ):
+    precision = search.subject.precision if seen.error > tolerance else None
+    if precision and is_their_rounding(search.baseline, region, tensors, precision):
         tolerance = seen.error
     local = LocalError(seen, tolerance)
-    if local.difference.error > tolerance and _is_ill_conditioned(search, region, tensors, local):
-        local = replace(local, ill_conditioned=True)
-    elif local.difference.error <= tolerance and search.by_parts and not _shares_a_scale(region):
+    if seen.error > tolerance:
+        if _is_ill_conditioned(search, region, tensors, local):
+            local = replace(local, kind=Kind.ILL_CONDITIONED)
+    elif search.by_parts and not _shares_a_scale(region):
         seen = compare(tensors.expected, tensors.actual, tolerance, by_parts=True)
-        hidden = LocalError(seen, tolerance, by_parts=True)
+        hidden = LocalError(seen, tolerance)
         if seen.error > tolerance and not _is_ill_conditioned(search, region, tensors, hidden):
             local = hidden
     return Finding(region, local, tensors)
@@ -64,7 +62,7 @@ def measure_region(
 
 def is_fault(search: Search, local: LocalError) -> bool:
     """An op that is only ill-conditioned counts, but only where the outputs are clearly apart."""
-    excused = local.ill_conditioned and search.within_rounding
+    excused = local.kind is Kind.ILL_CONDITIONED and search.within_rounding
     return local.difference.error > local.tolerance and not excused
 
 
@@ -107,18 +105,15 @@ def _terms(region: Region, tensors: Tensors) -> int:
     return int(max(shrinks, along, *largest.shape[-1:]))
 
 
-def is_discrete(program: Program, ops: list[Op]) -> bool:
-    """Tell whether a region makes a choice, so that no error in it is a small one."""
-    return any(op.op_type in CHOOSING and program.depends_on_input(op) for op in ops)
-
-
 def _is_ill_conditioned(
     search: Search, region: Region, tensors: Tensors, local: LocalError
 ) -> bool:
     """Tell whether moving the inputs by one ulp moves the baseline about as far and as widely."""
     seen, expected = local.difference, tensors.expected
-    if seen.kind != "values" or not is_float(expected) or is_discrete(search.baseline, region.ops):
+    if seen.kind != "values" or not is_float(expected):
         return False
+    if any(chooses(search.baseline, op) for op in region.ops):
+        return False  # no error in a choice is a small one
     # A small part of a sum is off by the rounding of its large terms, in the subject's type.
     step = ulp_of(local.tolerance) if local.by_parts else 0.0
     moved = run_perturbed(search, region, tensors, at_least=step)

@@ -13,7 +13,7 @@ def place_of_region(search: Search, region: Region) -> Place:
     """Prefer what was seen while the module ran to what an exporter wrote down."""
     seen = search.baseline.place(region.op) if region.op else Place()
     written = search.subject.place(region.node)
-    if not search.subject.is_graph:
+    if search.subject.has_calls:
         # Between two modules, the subject's code is the one to fix, if it has any for this.
         return seen if region.missing else written
     if (region.extra or not region.op) and written.module is not None:  # the baseline ran nothing
@@ -26,7 +26,7 @@ def place_of_region(search: Search, region: Region) -> Place:
 
 def unrecorded_inputs(search: Search, region: Region) -> list[str]:
     """Return the model's inputs that a region reads, if the subject is a recording without them."""
-    recorded = search.graphs[1].backend.recorded if search.subject.is_graph else None
+    recorded = search.graphs[1].backend.recorded if search.subject.can_be_cut else None
     inputs = (name for name in boundary(region.nodes) if name in search.subject.feeds)
     return [name for name in inputs if recorded and name not in recorded]
 
@@ -35,7 +35,7 @@ def owners(search: Search) -> dict[Op, str | None]:
     """Return each subject op's module: that of the baseline op which it was paired with."""
     baseline, subject = search.baseline, search.subject
     found: dict[Op, str | None] = {}
-    if subject.is_graph and not baseline.is_graph:
+    if baseline.has_calls and not subject.has_calls:
         for region in _regions(search):
             op = region.op or baseline.producer.get(region.target)
             module = place_of_region(search, replace(region, op=op)).module

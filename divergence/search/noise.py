@@ -15,9 +15,9 @@ from divergence.numerics.tolerances import NOISE_MARGIN, perturb_one_ulp, ulp_of
 from divergence.numerics.values import scale_of
 from divergence.program.evaluator import Evaluator
 from divergence.program.op_types import CHOOSING, FOURIER, LAYOUT, SATURATING
-from divergence.program.program import boundary
 from divergence.progress import log, tracker
-from divergence.search.finding import Finding, LocalError
+from divergence.search.drift import Drift
+from divergence.search.finding import Finding, Kind, LocalError
 from divergence.search.state import Search
 
 _ULPS = 4  # a healthy op is off by a few
@@ -47,23 +47,20 @@ def find_magnifier(search: Search, tolerance: float) -> Finding | None:
         for name, pair in reversed(search.pairs.items())
         if name in search.subject.producer
     }
-    drift, best, most = dict[str, float](), None, 0.0
+    drift, least = Drift(search), _ULPS * ulp_of(tolerance)
+    best, most = None, 0.0
     for op in baseline.live:
         for target, value in noisy.step(op).items():
-            drift[target] = min(compare(search.values.get(target), value).error, 1.0)
-            if target in paired and drift[target]:
+            if drift.note(target, search.values.get(target), value) and target in paired:
                 region = search.region(paired[target], target)
-                before = [drift.get(name, 0.0) for name in boundary(region.ops)]
-                gain = drift[target] / max(*before, _ULPS * ulp_of(tolerance), 0.0)
+                gain = drift.gain(region, least)
                 if gain > most:
                     best, most = region, gain
     if best is None:
         return None
     tensors = search.run_region(best)
-    local = LocalError(
-        compare(tensors.expected, tensors.actual), tolerance, amplifies=True, gain=most
-    )
-    return Finding(best, local, tensors)
+    seen = compare(tensors.expected, tensors.actual)
+    return Finding(best, LocalError(seen, tolerance, Kind.AMPLIFIES, most), tensors)
 
 
 def _noisy(search: Search, tolerance: float) -> Evaluator:

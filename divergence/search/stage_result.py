@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from enum import Enum, auto
 from typing import Any
 
 from divergence.comparison.agreement import Agreement
 from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.stages import Stage
-from divergence.comparison.variants import Change, ModuleVariant
 from divergence.numerics.tolerances import FLOAT32_TOLERANCE
 from divergence.program.program import NodePath
-from divergence.report.data import Verdict
 from divergence.search.finding import Region
 from divergence.search.impact import Impacts, impacts_of
 from divergence.search.state import Search
@@ -22,14 +20,24 @@ from divergence.search.state import Search
 _EXPLAINED = 0.3
 
 
+class Account(Enum):
+    """What has been shown of the difference between a stage's two variants."""
+
+    UNEXPLAINED = auto()  # nothing
+    AGREES = auto()  # there is none to speak of
+    ROUNDING = auto()  # rounding was measured to move the outputs as far
+    INHERITED = auto()  # it goes once the nodes that another stage found wrong are left out
+    FAULT = auto()  # a finding changes an output
+
+
 @dataclass(frozen=True, eq=False)
 class StageResult:
-    """`locate` gives the search; `rank` then gives the impacts and the verdict."""
+    """`locate` gives the search; `rank` then gives the impacts, and what they have `shown`."""
 
     stage: Stage
     agreement: Agreement  # of the stage's own two variants
-    run: SampleRun  # the user's two sides
-    verdict: Verdict = "match"
+    run: SampleRun  # the user's two sides; without TF32, unless this stage adds it
+    shown: Account = Account.UNEXPLAINED
     search: Search | None = None
     impacts: Impacts = field(default_factory=dict)  # the findings, in the graph's order
     passes: Mapping[Region, tuple[str, ...]] = field(default_factory=dict)  # to disable, for each
@@ -42,6 +50,10 @@ class StageResult:
     def noting(self, *notes: str, **changes: Any) -> StageResult:
         """Return a copy with more notes, and any other changes."""
         return replace(self, notes=(*self.notes, *notes), **changes)
+
+    @property
+    def account(self) -> Account:
+        return Account.AGREES if self.agreement.agrees else self.shown
 
     @property
     def is_within_rounding(self) -> bool:
@@ -60,23 +72,3 @@ class StageResult:
         """Tell whether the findings cause a fair part of the error at the outputs."""
         caused = sum(impact.effect for impact in impacts_of(search).values())
         return self.agreement.agrees or caused >= _EXPLAINED * self.agreement.relative_rms
-
-    @cached_property
-    def in_eval_mode(self) -> Agreement | None:
-        """How the stage's outputs agree in eval mode, if a module is in training mode."""
-        training = any(variant.module.is_training for variant in self._modules)
-        return self._under(lambda module: module.evaluating()) if training else None
-
-    @cached_property
-    def without_fast_path(self) -> Agreement | None:
-        """How they agree without PyTorch's fused attention, if a module takes that path."""
-        fused = any(variant.is_fused for variant in self._modules)
-        return self._under(lambda module: module.unfused()) if fused else None
-
-    @property
-    def _modules(self) -> list[ModuleVariant]:
-        return [each for each in (self.stage.baseline, self.stage.subject) if not each.is_graph]
-
-    def _under(self, change: Change) -> Agreement:
-        outputs = self.stage.baseline.rerun(change), self.stage.subject.rerun(change)
-        return Agreement(*outputs, self.run.acceptance.default)

@@ -17,7 +17,15 @@ from divergence.program.evaluator import Evaluator
 from divergence.program.op_types import SHAPE_ONLY, quantises
 from divergence.program.program import Op, Program, boundary, in_order
 from divergence.progress import log
-from divergence.search.finding import Finding, Impact, Pair, Region, Tensors, representative_op
+from divergence.search.finding import (
+    Finding,
+    Impact,
+    Kind,
+    Pair,
+    Region,
+    Tensors,
+    representative_op,
+)
 
 _TENSOR_BYTES = 64 << 20  # of findings' tensors; later ones are computed again when asked for
 
@@ -49,7 +57,9 @@ class Search:
         self.measured: dict[Region, Impact] = {}
         self.local_errors: dict[Op, float] = {}
         self.accumulated: dict[Op, float] = {}
-        self.unchecked: dict[Op, str] = {}
+        self.compared: set[Op] = set()  # the subject's ops that were, alone or in a group
+        self.unchecked: dict[Op, str] = {}  # those that could not be, with the reason
+        self.outer: Search | None = None  # the search before bodies were unrolled, if they were
         self._kept_bytes = 0
 
     @classmethod
@@ -105,7 +115,7 @@ class Search:
     def skip_unused(self) -> None:
         for op in set(self.subject.ops).difference(self.subject.live):
             # What torch makes for its own use, such as an empty workspace, is not the user's.
-            is_scratch = not self.subject.is_graph and not self.subject.depends_on_input(op)
+            is_scratch = self.subject.has_calls and not self.subject.depends_on_input(op)
             if op.op_type != "Constant" and not is_scratch:
                 self.unchecked[op] = "it leads to no output that was compared"
 
@@ -126,7 +136,9 @@ class Search:
 
     def add(self, finding: Finding, impact: Impact | None = None) -> None:
         """Keep a finding, with its impact if that is known already."""
-        if (tensors := finding.tensors) and not (finding.local.amplifies or finding.amplifier):
+        if (tensors := finding.tensors) and not (
+            finding.local.kind is Kind.AMPLIFIES or finding.amplifier
+        ):
             size = size_of([tensors.expected, tensors.actual, *tensors.subject_inputs.values()])
             if self.findings and self._kept_bytes + size > _TENSOR_BYTES:
                 finding = replace(finding, tensors=None)

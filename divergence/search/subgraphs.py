@@ -10,27 +10,38 @@ from divergence.search.impact import impacts_of
 from divergence.search.state import Search
 
 
-def look_inside(search: Search, walk: Callable[[Program, Program], Search]) -> Search:
-    """Return the search of the unrolled graph, unless the outer node itself is at fault."""
+def look_inside(
+    search: Search, walk: Callable[[Program, Program], Search], chosen: set[Op] | None = None
+) -> Search:
+    """Return the search of the unrolled graph, unless the outer node itself is at fault.
+
+    The nodes to unroll are those that are `chosen`, or else those of the findings.
+    """
     baseline, subject = search.graphs
-    if not (chosen := nodes_with_bodies(search)):
+    chosen = chosen or nodes_with_bodies(search)
+    if not chosen:
         return search
-    if baseline.is_graph and baseline.model is subject.model:
+    if baseline.can_be_cut and baseline.model is subject.model:
         nodes = unroll(baseline, chosen)
         inner = walk(baseline.with_nodes(nodes), subject.with_nodes(nodes))
     else:
-        if baseline.is_graph:
+        if baseline.can_be_cut:
             ops = (op for each in search.findings for op in each.region.ops)
             baseline = _unrolled(baseline, _with_bodies(baseline, ops))
         inner = walk(baseline, _unrolled(subject, chosen))
     if not any(impact.matters for impact in impacts_of(inner).values()):
         _inherit_impacts(inner, search)
-    return inner if inner.findings else search
+    inner.outer = search
+    # A whole network in one body adds up more rounding than the tolerance of one op allows.
+    only_adds_up = search.within_rounding and inner.compared.issuperset(inner.subject.live)
+    return inner if inner.findings or only_adds_up else search
 
 
 def nodes_with_bodies(search: Search) -> set[Op]:
     """Return the findings' nodes that can be looked inside."""
-    return _with_bodies(search.graphs[1], search.faulty_nodes) if search.subject.is_graph else set()
+    return (
+        _with_bodies(search.graphs[1], search.faulty_nodes) if search.subject.can_be_cut else set()
+    )
 
 
 def _with_bodies(program: OnnxProgram, ops: Iterable[Op]) -> set[Op]:

@@ -97,7 +97,7 @@ def test_patch_that_breaks_a_sample_which_agreed_is_no_fix():
 
 
 def test_fix_says_so_if_not_every_sample_could_be_kept(monkeypatch):
-    monkeypatch.setattr("divergence.comparison.end_to_end._KEPT_BYTES", 0)
+    monkeypatch.setattr("divergence.budgets.KEPT_SAMPLE_BYTES", 0)
     model, _ = mlp()
     broken = change_weight(model, "w1", lambda w: w * 2)
     fix = dv.find_first_divergence(

@@ -50,6 +50,8 @@ class OrtBackend(Backend):
     def switched(self, switch: Switch) -> Backend | None:
         if switch == "no tf32":
             return self._without_tf32()
+        if switch == "isolated":
+            return None if self.on_device else self._changed(is_isolated=True)
         # A baseline must not bring back the clipping that the user's setting has taken away.
         unsigned = self.settings.asks_for_exact_int8
         plain = {"level": UNOPTIMISED, "disabled": (), "unsigned": unsigned}

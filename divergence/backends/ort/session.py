@@ -55,6 +55,8 @@ def open_session(model: Model, settings: Settings, *, part: bool, small: bool = 
 
 def _open(model: Model, settings: Settings, part: bool, small: bool) -> Session:
     config = settings.config(_defaults(model, settings, part, small))
+    if settings.is_isolated:
+        return WorkerSession(model, settings, config, part)
     if settings.provider == CPU and not settings.python:
         return _create_here(model, settings, config, part)
     is_hosted = pool().can_host(settings.host, dict(settings.providers))

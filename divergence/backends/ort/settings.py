@@ -66,6 +66,7 @@ class Settings:
     environment: Mapping[str, str] = field(default_factory=dict)  # what the worker's is changed by
     python: tuple[str, ...] = ()  # the command of another interpreter to run in
     version: str = ""  # of the runtime there
+    is_isolated: bool = False  # even on the CPU, it runs in a worker or not at all
 
     @property
     def host(self) -> Host:

@@ -7,6 +7,7 @@ was run and seen to differ, so nothing assumes that an error grows along the gra
 from collections.abc import Callable
 from dataclasses import replace
 
+from divergence import budgets
 from divergence.bisector.one_graph.discrete_ops import flipped_within
 from divergence.bisector.one_graph.windows import Probe, Windows
 from divergence.numerics.compare import compare
@@ -15,17 +16,14 @@ from divergence.program.op_types import MATMUL_LIKE
 from divergence.program.program import Op, in_order
 from divergence.progress import tracker
 from divergence.rewriter.promote import spread_over
-from divergence.search.finding import Finding, Region, Tensors, representative_op
+from divergence.search.finding import Finding, Kind, Region, Tensors, representative_op
 from divergence.search.local_error import is_fault, measure_region
 
-_ROUNDS = 8  # faults to look for; each costs a bisection
-_TRIMMED = 32  # windows up to this size are also trimmed node by node
-_WIDENED = 3  # findings; each costs up to a dozen loads
 _CUTS = 24  # values exposed at once; with more, one of them likelier lies inside the pattern
 _SWEEP = 96  # nodes in a window; few fusions lie across two
 
 
-def bisect(windows: Windows, nodes: list[Op], rounds: int = _ROUNDS) -> None:
+def bisect(windows: Windows, nodes: list[Op], rounds: int = budgets.FUSION_ROUNDS) -> None:
     """Find the faults in a stretch of nodes, from the last to the first."""
     tracker().begin("Bisecting fusions")
     for _ in range(rounds):
@@ -37,18 +35,18 @@ def bisect(windows: Windows, nodes: list[Op], rounds: int = _ROUNDS) -> None:
             windows.search.add(finding)
         start = next((n for n in probe.nodes if n.op_type != "DequantizeLinear"), probe.nodes[0])
         nodes = [node for node in nodes if node.index < start.index]
-    reason = f"the search stops after {_ROUNDS} rounds"
+    reason = f"the search stops after {budgets.FUSION_ROUNDS} rounds"
     windows.search.unchecked.update(dict.fromkeys(nodes if rounds > 1 else (), reason))
 
 
 def bisect_in_few_loads(windows: Windows) -> None:
-    """Find the faults from the first to the last, for a runtime whose loads are dear.
+    """Find the faults from the first to the last, for a runtime whose loads are expensive.
 
     One load with a few values exposed shows the stretch that holds the first, unless one of them
     lies inside its pattern.
     """
     nodes = windows.nodes
-    for _ in range(_ROUNDS):
+    for _ in range(budgets.FUSION_ROUNDS):
         cuts = spread_over(nodes, _CUTS) if len(nodes) > _CUTS else []
         if not cuts or not (probe := windows.probe(nodes, cuts)).exceeds():
             break
@@ -69,14 +67,20 @@ def bisect_in_few_loads(windows: Windows) -> None:
 def widen_to_patterns(windows: Windows) -> None:
     """Give a node that is wrong only among its neighbours the pattern that it is fused with."""
     search = windows.search
-    for finding in [each for each in search.findings if not each.local.amplifies][:_WIDENED]:
+    for finding in [each for each in search.findings if each.local.kind is not Kind.AMPLIFIES][
+        : budgets.WIDENED_FINDINGS
+    ]:
         node = finding.region.node
         if finding.local.raised or node not in windows.nodes:
             continue
         if (alone := windows.probe([node])).is_refused or alone.exceeds():
             continue
         feeding, count = set(windows.program.ancestors(node.outputs)), len(search.findings)
-        bisect(windows, [each for each in windows.nodes if each in feeding][-_TRIMMED:], rounds=1)
+        bisect(
+            windows,
+            [each for each in windows.nodes if each in feeding][-budgets.TRIMMED_WINDOW :],
+            rounds=1,
+        )
         if len(search.findings) > count and node in search.findings[-1].region.nodes:
             search.findings.remove(finding)
         else:
@@ -146,7 +150,7 @@ def _trim(windows: Windows, probe: Probe) -> Probe:
     related = [node for node in probe.nodes if node in wanted]
     if len(related) < len(probe.nodes) and (smaller := _probe(windows, related)).exceeds(threshold):
         probe = smaller
-    if len(probe.nodes) > _TRIMMED or windows.subject.compiles:
+    if len(probe.nodes) > budgets.TRIMMED_WINDOW or windows.subject.compiles:
         return probe  # a session for each node would cost too much
     for node in probe.nodes[1:-1]:
         smaller = _probe(windows, [each for each in probe.nodes if each is not node])
@@ -160,7 +164,9 @@ def _finding(windows: Windows, probe: Probe) -> Finding | None:
     region = Region.in_one_graph(windows.program.with_constants(probe.nodes), name, probe.nodes[-1])
     tensors = Tensors(probe.feeds, probe.feeds, probe.expected[name], probe.actual[name])
     local = measure_region(search, region, tensors).local
-    if not is_fault(search, local) or local.ill_conditioned:  # then neither side is the wrong one
+    if (
+        not is_fault(search, local) or local.kind is Kind.ILL_CONDITIONED
+    ):  # then neither side is the wrong one
         return None
     node = _representative_op(windows, probe)
     search.local_errors[node] = local.difference.error
@@ -170,7 +176,9 @@ def _finding(windows: Windows, probe: Probe) -> Finding | None:
 def _representative_op(windows: Windows, probe: Probe) -> Op:
     """Choose among the nodes whose exposure resolves the window: they are in the pattern."""
     threshold = probe.difference.share(MUCH_OF)
-    inner = [node for node in probe.nodes if probe.name not in node.outputs][:_TRIMMED]
+    inner = [node for node in probe.nodes if probe.name not in node.outputs][
+        : budgets.TRIMMED_WINDOW
+    ]
     inner = [] if windows.subject.compiles else inner
     resolving = [n for n in inner if not windows.probe(probe.nodes, n.outputs).exceeds(threshold)]
     # A product is fused with the DequantizeLinear that it reads, also when it ends the window.

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from divergence import budgets
 from divergence.errors import CrashError, HangError
 from divergence.numerics.compare import Failure, compare
 from divergence.numerics.dtypes import as_wide, is_float
@@ -18,16 +19,14 @@ from divergence.numerics.values import size_of
 from divergence.program.evaluator import Evaluator
 from divergence.program.program import Op
 from divergence.progress import log, tracker
-from divergence.search.amplification import blame, is_jump
-from divergence.search.finding import Finding, Impact, LocalError, Region, Tensors
+from divergence.search.drift import Drift
+from divergence.search.finding import Finding, Impact, Kind, LocalError, Region, Tensors
 from divergence.search.local_error import is_fault, measure_region
 from divergence.search.state import Search
 
 SEGMENT_BYTES = 64 << 20  # all of a segment's results are held at once
 _SEGMENT_NODES, _FEWEST_NODES = 256, 8  # longer costs fewer sessions; shorter loses less to a fault
 _FINER = 16  # a segment that fails is run again in this many pieces: each crash costs a worker
-_FAILED_LOADS = 32  # of a runtime that compiles; enough to narrow down three or four nodes
-_CRASHES = 8  # after so many nodes of one type have ended a worker, the rest are not tried
 
 
 def replay(search: Search) -> None:
@@ -41,7 +40,7 @@ class _Replay:
         self._seen = Evaluator(search.subject, keep=0)  # holds the subject's live values
         self._compiles = self._subject.backend.compiles
         self._failed_loads = 0
-        self._drift: dict[str, float] = {}
+        self._drift = Drift(search)
         self._crashes: Counter[str] = Counter()  # by op type
         self._suspected: dict[Op, int] = {}  # in a segment that failed: how many to run at once
 
@@ -53,7 +52,7 @@ class _Replay:
         progress.begin("Comparing nodes", len(nodes))
         start, length = 0, _SEGMENT_NODES
         while start < len(nodes):
-            if self._failed_loads > _FAILED_LOADS:
+            if self._failed_loads > budgets.FAILED_LOADS:
                 reason = "the runtime failed on too many parts of the model"
                 self._search.unchecked.update(dict.fromkeys(nodes[start:], reason))
                 break
@@ -77,27 +76,28 @@ class _Replay:
             expected.update(values.many([*self._subject.needs([node]), *node.outputs]))
             size += size_of([expected[name] for name in node.outputs])
             count += 1
-        is_hopeless = self._crashes[nodes[0].op_type] >= _CRASHES
+        is_hopeless = self._crashes[nodes[0].op_type] >= budgets.CRASHES
         ran, actual = (nodes[:1], {}) if is_hopeless else self._run(nodes[:count])
         for done, node in enumerate(ran, 1):
             if is_hopeless:
                 self._search.unchecked[node] = f"earlier {node.op_type} nodes crashed or hung"
-            passed = not is_hopeless and self._check(node, expected, actual)
-            # Each node is judged on the inputs that it got, so a dear load need not be thrown away.
-            passed = passed or (
-                self._compiles
-                and not is_hopeless
-                and all(_is_usable(expected[n], actual[n]) for n in node.outputs)
-            )
+            passed = not is_hopeless and self._may_go_on(node, expected, actual)
             self._seen.skip(node)
             for name in node.outputs:
                 self._seen.put(name, (actual if passed else expected)[name])
             if not passed:
-                self._drift.update(dict.fromkeys(node.outputs, 0.0))
+                self._drift.set(node.outputs, 0.0)
                 self._rewind(nodes[done:count], expected)
                 return done, False
         self._rewind(nodes[len(ran) : count], expected)
         return len(ran), True
+
+    def _may_go_on(self, node: Op, expected: dict[str, Any], actual: dict[str, Any]) -> bool:
+        """Check a node, and tell whether the rest of its segment can be judged on its results."""
+        if self._check(node, expected, actual):
+            return True
+        # Each node is judged on the inputs that it got, so an expensive load need not be wasted.
+        return self._compiles and all(_is_usable(expected[n], actual[n]) for n in node.outputs)
 
     def _rewind(self, nodes: list[Op], expected: dict[str, Any]) -> None:
         """Hand back the inputs of nodes that the baseline ran ahead on, for the next segment."""
@@ -121,7 +121,9 @@ class _Replay:
             self._failed_loads += self._compiles
             if len(nodes) == 1:
                 if issubclass(failure.error, CrashError):
-                    self._crashes[nodes[0].op_type] += _CRASHES if failure.error is HangError else 1
+                    self._crashes[nodes[0].op_type] += (
+                        budgets.CRASHES if failure.error is HangError else 1
+                    )
                 return nodes, feeds | results
             step = max(len(nodes) // (2 if self._compiles else _FINER), 1)
             self._suspected.update(dict.fromkeys(nodes, step))
@@ -131,7 +133,7 @@ class _Replay:
         """Judge one node on the inputs that the subject gave it; return whether it passed."""
         search = self._search
         inputs = {name: actual[name] for name in self._subject.needs([node])}
-        before = max((self._drift.get(name, 0.0) for name in inputs), default=0.0)
+        before = self._drift.of(inputs)
         group = self._subject.with_constants([node])
         replayed = expected
         if before:
@@ -146,9 +148,11 @@ class _Replay:
                 search, region, Tensors(inputs, inputs, replayed[name], actual[name])
             )
             error = finding.local.difference.error
-            self._drift[name] = drift = (
-                compare(expected[name], actual[name]).error if before else error
-            )
+            if before:
+                self._drift.note(name, expected[name], actual[name])
+            else:
+                self._drift.set([name], error)
+            drift = self._drift.of([name])
             search.local_errors[node] = max(search.local_errors.get(node, 0.0), error)
             search.accumulated[node] = max(search.accumulated.get(node, 0.0), drift)
             log.debug(
@@ -156,19 +160,13 @@ class _Replay:
             )
             if is_fault(search, finding.local):
                 found.append(finding)
-            elif before and self._amplifies(finding, actual[name], drift, before):
-                clean = {each: expected[each] for each in inputs}
-                tensors = Tensors(clean, inputs, expected[name], actual[name])
-                found.append(blame(search, region, tensors, finding.local.ill_conditioned))
+            elif before and drift > finding.local.tolerance:
+                jump = self._drift.jump(region, inputs, expected[name], actual[name], error)
+                found += [jump] if jump else []
+        search.compared.update(group)
         for finding in found:
             search.add(finding)
         return not found
-
-    def _amplifies(self, finding: Finding, value: Any, drift: float, before: float) -> bool:
-        if drift <= max(tolerance_of(value), finding.local.tolerance):
-            return False
-        before = max(before, finding.local.difference.error)
-        return is_jump(self._search, finding.region, value, drift, before)
 
 
 def _is_usable(expected: Any, actual: Any) -> bool:
@@ -192,7 +190,7 @@ def find_overflow(search: Search, effect: float) -> None:
                 continue
             wide = {key: as_wide(each) if is_float(each) else each for key, each in inputs.items()}
             expected = search.baseline.result([node], wide, name)
-            local = LocalError(compare(expected, actual), tolerance_of(actual), overflows=True)
+            local = LocalError(compare(expected, actual), tolerance_of(actual), Kind.OVERFLOWS)
             if local.difference.kind == "non-finite":
                 given = {n: value for n, value in inputs.items() if n in program.input_dependent}
                 region = Region.in_one_graph([node], name, node)

@@ -7,7 +7,7 @@ from divergence.bisector.one_graph.fusions import first_true
 from divergence.bisector.one_graph.windows import Windows
 from divergence.numerics.tolerances import MUCH_OF, RESOLVED
 from divergence.progress import log, tracker
-from divergence.search.finding import Finding, Region
+from divergence.search.finding import Finding, Kind, Region
 from divergence.search.stage_result import StageResult
 from divergence.search.state import Search
 
@@ -15,7 +15,11 @@ from divergence.search.state import Search
 def name_passes(result: StageResult, search: Search) -> dict[Region, tuple[str, ...]]:
     """Return the passes to disable for each finding that is a fault of the optimiser."""
     windows = Windows(search)
-    faults = [each for each in search.findings if not (each.local.amplifies or each.local.varies)]
+    faults = [
+        each
+        for each in search.findings
+        if not (each.local.kind is Kind.AMPLIFIES or each.local.kind is Kind.VARIES)
+    ]
     return {each.region: _passes_behind(result, windows, each) for each in faults}
 
 

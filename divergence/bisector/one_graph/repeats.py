@@ -3,20 +3,21 @@
 Bisection trusts every run, so these must be known, and left out of it, before it starts.
 """
 
-import time
+from collections.abc import Iterator
+from typing import Any
 
+from divergence import budgets
 from divergence.backends.backend import Backend
 from divergence.comparison.agreement import Agreement
 from divergence.comparison.variants import GraphVariant
 from divergence.numerics.compare import agree, compare
 from divergence.numerics.tolerances import SOME_OF, tolerance_of
+from divergence.numerics.values import size_of
+from divergence.program.program import Op
 from divergence.progress import log, tracker
-from divergence.search.finding import Finding, LocalError, Region, Tensors
+from divergence.search.finding import Finding, Kind, LocalError, Region, Tensors
 from divergence.search.stage_result import StageResult
 from divergence.search.state import Search
-
-_RUNS = 64  # of each node, at most. A race may show in only one run of ten
-_SECONDS = 5.0  # for all nodes together, past which each is repeated only once
 
 
 def unrepeatable(result: StageResult) -> tuple[GraphVariant, float] | None:
@@ -46,16 +47,26 @@ def find_varying(search: Search, backend: Backend) -> None:
     for done, node in enumerate(nodes):
         tracker().reach(done)
         feeds = search.values.many(program.needs([node]))
-        runs = program.repeat([node], feeds, node.outputs, backend, _RUNS)
-        first, end = next(runs, []), time.monotonic() + _SECONDS / len(nodes)
-        for again in runs:
-            results = zip(node.outputs, first, again, strict=True)
-            if differing := next((each for each in results if not agree(*each[1:])), None):
-                name, expected, actual = differing
-                if agree(search.values.get(name), actual):  # its impact is measured from that one
-                    expected, actual = actual, expected
-                local = LocalError(compare(expected, actual), tolerance_of(expected), varies=True)
-                region = Region.in_one_graph(program.with_constants([node]), name, node)
-                search.add(Finding(region, local, Tensors(feeds, feeds, expected, actual)))
-            if differing or time.monotonic() > end:
-                break
+        size = len(nodes) * size_of(list(feeds.values()))
+        most = budgets.affordable(budgets.ALL_REPEATS, len(nodes), 2, budgets.NODE_REPEATS)
+        count = budgets.affordable(budgets.REPEATED_BYTES, size, 2, most)
+        varying = _first_to_vary(node, program.repeat([node], feeds, node.outputs, backend, count))
+        if varying is None:
+            continue
+        name, expected, actual = varying
+        if agree(search.values.get(name), actual):  # its impact is measured from that one
+            expected, actual = actual, expected
+        local = LocalError(compare(expected, actual), tolerance_of(expected), Kind.VARIES)
+        region = Region.in_one_graph(program.with_constants([node]), name, node)
+        search.compared.update(region.nodes)
+        search.add(Finding(region, local, Tensors(feeds, feeds, expected, actual)))
+
+
+def _first_to_vary(node: Op, runs: Iterator[list[Any]]) -> tuple[str, Any, Any] | None:
+    """Return the name of a result that some run gives otherwise than the first, with both."""
+    first = next(runs, [])
+    for again in runs:
+        for name, one, other in zip(node.outputs, first, again, strict=True):
+            if not agree(one, other):
+                return name, one, other
+    return None

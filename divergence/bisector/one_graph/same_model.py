@@ -25,6 +25,7 @@ from divergence.graph.dataflow import is_seeded
 from divergence.numerics.tolerances import type_tolerance
 from divergence.program.program import Program, is_quantised
 from divergence.progress import within_time
+from divergence.search.finding import Kind
 from divergence.search.impact import measure_impacts
 from divergence.search.noise import explains, measure_noise
 from divergence.search.stage_result import StageResult
@@ -43,29 +44,31 @@ def search_same_model(result: StageResult, *, thorough: bool) -> StageResult:
     search = Search.in_one_graph(baseline, subject, result.agreement, result.tolerance)
     result = replace(result, search=search)
     with within_time(f"searching the {result.stage.kind} stage"):
-        if (
-            result.stage.kind == "optimizer"
-            and result.needs_explaining
-            and not result.stage.subject.raised
-        ):
+        has_outputs_to_explain = result.needs_explaining and not result.stage.subject.raised
+        if result.stage.kind == "optimizer" and has_outputs_to_explain:
             result = replace(result, noise=measure_noise(search, result.tolerance))
         if obstacle := _check_repeats(result, search):
-            return result.noting(obstacle, search=None, verdict="inconclusive")
+            return result.noting(obstacle, search=None)
         search = look_inside(
             _walk(result, search, thorough), partial(_walk_inside, result, thorough)
         )
         result = replace(result, search=search)
         if result.stage.kind == "optimizer":
             result = replace(result, passes=name_passes(result, search))
-        if not (result.is_within_rounding or result.left_out or result.is_explained_by(search)):
+        if _is_unexplained(result, search):
             result = result.noting(*_without_memory_reuse(result))
     return result
 
 
+def _is_unexplained(result: StageResult, search: Search) -> bool:
+    """Tell whether neither rounding, an earlier stage nor the findings account for the error."""
+    return not (result.is_within_rounding or result.left_out or result.is_explained_by(search))
+
+
 def _check_repeats(result: StageResult, search: Search) -> str:
     """Find the nodes that vary, if a side does. Say so if it does and none of them can be found."""
-    is_dear = result.stage.subject.on_device or explains(result.noise, result.agreement)
-    if not result.needs_explaining or (result.is_within_rounding and is_dear):
+    is_expensive = result.stage.subject.on_device or explains(result.noise, result.agreement)
+    if not result.needs_explaining or (result.is_within_rounding and is_expensive):
         return ""
     if (found := unrepeatable(result)) is None:
         return ""
@@ -94,13 +97,9 @@ def _walk(result: StageResult, search: Search, thorough: bool) -> Search:
         _providers(result, windows)
     else:
         _optimisers(result, windows, thorough)
-    if not (
-        search.findings
-        or result.is_within_rounding
-        or result.left_out
-        or result.stage.subject.raised
-        or windows.subject.compiles
-    ):
+    is_open = not search.findings and _is_unexplained(result, search)
+    can_repeat = not (result.stage.subject.raised or windows.subject.compiles)
+    if is_open and can_repeat:
         find_varying(search, windows.subject)  # a repeat of the whole may have agreed by chance
     measure_impacts(search)
     return search
@@ -136,7 +135,7 @@ def _optimisers(result: StageResult, windows: Windows, thorough: bool) -> None:
             sweep(windows, _SHORT_WINDOW, overlap=_SHORT_WINDOW // 2)
         elif is_open:
             bisect(windows, windows.nodes)
-    if thorough and all(finding.local.amplifies for finding in search.findings):
+    if thorough and all(finding.local.kind is Kind.AMPLIFIES for finding in search.findings):
         sweep(windows)
 
 

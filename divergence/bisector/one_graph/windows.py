@@ -80,6 +80,8 @@ class Windows:
         )
         if is_refused or isinstance(expected[outputs[0]], Failure):  # it cannot be cut out
             actual = expected = dict.fromkeys(outputs)
+        else:
+            self.search.compared.update(program.with_constants(nodes))
         extra = max(program.backend.rounding, self.subject.rounding)
         probes = []
         for name in leaving:

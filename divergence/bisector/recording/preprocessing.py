@@ -1,11 +1,11 @@
 """Finds out whether a recorded run was fed other inputs, and which slip made them."""
 
-import time
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from divergence import budgets
 from divergence.backends.backend import run_model, try_loading
 from divergence.backends.ort.backend import PLAIN_CPU
 from divergence.backends.program import OnnxProgram
@@ -20,9 +20,9 @@ from divergence.numerics.tolerances import RESOLVED
 from divergence.program.evaluator import Evaluator
 from divergence.progress import log, tracker, within_time
 
+OBSTACLE = "The sides were fed different inputs."
 _UNDER_ANY_SLIP = 1e-3  # an error that another machine's kernels can make, and no slip does
 _LEFT = 0.5  # of a difference, at most, after each slip that is said to be part of it
-_SECONDS = 30  # for slips in combination; each costs a run of the model
 
 
 @dataclass(frozen=True)
@@ -94,11 +94,11 @@ class _Inquiry:
     def _from_outputs(self, names: list[str]) -> Mismatch | None:
         if self._is_rounding(before := self._with({})):
             return None
-        end = time.monotonic() + _SECONDS
+        combinations = budgets.PREPROCESSING_WORK // self._variant.model.size
         for name in names:
-            for words, made in slipped(self._feeds[name]):
+            for tried, (words, made) in enumerate(slipped(self._feeds[name])):
                 tracker().check_time()
-                if len(words) > 1 and time.monotonic() > end:
+                if len(words) > 1 and tried > combinations:
                     break
                 after = self._with({name: made})
                 log.debug("input %r, %s: error %.1e", name, words, after.error)

@@ -1,15 +1,14 @@
 """The search in a recording: each stretch between recorded values is replayed on those values."""
 
 from dataclasses import replace
-from typing import Any
 
 from divergence.backends.recording.values import Recorded
-from divergence.numerics.compare import Failure, compare
+from divergence.numerics.compare import Failure
 from divergence.program.evaluator import Evaluator
 from divergence.program.program import Op, boundary
 from divergence.progress import tracker, within_time
 from divergence.rewriter.promote import how_to_promote
-from divergence.search.amplification import blame, is_jump
+from divergence.search.drift import Drift
 from divergence.search.finding import Pair, Region, Tensors
 from divergence.search.impact import measure_impacts
 from divergence.search.local_error import is_fault, measure_region
@@ -71,7 +70,7 @@ def _outputs_alone(result: StageResult, search: Search, nodes: list[Op]) -> Stag
 
 
 def _replay(search: _RecordedSearch, names: list[str]) -> None:
-    drift: dict[str, float] = {}
+    drift = Drift(search)
     search.skip_unused()
     tracker().begin("Replaying the recording", len(names))
     for done, name in enumerate(names):
@@ -87,21 +86,15 @@ def _replay(search: _RecordedSearch, names: list[str]) -> None:
         finding = measure_region(search, region, tensors, adds_up=True)
         clean = search.values.get(name)
         search.local_errors[node] = error = finding.local.difference.error
-        search.accumulated[node] = drift[name] = compare(clean, tensors.actual).error
-        before = max([error, *(drift.get(each, 0.0) for each in tensors.subject_inputs)])
+        search.accumulated[node] = drift.note(name, clean, tensors.actual)
+        search.compared.update(region.nodes)
         if is_fault(search, finding.local):
             search.add(finding)
-        elif (
-            not search.findings
-            and drift[name] > finding.local.tolerance
-            and is_jump(search, region, clean, drift[name], before)
-        ):
-            search.add(blame(search, region, _from_clean(search, tensors, clean)))
-
-
-def _from_clean(search: Search, tensors: Tensors, clean: Any) -> Tensors:
-    inputs = search.values.many(tensors.subject_inputs)
-    return Tensors(inputs, tensors.subject_inputs, clean, tensors.actual)
+        # Recorded values cannot be corrected, so all that follows a finding has drifted far.
+        elif not search.findings and drift.of([name]) > finding.local.tolerance:
+            jump = drift.jump(region, tensors.subject_inputs, clean, tensors.actual, error)
+            if jump:
+                search.add(jump)
 
 
 def _hides(result: StageResult, search: _RecordedSearch) -> bool:

@@ -1,28 +1,40 @@
 """`attribute`: another legal value of an attribute makes the node agree."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
-from itertools import combinations, islice
-from typing import Any
+from functools import partial
+from itertools import combinations
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from onnx import helper
 
+from divergence import budgets
 from divergence.backends.ort.schemas import Attribute, attributes_of
 from divergence.causes.case import Case, torch_ops_of
-from divergence.causes.cause import NOTHING_MISSING, TWO_PROGRAMS, Diagnosis, Need, Remedy, cause
+from divergence.causes.cause import (
+    NOTHING_MISSING,
+    TWO_PROGRAMS,
+    Diagnosis,
+    Need,
+    Proposals,
+    Remedy,
+    proposes,
+)
 from divergence.causes.messages import Evidence, call_name, show
-from divergence.causes.model.attribute_values import TYPES, is_safe, other_values
-from divergence.causes.model.wrong_op import is_other_op
+from divergence.causes.model.attribute_values import TYPES, is_legal, other_values
+from divergence.causes.model.op_families import is_other_op
+from divergence.causes.runner import Edit
 from divergence.graph.dataflow import Node
 from divergence.numerics.dtypes import family
-from divergence.numerics.values import size_of
 from divergence.program.op_types import CONTROL_FLOW, LAYOUT, MATMUL_LIKE, kind_of, quantises
-from divergence.program.program import in_order
+from divergence.program.program import Op, in_order
 from divergence.rewriter.patch import Patch, edited, with_attributes
 
-_WORK = 1 << 31  # bytes that all trials together may touch
-_FEWEST, _MOST = 16, 200  # trials of attributes, however large or small the tensors
-_TRIALS = 100  # of torch arguments
+if TYPE_CHECKING:
+    from divergence.pytorch.tracing.ops import Argument, EagerOp
+
 _FUSED = ("Attention", "RotaryEmbedding")  # the standard ops that are like a vendor's
 
 
@@ -30,45 +42,51 @@ _FUSED = ("Attention", "RotaryEmbedding")  # the standard ops that are like a ve
 _SAME_OP = Need(lambda case: not is_other_op(case), "it is another op")
 
 
-@cause(TWO_PROGRAMS, NOTHING_MISSING, _SAME_OP, topic="attributes")
-def attribute(case: Case) -> Diagnosis | None:
-    size = size_of([case.tensors.expected, *case.tensors.subject_inputs.values()])
-    for nodes, changes in islice(_trials(case), min(max(_WORK // (size + 1), _FEWEST), _MOST)):
+@proposes(TWO_PROGRAMS, NOTHING_MISSING, _SAME_OP, topic="attributes", most=budgets.ATTRIBUTE_EDITS)
+def attribute(case: Case) -> Proposals:
+    for nodes, changes in _trials(case):
         edit = with_attributes(changes)
-        if case.agrees(case.run_subject({node: edited(node, edit) for node in nodes})):
-            return _diagnosis(case, nodes, changes)
-    return None
+        changed: dict[Op, Op] = {node: edited(node, edit) for node in nodes}
+        yield Edit(partial(_diagnosis, case, nodes, changes), changed)
 
 
 def _trials(case: Case) -> Iterator[tuple[list[Node], dict[str, Any]]]:
-    """Change each node alone, then all of one type together, as in the layers of a GRU."""
+    """Yield changes to each node alone, and to all of one type together, as in a GRU's layers.
+
+    One attribute goes first, then all that the baseline says otherwise, and then any two.
+    """
     nodes = sorted(case.nodes, key=lambda node: node is not case.region.node)
     options = {node: dict(_options(case, node)) for node in nodes if not quantises(node.op_type)}
-    by_type = {node.op_type: [n for n in options if n.op_type == node.op_type] for node in options}
-    alike = [each for kind, each in by_type.items() if len(each) > 1 and kind not in LAYOUT]
-    for count in (1, 2):
-        if count == 2:
-            yield from (([node], each) for node in options if (each := _as_given(case, node)))
-        for group in [*([node] for node in options), *alike]:
-            yield from ((group, dict(each)) for each in _changes(options[group[0]], count))
+    by_type: dict[str, list[Node]] = {}
+    for node in options:
+        by_type.setdefault(node.op_type, []).append(node)
+    groups = [[node] for node in options]
+    groups += [each for kind, each in by_type.items() if len(each) > 1 and kind not in LAYOUT]
+    for group in groups:
+        yield from ((group, each) for each in _changes(options[group[0]], 1))
+    for node in options:
+        if changes := _as_given(case, node):
+            yield [node], changes
+    for group in groups:
+        yield from ((group, each) for each in _changes(options[group[0]], 2))
 
 
 def _as_given(case: Case, node: Node) -> dict[str, Any]:
     """Return all that the baseline's op of this kind says otherwise."""
-    op = next(
-        (each for each in case.region.ops if kind_of(each.op_type) == kind_of(node.op_type)), None
-    )
-    now, declared = _current(case, node), {each.name for each in _declared(case, node)}
-    given = _current(case, op) if isinstance(op, Node) else {}
-    for name, value, *_ in (a for each in case.torch_ops if each is op for a in each.arguments()):
-        if isinstance(value, bool):
-            given[name] = int(value)
-        elif name == "padding" and len(value) * 2 == len(now.get("pads", ())):
-            given["pads"] = [*value, *value]
+    alike = [op for op in case.region.ops if kind_of(op.op_type) == kind_of(node.op_type)]
+    if not alike:
+        return {}
+    now = _current(case, node)
+    given = _current(case, alike[0]) if isinstance(alike[0], Node) else {}
+    for op in torch_ops_of(case.baseline, alike[:1]):
+        for name, value, *_ in op.arguments():
+            if isinstance(value, bool):
+                given[name] = int(value)
+            elif name == "padding" and len(value) * 2 == len(now.get("pads", ())):
+                given["pads"] = [*value, *value]
+    settable = {each.name for each in _declared(case, node)}.difference(TYPES)
     return {
-        n: v
-        for n, v in given.items()
-        if n in declared and n not in TYPES and v != now.get(n) and is_safe(n, v)
+        name: value for name, value in given.items() if name in settable and value != now.get(name)
     }
 
 
@@ -87,14 +105,16 @@ def _diagnosis(case: Case, nodes: list[Node], changes: dict[str, Any]) -> Diagno
     )
 
 
-def _changes(options: dict[str, list[Any]], count: int) -> Iterator[list[tuple[str, Any]]]:
-    """Attributes take turns, so that none uses up the trials. Pairs are of modes only."""
-    singles = sorted(
-        ((at, name, v) for name, values in options.items() for at, v in enumerate(values)),
-        key=lambda s: s[0],
-    )
-    usable = [(name, v) for _, name, v in singles if count == 1 or isinstance(v, bytes | int)]
-    return (list(each) for each in combinations(usable, count) if len(dict(each)) == count)
+def _changes(options: dict[str, list[Any]], count: int) -> Iterator[dict[str, Any]]:
+    """Yield changes to this many attributes. They take turns, so that none uses up the budget."""
+    singles = []
+    for turn in range(max(map(len, options.values()), default=0)):
+        singles += [(name, values[turn]) for name, values in options.items() if turn < len(values)]
+    if count > 1:  # only modes and flags are combined
+        singles = [(name, value) for name, value in singles if isinstance(value, bytes | int)]
+    for chosen in map(dict, combinations(singles, count)):
+        if len(chosen) == count:
+            yield chosen
 
 
 def _declared(case: Case, node: Node) -> list[Attribute]:
@@ -114,21 +134,18 @@ def _options(case: Case, node: Node) -> Iterator[tuple[str, list[Any]]]:
     likely = baseline_arguments(case)
     if node.proto.domain or node.op_type in _FUSED:
         likely = likely + _implied(case)
-    others = case.region.ops if case.baseline.is_graph else []
-    counterparts = [
-        _current(case, op) for op in others if isinstance(op, Node) and op.op_type == node.op_type
-    ]
+    same_ops = [op for op in case.region.ops if isinstance(op, Node) and op.op_type == node.op_type]
+    counterparts = [_current(case, op) for op in same_ops]
     rank = np.ndim(case.subject_value(node.inputs[0])) if node.inputs else 0
     for attribute in declared:
         name = attribute.name
+        if name in TYPES:
+            continue
         # Between two files, the other's value of this very attribute comes first.
         theirs = [
-            each[name] for each in counterparts if each.get(name, now.get(name)) != now.get(name)
+            each[name] for each in counterparts if name in each and each[name] != now.get(name)
         ]
-        yield (
-            name,
-            theirs[: int(name not in TYPES)] + other_values(attribute, now.get(name), likely, rank),
-        )
+        yield name, theirs[:1] + other_values(attribute, now.get(name), likely, rank)
 
 
 def _implied(case: Case) -> list[Any]:
@@ -142,28 +159,24 @@ def _implied(case: Case) -> list[Any]:
     return list(dict.fromkeys([*sizes, *scalars, *(1 / each for each in scalars if each)]))
 
 
-@cause(NOTHING_MISSING)
-def argument(case: Case) -> Diagnosis | None:
+@proposes(NOTHING_MISSING, most=budgets.ATTRIBUTE_EDITS)
+def argument(case: Case) -> Proposals:
     """Between two modules: a torch op agrees with another value of an argument."""
     likely = baseline_arguments(case)
-    trials = (
-        (op, argument, value)
-        for op in torch_ops_of(case.subject, case.region.nodes)
-        if op.op_type not in MATMUL_LIKE
-        for argument in op.arguments()
-        if op.can_set(argument)
-        for value in _alternatives(argument.value, likely)
-        if not argument.structural or is_safe(argument.name, value)
-    )
-    for op, argument, value in islice(trials, _TRIALS):
-        if case.agrees(case.run_subject({op: op.with_argument(argument.name, value)})):
-            template = (
-                "{call} runs with {now.name}={now.value:show}; with {value:show} both sides agree."
-            )
-            words = Evidence(template, call=call_name(op), now=argument, value=value)
-            advice = "Change that argument."
-            return Diagnosis("attribute", words, advice=advice, place=op.place, node=op)
-    return None
+    for op in torch_ops_of(case.subject, case.region.nodes):
+        if op.op_type in MATMUL_LIKE:
+            continue
+        for now in filter(op.can_set, op.arguments()):
+            for value in _alternatives(now.value, likely):
+                if not now.structural or is_legal(now.name, value):
+                    changed = op.with_argument(now.name, value)
+                    yield Edit(partial(_other_argument, op, now, value), {op: changed})
+
+
+def _other_argument(op: EagerOp, now: Argument, value: Any) -> Diagnosis:
+    template = "{call} runs with {now.name}={now.value:show}; with {value:show} both sides agree."
+    words = Evidence(template, call=call_name(op), now=now, value=value)
+    return Diagnosis("attribute", words, advice="Change that argument.", place=op.place, node=op)
 
 
 def _alternatives(value: Any, likely: list[Any]) -> list[Any]:

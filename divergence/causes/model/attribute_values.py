@@ -15,19 +15,17 @@ _LIST = r"(?:: |either |of )((?:\w+(?: ?\(default\))?(?:, or |, and |, | and | o
 _COUNTS = re.compile("group|size|num|block|head|stride|dilation|shape|step|factor|bits|output_[hw]")
 
 
-def is_safe(name: str, value: Any) -> bool:
-    """Kernels divide by sizes and counts without looking, so a zero there kills the process."""
+def is_legal(name: str, value: Any) -> bool:
+    """Tell whether a value could be an attribute's: sizes and counts are positive."""
     numbers = [v for v in (value if isinstance(value, list) else [value]) if isinstance(v, int)]
     return not _COUNTS.search(name) or all(number > 0 for number in numbers)
 
 
 def other_values(attribute: Attribute, now: Any, hints: list[Any], rank: int) -> list[Any]:
     """Return what else a schema's attribute may be, on an input of this rank."""
-    if attribute.name in TYPES:
-        return []
     found: list[Any] = []
     for value in _values(attribute, now, hints, rank):
-        if value != now and value not in found and is_safe(attribute.name, value):
+        if value != now and value not in found and is_legal(attribute.name, value):
             found.append(value)
     return found
 
@@ -52,7 +50,6 @@ def _lists(name: str, now: Any, hints: list[Any], rank: int) -> list[list[int]]:
     sequences = [list(hint) for hint in hints if isinstance(hint, list | tuple) and hint]
     lists = [each for each in sequences if all(type(item) is int for item in each)]
     if name == "axes":
-        # Some kernels index with these unchecked.
         fitting = [each for each in lists if all(-rank <= axis < rank for axis in each)]
         return fitting + [[axis] for axis in range(rank)]
     length = len(now) if now else (rank - 2) * (2 if name == "pads" else 1)

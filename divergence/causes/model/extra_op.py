@@ -1,9 +1,11 @@
 """`extra-op`: the subject had the right value, and then computed something more."""
 
+from functools import partial
+
 from divergence.causes.case import Case
 from divergence.causes.cause import Diagnosis, Need, Remedy, cause
 from divergence.causes.messages import Evidence, call_name, show
-from divergence.causes.perturbation import holds_when_perturbed
+from divergence.causes.runner import Edit, first_to_agree
 from divergence.causes.trace_guards import could_be_frozen, tracing_hint
 from divergence.numerics.dtypes import is_float
 from divergence.program.op_types import LAYOUT, kind_of
@@ -17,10 +19,11 @@ _RESCALING = ("add", "sub", "mul", "div")
 def extra_op(case: Case) -> Diagnosis | None:
     extra = [op for op in case.region.extra if case.subject.depends_on_input(op)]
     before = [name for name in boundary(case.region.extra) if name in case.subject.input_dependent]
-    right = [name for name in before if case.agrees(case.subject_value(name))]
-    always = next((name for name in right if holds_when_perturbed(case, name)), None)
+    if not extra:
+        return None
+    always = first_to_agree(case, (Edit(partial(str, name), stops_at=name) for name in before))
     # One arm of a Where is the whole answer for an input that never takes the other.
-    if not extra or (right and not always):
+    if not always and any(case.agrees(case.subject_value(name)) for name in before):
         return None
     ops = list(dict.fromkeys(map(call_name, extra)))[:6]
     text = "Nothing in {baseline} corresponds to {ops:join}: the value before it is already right."
@@ -40,15 +43,11 @@ def _preprocesses(case: Case, before: list[str]) -> Evidence | None:
     """Say so if the surplus nodes rescale an input, as it is or as the baseline has rescaled it."""
     program = case.subject
     ops = program.working([*program.ancestors(before), *case.region.extra])
-    inputs = [
-        name
-        for name in boundary(program.ancestors(before) or case.region.extra)
-        if name in program.feeds
-    ]
+    read = boundary(program.ancestors(before) or case.region.extra)
+    inputs = [name for name in read if name in program.feeds]
     is_data = len(inputs) == 1 and is_float(program.feeds[inputs[0]])
-    if not is_data or any(
-        kind_of(op.op_type) not in _RESCALING and op.op_type not in LAYOUT for op in ops
-    ):
+    only_rescale = all(kind_of(op.op_type) in _RESCALING or op.op_type in LAYOUT for op in ops)
+    if not (is_data and only_rescale):
         return None
     template = (
         " They preprocess the input {name!r}. If {baseline} gets it ready to use, that is done "

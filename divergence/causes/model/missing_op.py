@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from divergence.causes.case import Case, torch_ops_of
-from divergence.causes.cause import A_GRAPH, NOTHING_MISSING, TWO_PROGRAMS, Diagnosis, Remedy, cause
+from divergence.causes.case import Case, Side, torch_ops_of
+from divergence.causes.cause import (
+    A_GRAPH,
+    NOTHING_MISSING,
+    TWO_PROGRAMS,
+    Diagnosis,
+    Proposals,
+    Remedy,
+    cause,
+    proposes,
+)
 from divergence.causes.gaps import after_region, before_region
 from divergence.causes.messages import Evidence, call_name
+from divergence.causes.runner import Edit
 from divergence.causes.stored.candidates import weight_candidates
 from divergence.causes.trace_guards import tracing_hint
 from divergence.graph.dataflow import Node
 from divergence.numerics.dtypes import Array
 from divergence.program.op_types import MATMUL_LIKE, RECURRENT
-from divergence.program.program import Given, Op, boundary
+from divergence.program.program import Op, boundary
 from divergence.rewriter.patch import Patch, edited, reading
 
 if TYPE_CHECKING:
@@ -36,8 +46,8 @@ _BIAS_AT = {
 _LEFT_OUT = "{baseline} gives the same result once that is left out."
 
 
-@cause(TWO_PROGRAMS, A_GRAPH, NOTHING_MISSING)
-def absent_bias(case: Case) -> Diagnosis | None:
+@proposes(TWO_PROGRAMS, A_GRAPH, NOTHING_MISSING)
+def absent_bias(case: Case) -> Proposals:
     """A node lacks its optional bias, and agrees once it is given the baseline's."""
     for node in case.nodes:
         at, names = _BIAS_AT.get(node.op_type, 0), list(node.proto.input)
@@ -45,32 +55,24 @@ def absent_bias(case: Case) -> Diagnosis | None:
             continue
         weight, name = case.subject_value(names[1]), f"{node.outputs[0]}/bias"
         edit = reading([*[*names, ""][:at], name, *names[at + 1 :]])
-        changed = replace(edited(node, edit), inputs=(*node.inputs, name))
         for option in weight_candidates(case):
-            bias = option.value.astype(weight.dtype)
-            if (
-                "bias" in option.label
-                and _fits(case, node, bias, weight)
-                and case.agrees(case.run_subject({node: changed}, {name: bias}))
-            ):
-                words = Evidence(
-                    "It has no bias. With {baseline}'s {bias} it agrees.", bias=option.label
-                )
-                remedy = Remedy(
-                    f"give {node.label!r} that bias",
-                    Patch({node.path: edit}, {name: bias}),
-                    gist="give it that bias",
-                )
-                return Diagnosis("missing-op", words, (remedy,), node=node)
-    return None
+            if "bias" in option.label and option.value.shape == _bias_shape(case, node, weight):
+                given = {name: option.value.astype(weight.dtype)}
+                wording = partial(_no_bias, node, option.label, Patch({node.path: edit}, given))
+                yield Edit(wording, {node: edited(node, edit)}, given, is_guess=False)
 
 
-def _fits(case: Case, node: Node, bias: Array, weight: Array) -> bool:
-    """Not every kernel checks the size of its bias."""
+def _bias_shape(case: Case, node: Node, weight: Array) -> tuple[int, ...] | None:
     if node.op_type in RECURRENT:
-        return bool(bias.shape == (weight.shape[0], 2 * weight.shape[1]))
+        return weight.shape[0], 2 * weight.shape[1]
     found = case.subject.fingerprints.get(node.outputs[0])
-    return found is not None and bias.shape == (found.shape[1 if "Conv" in node.op_type else -1],)
+    return (found.shape[1 if "Conv" in node.op_type else -1],) if found else None
+
+
+def _no_bias(node: Node, label: str, patch: Patch) -> Diagnosis:
+    words = Evidence("It has no bias. With {baseline}'s {bias} it agrees.", bias=label)
+    remedy = Remedy(f"give {node.label!r} that bias", patch, gist="give it that bias")
+    return Diagnosis("missing-op", words, (remedy,), node=node)
 
 
 def _missing_part(case: Case, op: Op) -> str:
@@ -83,8 +85,10 @@ def _missing_part(case: Case, op: Op) -> str:
 
 @cause(topic="missing ops")
 def missing_op(case: Case) -> Diagnosis | None:
-    if not (missing := case.region.missing):
-        return _lost_bias(case)
+    """The mapper has found ops without which the baseline gives the subject's result."""
+    missing = case.region.missing
+    if not missing:
+        return None
     words = "There is nothing in {subject} for {ops:join}: " + _LEFT_OUT
     advice = (
         "Write that line another way, or try the other exporter." if case.stage == "export" else ""
@@ -116,29 +120,27 @@ def _adds_next_to_nothing(op: EagerOp) -> bool:
     return op.op_type == "add" and isinstance(other, float) and 0 < abs(other) <= _NEXT_TO_NOTHING
 
 
-def _lost_bias(case: Case) -> Diagnosis | None:
-    """A bias is part of one torch op, so leaving it out takes no op away."""
-    program = case.baseline
+@proposes(NOTHING_MISSING)
+def lost_bias(case: Case) -> Proposals:
+    """The subject lacks a bias, which is no torch op of its own, and perhaps all that follows."""
+    program, ops = case.baseline, case.region.ops
     for name in boundary(case.torch_ops):
         label = program.weight_name(name)
-        if label.endswith("bias"):
-            given = {name: np.zeros_like(program.stored(name))}
-            if case.reproduces(case.run_baseline(given=given)):
-                words = Evidence("Nothing in {subject} adds {bias}: " + _LEFT_OUT, bias=label)
-                # A MatMul has no bias of its own, so the Add is missing between it and its reader.
-                beside = after_region(case) if case.region.node.op_type == "MatMul" else ()
-                return Diagnosis("missing-op", words, beside=beside)
-            if lost := _lost_after_bias(case, name, given):
-                template = "Nothing in {subject} adds {bias}, or stands for {ops:join} after it: "
-                words = Evidence(template + _LEFT_OUT, bias=label, ops=list(map(call_name, lost)))
-                return Diagnosis("missing-op", words, beside=after_region(case))
-    return None
+        if not label.endswith("bias"):
+            continue
+        zeros = {name: np.zeros_like(program.stored(name))}
+        yield Edit(partial(_not_added, case, label, []), values=zeros, side=Side.BASELINE)
+        product = next(op for op in ops if name in op.inputs).outputs[0]
+        if rest := program.working(program.descendants([product], set(ops))):
+            wording = partial(_not_added, case, label, rest)
+            yield Edit(wording, values=zeros, side=Side.BASELINE, stops_at=product)
 
 
-def _lost_after_bias(case: Case, bias: str, given: Given) -> list[Op]:
-    """Return the ops that follow a layer, if the subject stops at its product."""
-    program, ops = case.baseline, case.region.ops
-    result = next(op for op in ops if bias in op.inputs).outputs[0]
-    rest = program.working(program.descendants([result], set(ops)))
-    inputs = case.tensors.baseline_inputs
-    return rest if rest and case.reproduces(program.result(ops, inputs, result, given)) else []
+def _not_added(case: Case, bias: str, rest: list[Op]) -> Diagnosis:
+    template = "Nothing in {subject} adds {bias}"
+    if rest:
+        template += ", or stands for {ops:join} after it"
+    words = Evidence(f"{template}: {_LEFT_OUT}", bias=bias, ops=list(map(call_name, rest)))
+    # A MatMul has no bias of its own, so the Add is missing between it and its reader.
+    is_between = rest or case.region.node.op_type == "MatMul"
+    return Diagnosis("missing-op", words, beside=after_region(case) if is_between else ())

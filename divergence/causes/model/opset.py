@@ -9,7 +9,7 @@ from divergence.graph.dataflow import Node
 from divergence.graph.model import Model
 from divergence.program.program import boundary
 
-_TWO_FILES = Need(lambda case: case.graph and case.baseline.is_graph, "a side is no graph")
+_TWO_FILES = Need(lambda case: case.graph and case.baseline.can_be_cut, "a side is no graph")
 
 
 @cause(TWO_PROGRAMS, _TWO_FILES)

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import onnx
 
-from divergence.causes.case import Case, torch_ops_of
-from divergence.causes.cause import TWO_PROGRAMS, Diagnosis, Remedy, cause
+from divergence.causes.case import Case, Side, once_per_search, torch_ops_of
+from divergence.causes.cause import TWO_PROGRAMS, Diagnosis, Proposals, Remedy, cause, proposes
 from divergence.causes.messages import Evidence, call_name
 from divergence.causes.model.batch_statistics import absorbing_node, with_batch_statistics
+from divergence.causes.runner import Answer, Edit, answer, under_change
+from divergence.comparison.agreement import Agreement
+from divergence.graph.dataflow import Node
 from divergence.numerics.dtypes import as_wide
-from divergence.program.op_types import LAYOUT, RANDOM
+from divergence.program.op_types import LAYOUT
 from divergence.program.program import Op
+from divergence.rewriter.patch import edited, with_attributes
 
 if TYPE_CHECKING:
     from divergence.pytorch.tracing.ops import EagerOp
@@ -30,7 +36,7 @@ _ELEMENTS = 4096  # of each channel, which is plenty for that
 
 @cause(TWO_PROGRAMS, cheap=True, topic="training mode")
 def training_mode(case: Case) -> Diagnosis | None:
-    return _batch_norm(case) or _dropout(case) or _exported_training(case) or _any_layer(case)
+    return _batch_norm(case) or _dropout(case)
 
 
 def _advice(case: Case, template: str) -> str:
@@ -61,13 +67,13 @@ def _batch_norm(case: Case) -> Diagnosis | None:
 def _eval_mode_evidence(case: Case, op: EagerOp) -> str:
     changed: dict[Op, Op] = {op: op.with_argument("training", False)}
     if op in case.torch_ops:
-        others, resolved = case.region.nodes, case.reproduces(case.run_baseline(changed))
+        side, others = Side.BASELINE, case.region.nodes
     else:
-        others, resolved = case.region.ops, case.agrees(case.run_subject(changed))
-    if resolved:
+        side, others = Side.SUBJECT, case.region.ops
+    if answer(case, Edit(str, changed, side=side)) is Answer.AGREES:
         return "In eval mode they agree."
     # Every forward pass in training mode moves the running statistics away from the exported ones.
-    fixed = all(each.op_type in _FIXED for each in others) and not _exported_training(case)
+    fixed = all(each.op_type in _FIXED for each in others) and not any(map(_trains, case.nodes))
     if fixed and _same_but_for_channel_scales(case.tensors.expected, case.tensors.actual):
         return (
             "The results differ only by a scale and shift per channel. Training mode has moved its "
@@ -88,38 +94,54 @@ def _same_but_for_channel_scales(one: Any, other: Any) -> bool:
 
 
 def _dropout(case: Case) -> Diagnosis | None:
-    for program, ops in ((case.baseline, case.region.ops), (case.subject, case.region.nodes)):
-        for op in ops:
-            if op.op_type in RANDOM and re.search("dropout|attention", op.op_type + call_name(op)):
-                side = "{baseline}" if program is case.baseline else "{subject}"
-                words = f"Dropout is active in {side}: it draws a new random mask on each run."
-                place = program.place(op)
-                return Diagnosis(
-                    "training-mode",
-                    Evidence(words),
-                    (_EVAL,),
-                    _advice(case, _DROPOUT_ADVICE),
-                    place,
+    for side, name in ((Side.BASELINE, "{baseline}"), (Side.SUBJECT, "{subject}")):
+        program, ops = case.program_and_ops(side)
+        for op in torch_ops_of(program, ops):
+            if program.draws(op) and re.search("dropout|attention", op.op_type + call_name(op)):
+                words = Evidence(
+                    f"Dropout is active in {name}: it draws a new random mask on each run."
                 )
+                advice = _advice(case, _DROPOUT_ADVICE)
+                return Diagnosis("training-mode", words, (_EVAL,), advice, op.place)
     return None
 
 
-def _exported_training(case: Case) -> Diagnosis | None:
+@proposes(TWO_PROGRAMS, cheap=True)
+def exported_training(case: Case) -> Proposals:
+    """A node has `training_mode` set, and agrees without that."""
     for node in case.nodes:
-        inputs = node.proto.input
-        active = any(a.name == "training_mode" and a.i for a in node.proto.attribute)
-        if node.op_type == "Dropout" and len(inputs) > 2 and inputs[2]:
-            active = case.agrees(case.run_subject(given={inputs[2]: np.array(False)}))
-        if active:
-            template = "The graph's {op} has training_mode set, and {baseline}'s has not."
-            words, advice = Evidence(template, op=node.op_type), "Export again after eval()."
-            return Diagnosis("training-mode", words, advice=advice, node=node)
-    return None
+        wording, inputs = partial(_left_training, node), node.proto.input
+        if _trains(node):
+            yield Edit(wording, {node: edited(node, _for_inference)})
+        elif node.op_type == "Dropout" and case.subject.draws(node):
+            yield Edit(wording, values={inputs[2]: np.array(False)})
 
 
-def _any_layer(case: Case) -> Diagnosis | None:
+def _trains(node: Node) -> bool:
+    return bool(node.attributes.get("training_mode"))
+
+
+def _for_inference(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    del node.output[1:]  # the statistics that it updated
+    return with_attributes({"training_mode": 0})(node)
+
+
+def _left_training(node: Node) -> Diagnosis:
+    template = "The graph's {op} has training_mode set. Without that it gives {baseline}'s result."
+    words, advice = Evidence(template, op=node.op_type), "Export again after eval()."
+    return Diagnosis("training-mode", words, advice=advice, node=node)
+
+
+@cause(TWO_PROGRAMS, cheap=True)
+def training_layer(case: Case) -> Diagnosis | None:
     """Stochastic depth, spectral norm and users' own layers also look at `self.training`."""
-    if not case.is_removed_in(case.result.in_eval_mode):
+    if not case.is_removed_in(_in_eval_mode(case)):
         return None
     words = "The module is in training mode, and in eval mode this part of the error is gone."
     return Diagnosis("training-mode", Evidence(words), (_EVAL,))
+
+
+@once_per_search
+def _in_eval_mode(case: Case) -> Agreement | None:
+    is_training = any(variant.module.is_training for variant in case.result.stage.modules)
+    return under_change(case, lambda module: module.evaluating()) if is_training else None

@@ -3,22 +3,32 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
-import numpy as np
-
-from divergence.causes.case import Case
-from divergence.causes.cause import A_RESULT, AN_EXPORT, TWO_PROGRAMS, Diagnosis, Need, cause
-from divergence.causes.clauses import example
+from divergence.causes.case import Case, Side, torch_ops_of
+from divergence.causes.cause import (
+    A_RESULT,
+    AN_EXPORT,
+    TWO_PROGRAMS,
+    Diagnosis,
+    Need,
+    Proposals,
+    cause,
+    proposes,
+)
+from divergence.causes.clauses import example, fusion_advice, ops_with_arguments
 from divergence.causes.messages import Evidence, call_name, show
+from divergence.causes.runner import CouldNotRunError, Edit, differs_elsewhere
+from divergence.causes.second_runtime import is_affordable, reference_result
+from divergence.causes.special_values import needed_values
 from divergence.causes.stored.candidates import unaccounted
-from divergence.causes.trace_guards import NOT_FROZEN, could_be_branch, is_one_call
+from divergence.causes.trace_guards import NOT_FROZEN, is_one_call
 from divergence.graph.products import is_foreign
-from divergence.numerics.compare import compare
-from divergence.numerics.dtypes import Array, as_wide, family
-from divergence.numerics.values import peak, shaped_like
-from divergence.program.program import Given
+from divergence.numerics.compare import Failure, compare
+from divergence.numerics.tolerances import MOST_OF
+from divergence.numerics.values import shaped_like
 
 if TYPE_CHECKING:
     from divergence.pytorch.tracing.ops import Argument, EagerOp
@@ -26,147 +36,91 @@ if TYPE_CHECKING:
 
 _CALLS, _OPS = 3, 8  # the last of a region, whose arguments are tried
 _AN_OP = Need(lambda case: case.region.op, "the baseline has no op here")
-
-
-def _distinct(indices: Array) -> Array:
-    steps = (
-        np.arange(indices.shape[0]).reshape(-1, *[1] * (indices.ndim - 1)) if indices.ndim else 0
-    )
-    return np.broadcast_to(steps, indices.shape)
-
-
-def _finite(values: Array) -> Any:
-    return np.nan_to_num(as_wide(values), nan=0, posinf=1, neginf=-1)
-
-
-def _not_tiny(values: Array) -> Array:
-    return np.where(np.abs(values) < 1e-3, as_wide(values) * 1e4 + 0.1, values)
-
-
-# What is wrong with an input, the types that it applies to, and how to take it away.
-_EDGES: tuple[tuple[str, tuple[str, ...], Callable[[Array], Any]], ...] = (
-    ("masked positions", ("bool",), np.ones_like),
-    ("masked positions", ("bool",), np.zeros_like),
-    ("NaN or infinity", ("float",), _finite),
-    ("zeros", ("float", "int"), lambda x: np.where(x == 0, 1, x)),
-    ("tiny magnitudes", ("float",), _not_tiny),
-    ("large magnitudes", ("float",), lambda x: as_wide(x) * (4 / max(peak(x), 4))),
-    ("negative values", ("float", "int"), np.abs),
-    ("repeated indices", ("int",), _distinct),
-    ("values that lie exactly on a boundary", ("float",), lambda x: as_wide(x) * 1.003),
-)
+_ONE_CALL = Need(is_one_call, "the region holds several calls")
 
 
 @cause(TWO_PROGRAMS, A_RESULT, _AN_OP, topic="special values")
 def special_values(case: Case) -> Diagnosis | None:
-    words = "{Subject} gets {call} wrong for {edge}: on the same inputs without them, both agree."
-    edge = next(_resolving_edges(case), None)
-    return _diagnosis(case, words, edge=edge) if edge else None
+    words = "{Subject} gets {call} wrong for {kind}: on the same inputs without them, both agree."
+    kind = needed_values(case)
+    return _diagnosis(case, words, kind=kind) if kind else None
 
 
-@cause(TWO_PROGRAMS, A_RESULT, _AN_OP, NOT_FROZEN, by_elimination=True)
+@cause(TWO_PROGRAMS, A_RESULT, _AN_OP, _ONE_CALL, NOT_FROZEN, topic="a second runtime")
 def translation(case: Case) -> Diagnosis | None:
-    words = "{Subject} computes something other than {call}; no attribute or weight explains it."
-    return _diagnosis(case, words) if is_one_call(case) and not unaccounted(case) else None
+    """One call differs on equal inputs and again on others, and no kernel or weight is why."""
+    if unaccounted(case) or not differs_elsewhere(case):
+        return None
+    words = "{Subject} computes something other than {call}, on these inputs and on others."
+    if case.graph is None:
+        theirs = ops_with_arguments(case.baseline, case.region.ops)
+        ours = ops_with_arguments(case.subject, case.region.nodes)
+        words += " It runs {ours}, where {baseline} runs {theirs}."
+        is_other_code = _calls(case, Side.BASELINE) != _calls(case, Side.SUBJECT)
+        return _diagnosis(case, words, ours=ours, theirs=theirs) if is_other_code else None
+    if not _second_runtime_agrees(case):
+        return None
+    return _diagnosis(case, words + " onnx.reference gives the same result for these nodes.")
+
+
+def _calls(case: Case, side: Side) -> list[object]:
+    """Return what a module's region does, without its tensors."""
+    program, ops = case.program_and_ops(side)
+    if not program.has_calls:
+        return [op.op_type for op in ops]
+    return [(op.op_type, repr(op.arguments())) for op in torch_ops_of(program, ops)]
+
+
+def _second_runtime_agrees(case: Case) -> bool:
+    """Tell whether onnx.reference gives the subject's result, rather than the baseline's."""
+    result = reference_result(case) if is_affordable(case) else None
+    if result is None or isinstance(result, Failure):
+        raise CouldNotRunError
+    actual, seen = case.tensors.actual, case.local.difference
+    allowed = max(seen.share(MOST_OF), case.local.tolerance * MOST_OF)
+    if seen.kind != "shape":
+        result = shaped_like(result, actual)
+    return compare(actual, result, by_parts=case.local.by_parts).error <= allowed
 
 
 def _diagnosis(case: Case, words: str, **facts: Any) -> Diagnosis:
     assert case.region.op is not None
-    node, name = case.region.node, call_name(case.region.op)
-    advice = "Write that line with other ops, or try the other exporter or a newer opset."
-    if case.stage != "export":
-        advice = ""
-    if is_foreign(node):
-        name, advice = node.op_type, f"Turn off the fusion that makes {node.op_type}."
+    name, advice = call_name(case.region.op), ""
+    if is_foreign(case.region.node):
+        name, advice = case.region.node.op_type, fusion_advice(case)
+    elif case.stage == "export":
+        advice = "Write that line with other ops, or try the other exporter or a newer opset."
     evidence = Evidence(words + "{example}", call=name, example=example(case), **facts)
     return Diagnosis("translation", evidence, advice=advice)
 
 
-def only_for(case: Case) -> Evidence | None:
-    """Say for which values alone a fault shows, if it needs special ones."""
-    edge = next(_resolving_edges(case), None)
-    return Evidence(" It shows only for {edge}.", edge=edge) if edge else None
-
-
-def _resolving_edges(case: Case) -> Iterator[str]:
-    """Yield each kind of input value without which the two regions agree."""
-    if could_be_branch(case):
-        return
-    divides = any(node.op_type in ("Div", "Mod") for node in case.region.nodes)
-    for edge, families, remove in _EDGES:
-        if divides and remove is _distinct:
-            continue  # it makes a zero, and an integer division by that kills the process
-        ours, theirs = {}, {}
-        for name, target, value in _shared_inputs(case):
-            if family(value.dtype) in families:
-                changed = np.asarray(remove(value)).astype(value.dtype)
-                if not _same_bytes(changed, value):
-                    ours[target], theirs[name] = changed, case.search.pairs[name].convert(changed)
-        if ours and _agree_on(case, ours, theirs, uniform="bool" in families):
-            yield edge
-
-
-def _shared_inputs(case: Case) -> Iterator[tuple[str, str, Array]]:
-    """Yield each input's name on both sides, and the baseline's value."""
-    pairs, tensors = case.search.pairs, case.tensors
-    for name, given in tensors.subject_inputs.items():
-        if name in pairs and name in case.subject.input_dependent:
-            for target, value in tensors.baseline_inputs.items():
-                is_tensor = isinstance(value, np.ndarray)
-                if is_tensor and (target == pairs[name].target or _same_bytes(value, given)):
-                    yield name, target, value
-
-
-def _same_bytes(value: Array, other: Any) -> bool:
-    return value.size == np.size(other) and value.tobytes() == np.asarray(other).tobytes()
-
-
-def _agree_on(case: Case, ours: Given, theirs: Given, *, uniform: bool) -> bool:
-    """Unless `uniform`, a result that is the same everywhere does not count."""
-    expected, actual = case.run_baseline(given=ours), case.run_subject(given=theirs)
-    if not all(isinstance(each, np.ndarray) for each in (expected, actual)):
-        return False
-    if case.local.difference.kind != "shape":
-        expected = shaped_like(expected, actual)
-    if expected.shape != actual.shape or not expected.size:
-        return False
-    varied = uniform or expected.size == 1 or bool((expected != expected.flat[0]).any())
-    return (
-        varied
-        and compare(expected, actual, by_parts=case.local.by_parts).error <= case.local.tolerance
-    )
-
-
-@cause(AN_EXPORT)
-def ignored_argument(case: Case) -> Diagnosis | None:
+@proposes(AN_EXPORT)
+def ignored_argument(case: Case) -> Proposals:
     """The nodes compute the torch call as if one argument had not been given."""
     ops = [op for op in case.torch_ops if not case.baseline.is_alias(op)]
-    with cast("EagerProgram", case.baseline).arithmetic():
-        return _of_a_call(case, ops) or _of_an_op(case, ops)
+    yield from _without_options(case, ops)
+    for op in ops[-_OPS:]:
+        for argument in op.arguments():
+            has_default = argument.default is not inspect.Parameter.empty
+            if has_default and argument.value != argument.default:
+                changed = op.with_argument(argument.name, argument.default)
+                yield Edit(partial(_ignored, case, op, argument), {op: changed}, side=Side.BASELINE)
 
 
-def _of_a_call(case: Case, ops: list[EagerOp]) -> Diagnosis | None:
+def _without_options(case: Case, ops: list[EagerOp]) -> Iterator[Edit[Diagnosis]]:
+    """Repeat the user's own calls, each time with one optional argument left out."""
     from divergence.pytorch.tracing.rerun import without_each_option
 
     made = {name for op in case.region.ops for name in op.outputs}
     last_ops = {op.call: op for op in ops if op.call}
     for call, op in list(last_ops.items())[-_CALLS:]:
-        for argument, results in without_each_option(call, case.search.values.get):
+        with cast("EagerProgram", case.baseline).arithmetic():
+            repeats = list(without_each_option(call, case.search.values.get))
+        for argument, results in repeats:
             given = {name: value for name, value in results.items() if name in made}
-            if given and case.reproduces(case.run_baseline(given=given)):
-                return _ignored(case, op, argument)
-    return None
-
-
-def _of_an_op(case: Case, ops: list[EagerOp]) -> Diagnosis | None:
-    for op in ops[-_OPS:]:
-        for argument in op.arguments():
-            if argument.default is inspect.Parameter.empty or argument.value == argument.default:
-                continue
-            changed = op.with_argument(argument.name, argument.default)
-            if case.reproduces(case.run_baseline({op: changed})):
-                return _ignored(case, op, argument)
-    return None
+            if given:
+                wording = partial(_ignored, case, op, argument)
+                yield Edit(wording, values=given, side=Side.BASELINE, is_guess=False)
 
 
 def _ignored(case: Case, op: EagerOp, argument: Argument) -> Diagnosis:

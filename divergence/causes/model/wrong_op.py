@@ -1,126 +1,136 @@
 """`translation`: one node should be another op, or should not be there."""
 
-from dataclasses import replace
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 
 import onnx
+from onnx import defs
 
 from divergence.causes.case import Case
-from divergence.causes.cause import A_GRAPH, A_RESULT, TWO_PROGRAMS, Diagnosis, Remedy, cause
+from divergence.causes.cause import (
+    A_GRAPH,
+    A_RESULT,
+    TWO_PROGRAMS,
+    Diagnosis,
+    Need,
+    Proposals,
+    Remedy,
+    proposes,
+)
 from divergence.causes.clauses import example
 from divergence.causes.messages import Evidence, call_name
-from divergence.causes.model.translation import only_for
-from divergence.causes.perturbation import agrees_when_perturbed
+from divergence.causes.model.op_families import FAMILIES
+from divergence.causes.runner import Edit
+from divergence.causes.special_values import only_for
 from divergence.causes.trace_guards import NOT_FROZEN
 from divergence.graph.dataflow import Node
-from divergence.numerics.dtypes import family, is_float
-from divergence.program.op_types import kind_of
-from divergence.rewriter.patch import Edit, Patch, edited, passing_on
+from divergence.program.op_types import MATMUL_LIKE, kind_of
+from divergence.rewriter.patch import NodeEdit, Patch, edited, passing_on
 
-_TRIALS = 32  # of each kind of change; each costs a run of the region
 _OWN_ATTRIBUTES = ("Elu", "LeakyRelu", "HardSigmoid", "Gelu", "QuickGelu")
 _APPROXIMATIONS = ("FastGelu", "QuickGelu")
-_FAMILIES = (
-    "Add Sub Mul Div Max Min",
-    "Greater GreaterOrEqual Less LessOrEqual",
-    "Floor Ceil Round",
-    "Relu Sigmoid Tanh Softplus HardSigmoid Erf Exp Abs Neg Sin Cos Sqrt Elu LeakyRelu Gelu",
-    "ReduceMean ReduceSum ReduceMax ReduceMin",
-    "Softmax LogSoftmax",
-    "And Or Xor",
-    "GlobalAveragePool GlobalMaxPool",
-)
+_AN_OP = Need(lambda case: case.region.op, "the baseline has no op here")
 
 
-@cause(TWO_PROGRAMS, A_GRAPH, A_RESULT, NOT_FROZEN, topic="other ops")
-def wrong_op(case: Case) -> Diagnosis | None:
-    """Find the node of a group that agrees once it is gone, or is another op of its family."""
-    if case.region.op is None or not (found := _surplus(case) or _other_kind(case)):
-        return None
-    node, remedy, how = found
-    template = "{Subject} computes something other than {call}, and agrees {how}.{only}{example}"
-    words = Evidence(
-        template,
-        call=call_name(case.region.op),
-        how=how,
-        only=only_for(case),
-        example=example(case),
-    )
-    return Diagnosis("translation", words, (remedy,), node=node)
+@proposes(TWO_PROGRAMS, A_GRAPH, A_RESULT, _AN_OP, NOT_FROZEN, topic="other ops")
+def wrong_op(case: Case) -> Proposals:
+    """A node agrees as an op that only the baseline has, once it is gone, or as one of its kin."""
+    yield from _as_baselines_op(case)
+    yield from _taken_out(case)
+    for node in reversed(case.nodes):
+        for family in FAMILIES:
+            if node.op_type in family:
+                yield from (_swap(case, node, kind) for kind in family if kind != node.op_type)
 
 
-@cause(TWO_PROGRAMS, A_GRAPH, A_RESULT, cheap=True)
-def approximation(case: Case) -> Diagnosis | None:
+@proposes(TWO_PROGRAMS, A_GRAPH, A_RESULT, cheap=True)
+def approximation(case: Case) -> Proposals:
     """`rewrite`: an optimiser chose a faster form of GELU, and with the exact one it agrees."""
-    for node in (each for each in case.nodes if each.op_type in _APPROXIMATIONS):
-        exact = "BiasGelu" if len(node.inputs) > 1 else "Gelu"
-        if case.agrees(case.run_subject({node: edited(node, _as(exact))})):
-            template = (
-                "{op} is an approximation of GELU, which an optimiser chose for speed, and "
-                "{baseline} computes the exact one. With that it agrees."
-            )
-            gist = f"use the exact {exact} (or optimise again without enable_gelu_approximation)"
-            remedy = Remedy(gist, Patch({node.path: _as(exact)}))
-            return Diagnosis("rewrite", Evidence(template, op=node.op_type), (remedy,), node=node)
-    return None
+    for node in case.nodes:
+        if node.op_type in _APPROXIMATIONS:
+            exact = "BiasGelu" if len(node.inputs) > 1 else "Gelu"
+            yield Edit(partial(_approximated, node, exact), {node: edited(node, _as(exact))})
 
 
-def is_other_op(case: Case) -> bool:
-    """Tell whether a lone node is of the family of the baseline's op, and not that op."""
-    ops = [*case.subject.computing(case.region.nodes), *case.baseline.computing(case.region.ops)]
-    kinds = {kind_of(op.op_type) for op in ops}
-    families = (set(map(kind_of, each.split())) for each in _FAMILIES)
-    return len(ops) == len(kinds) == 2 and any(kinds <= each for each in families)
-
-
-def _surplus(case: Case) -> tuple[Node, Remedy, str] | None:
-    trials = (
-        (node, name)
-        for node in case.nodes
-        if len(node.outputs) == 1 and node in case.subject.computing([node])
-        for name in node.inputs
-        if name in case.subject.input_dependent and _is_like(case, name, node.outputs[0])
+def _approximated(node: Node, exact: str) -> Diagnosis:
+    template = (
+        "{op} is an approximation of GELU, which an optimiser chose for speed, and "
+        "{baseline} computes the exact one. With that it agrees."
     )
-    for node, name in islice(trials, _TRIALS):
-        edit = passing_on(name)
-        if agrees_when_perturbed(
-            case, {node: replace(edited(node, edit), op_type="Identity", inputs=(name,))}
-        ):
-            remedy = Remedy(
-                f"take {node.label!r} out", Patch({node.path: edit}), gist="take it out"
-            )
-            return node, remedy, f"without this {node.op_type}"
-    return None
+    gist = f"use the exact {exact} (or optimise again without enable_gelu_approximation)"
+    remedy = Remedy(gist, Patch({node.path: _as(exact)}))
+    return Diagnosis("rewrite", Evidence(template, op=node.op_type), (remedy,), node=node)
+
+
+def _as_baselines_op(case: Case) -> Iterator[Edit[Diagnosis]]:
+    """Turn each node that only the subject has into each op that only the baseline has."""
+    nodes = [node for node in case.nodes if case.subject.computing([node])]
+    ops = case.baseline.computing(case.region.ops)
+    ours, theirs = ({kind_of(op.op_type) for op in side} for side in (nodes, ops))
+    for op in reversed(ops):
+        if kind_of(op.op_type) in ours or op.op_type in MATMUL_LIKE:
+            continue
+        for node in reversed(nodes):
+            if kind_of(node.op_type) in theirs or node.proto.domain:
+                continue
+            if isinstance(op, Node) and not op.proto.domain:
+                yield _swap(case, node, op.op_type, op.proto.attribute)
+            elif kind := _standard_ops().get(kind_of(op.op_type)):
+                yield _swap(case, node, kind)
+
+
+@cache
+def _standard_ops() -> dict[str, str]:
+    """Return ONNX's own ops by the name that each has in common with a torch op."""
+    names = {each.name for each in defs.get_all_schemas() if not each.domain}
+    return {kind_of(name): name for name in sorted(names, reverse=True)}
+
+
+def _taken_out(case: Case) -> Iterator[Edit[Diagnosis]]:
+    for node in case.nodes:
+        if len(node.outputs) != 1 or not case.subject.computing([node]):
+            continue
+        for name in node.inputs:
+            if name in case.subject.input_dependent and _is_like(case, name, node.outputs[0]):
+                edit = passing_on(name)
+                remedy = Remedy(
+                    f"take {node.label!r} out", Patch({node.path: edit}), gist="take it out"
+                )
+                wording = partial(_diagnosis, case, node, remedy, f"without this {node.op_type}")
+                yield Edit(wording, {node: edited(node, edit)})
 
 
 def _is_like(case: Case, one: str, other: str) -> bool:
-    """Tell whether one value could take the place of another. An integer might be a divisor."""
+    """Tell whether one value could take the place of another."""
     a, b = map(case.subject.fingerprints.get, (one, other))
-    return bool(a and b and (a.shape, a.dtype) == (b.shape, b.dtype) and family(a.dtype) == "float")
+    return bool(a and b and (a.shape, a.dtype) == (b.shape, b.dtype))
 
 
-def _other_kind(case: Case) -> tuple[Node, Remedy, str] | None:
-    trials = (
-        (node, kind)
-        for node in reversed(case.nodes)
-        for alike in map(str.split, _FAMILIES)
-        if node.op_type in alike
-        for kind in alike
-        # An integer division by zero kills the process.
-        if kind != node.op_type and (kind != "Div" or is_float(case.subject_value(node.inputs[0])))
-    )
-    for node, kind in islice(trials, _TRIALS):
-        if agrees_when_perturbed(case, {node: edited(node, _as(kind))}):
-            change, patch = f"from {node.op_type} to {kind}", Patch({node.path: _as(kind)})
-            remedy = Remedy(f"change {node.label!r} {change}", patch, gist=f"change it {change}")
-            return node, remedy, f"with {kind} for this {node.op_type}"
-    return None
+def _swap(
+    case: Case, node: Node, kind: str, attributes: Sequence[onnx.AttributeProto] | None = None
+) -> Edit[Diagnosis]:
+    edit, change = _as(kind, attributes), f"from {node.op_type} to {kind}"
+    patch = Patch({node.path: edit})
+    remedy = Remedy(f"change {node.label!r} {change}", patch, gist=f"change it {change}")
+    wording = partial(_diagnosis, case, node, remedy, f"with {kind} for this {node.op_type}")
+    return Edit(wording, {node: edited(node, edit)})
 
 
-def _as(kind: str) -> Edit:
+def _diagnosis(case: Case, node: Node, remedy: Remedy, how: str) -> Diagnosis:
+    assert case.region.op is not None
+    template = "{Subject} computes something other than {call}, and agrees {how}.{only}{example}"
+    call = call_name(case.region.op)
+    words = Evidence(template, call=call, how=how, only=only_for(case), example=example(case))
+    return Diagnosis("translation", words, (remedy,), node=node)
+
+
+def _as(kind: str, attributes: Sequence[onnx.AttributeProto] | None = None) -> NodeEdit:
+    """Return the edit that makes a node another op, with these attributes or else its own."""
+
     def edit(node: onnx.NodeProto) -> list[onnx.NodeProto]:
-        if node.op_type in _OWN_ATTRIBUTES:
+        if attributes is not None or node.op_type in _OWN_ATTRIBUTES:
             del node.attribute[:]
+        node.attribute.extend(attributes or ())
         node.op_type = kind
         return [node]
 

@@ -10,15 +10,16 @@ from divergence.causes.cause import Diagnosis, cause
 from divergence.causes.clauses import magnified_later
 from divergence.causes.messages import Evidence
 from divergence.causes.quantised.keep_float import keep_in_float32
-from divergence.causes.quantised.quantisation import quantisation
-from divergence.numerics.compare import compare
+from divergence.causes.second_runtime import float64_result
+from divergence.numerics.compare import Difference, compare
 from divergence.numerics.dtypes import epsilon, is_float, largest
-from divergence.numerics.tolerances import is_narrow
-from divergence.numerics.values import arrays, peak
+from divergence.numerics.tolerances import MOST_OF, is_narrow
+from divergence.numerics.values import peak, shaped_like
 from divergence.program.op_types import HALF_TYPES, QDQ
 from divergence.program.program import Op, boundary
 from divergence.report.data import CauseName
 from divergence.rewriter.patch import edited, with_attributes
+from divergence.search.finding import Kind
 from divergence.search.local_error import run_perturbed
 
 _ON_AN_EDGE = 0.1  # of the values; another rounding mode would move half of them
@@ -26,10 +27,11 @@ _ON_AN_EDGE = 0.1  # of the values; another rounding mode would move half of the
 
 @cause(cheap=True)
 def precision(case: Case) -> Diagnosis | None:
-    if case.finding.amplifier and not case.same_graph:
+    if case.finding.amplifier and not case.same_graph and _float64_resolves(case):
+        words = Evidence("{seen} In float64 those values are right.", seen=magnified_later(case))
         advice = "Use a stable form, such as log_softmax or logsigmoid."
-        return Diagnosis("precision", magnified_later(case), advice=advice)
-    if case.local.overflows:
+        return Diagnosis("precision", words, advice=advice)
+    if case.local.kind is Kind.OVERFLOWS:
         template = (
             "In float32 its values reach {peak:.3g}, which {dtype} cannot hold. The overflow "
             "starts here; the CPU hides it by computing in float32."
@@ -48,7 +50,7 @@ def precision(case: Case) -> Diagnosis | None:
         )
         words = Evidence(template, count=case.local.difference.count, step=step)
         return Diagnosis("precision", words, advice="Judge this model by its task's own metric.")
-    if case.local.ill_conditioned and case.stage != "optimizer":
+    if case.local.kind is Kind.ILL_CONDITIONED and case.stage != "optimizer":
         words = Evidence(
             "It is ill-conditioned on these inputs: moving them by one ulp changes its result "
             "about as much, so neither side is wrong."
@@ -56,6 +58,22 @@ def precision(case: Case) -> Diagnosis | None:
         advice = "Compute it in a wider type, or centre and scale its inputs first."
         return Diagnosis("precision", words, advice=advice)
     return None
+
+
+def _float64_resolves(case: Case) -> bool:
+    """Tell whether the element that is furthest off comes right in float64."""
+    tensors, index = case.tensors, case.local.difference.index
+    if case.graph:
+        result = float64_result(case)
+    else:
+        inputs = tensors.subject_inputs | case.constants
+        wide = {name: each.astype(np.float64) for name, each in inputs.items() if is_float(each)}
+        result = case.run_subject(given=wide)
+    if not is_float(result) or result.size != tensors.expected.size:
+        return False
+    right = float(tensors.expected[index])
+    gap = abs(float(shaped_like(result, tensors.expected)[index]) - right)
+    return gap <= MOST_OF * abs(float(tensors.actual[index]) - right)
 
 
 def _one_step_apart(case: Case) -> float | None:
@@ -68,9 +86,7 @@ def _one_step_apart(case: Case) -> float | None:
 
 
 def _fewer_bits(case: Case) -> Diagnosis | None:
-    if case.is_quantised:
-        return quantisation(case)
-    narrow = _narrow_type(case)
+    narrow = None if case.is_quantised else _narrow_type(case)
     if narrow is None or not _is_rounding(case, narrow):
         return None
     if case.local.difference.kind == "non-finite":
@@ -80,13 +96,17 @@ def _fewer_bits(case: Case) -> Diagnosis | None:
 
 
 def _is_rounding(case: Case, narrow: np.dtype[Any]) -> bool:
-    """Being within the type's tolerance is not enough: stale weights can be that too."""
-    if not case.local.rounding:
-        return _float32_resolves(case, narrow)
-    if (rms := case.local.difference.relative_rms) <= (step := epsilon(narrow)):
+    """Tell whether the narrow type gives this error: stale weights can be within its tolerance."""
+    seen, step = case.local.difference, epsilon(narrow)
+    if case.local.kind is not Kind.ROUNDS:
+        is_too_large = seen.kind == "non-finite" and peak(case.tensors.expected) > largest(narrow)
+        return is_too_large or _in_float32(case).error <= case.local.tolerance
+    if seen.relative_rms <= step:  # what storing its result alone may cost
         return True
     moved = run_perturbed(case.search, case.region, case.tensors, at_least=step)
-    return rms <= step + 2 * compare(case.tensors.expected, moved).relative_rms
+    if seen.relative_rms <= step + 2 * compare(case.tensors.expected, moved).relative_rms:
+        return True
+    return _in_float32(case).relative_rms <= seen.relative_rms / 2
 
 
 def _overflow(case: Case, narrow: np.dtype[Any]) -> Evidence:
@@ -99,19 +119,18 @@ def _overflow(case: Case, narrow: np.dtype[Any]) -> Evidence:
 
 
 def _narrow_type(case: Case) -> np.dtype[Any] | None:
-    values = arrays([case.tensors.actual, *case.tensors.subject_inputs.values()])
-    fingerprints = filter(
-        None, (case.subject.fingerprints.get(n.outputs[0]) for n in case.region.nodes)
-    )
-    types = [value.dtype for value in values] + [found.dtype for found in fingerprints]
-    return next(filter(is_narrow, types), None)
+    """Return a type with fewer bits than float32 that the region gives, reads or works in."""
+    nodes = case.region.nodes
+    names = [case.region.value, *boundary(nodes), *(node.outputs[0] for node in nodes)]
+    for found in map(case.subject.fingerprints.get, names):
+        if found and is_narrow(found.dtype):
+            return found.dtype
+    return None
 
 
-def _float32_resolves(case: Case, narrow: np.dtype[Any]) -> bool:
+def _in_float32(case: Case) -> Difference:
     """Run the subject's own nodes in float32, on the baseline's inputs and without its casts."""
     finding, pairs, tensors = case.finding, case.search.pairs, case.tensors
-    if finding.local.difference.kind == "non-finite" and peak(tensors.expected) > largest(narrow):
-        return True  # no kernel could have stored it
     given = {}
     for name in [*boundary(finding.region.nodes), *case.constants]:
         if is_float(value := case.subject_value(name)):
@@ -124,12 +143,7 @@ def _float32_resolves(case: Case, narrow: np.dtype[Any]) -> bool:
         for node in case.nodes
         if node.op_type == "Cast" and any(a.i in HALF_TYPES for a in node.proto.attribute)
     }
-    return (
-        compare(
-            tensors.expected, case.run_subject(casts, given), by_parts=case.local.by_parts
-        ).error
-        <= finding.local.tolerance
-    )
+    return compare(tensors.expected, case.run_subject(casts, given), by_parts=case.local.by_parts)
 
 
 def _keep_wide(case: Case, tag: CauseName, words: Evidence, limit: float) -> Diagnosis:

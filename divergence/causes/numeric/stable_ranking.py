@@ -4,7 +4,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from divergence.graph.dataflow import Node
-from divergence.rewriter.patch import Edit
+from divergence.rewriter.patch import NodeEdit
 
 PATCHABLE = ("TopK", "ArgMax", "ArgMin")
 FIRST_OPSET = 12  # for CumSum, GatherElements, and Clip in float64
@@ -15,7 +15,7 @@ _STEP = 2.0**-51
 _TINY, _HUGE = 1e-60, 1e39  # below and above every float32 that is finite and not zero
 
 
-def stable_ranking(node: Node) -> Edit:
+def stable_ranking(node: Node) -> NodeEdit:
     """Return the edit that replaces a TopK, ArgMax or ArgMin."""
     fields = node.attributes
     axis = fields.get("axis", -1 if node.op_type == "TopK" else 0)

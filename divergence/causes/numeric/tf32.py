@@ -3,13 +3,13 @@
 import numpy as np
 
 from divergence.causes.case import Case
-from divergence.causes.cause import ONE_GRAPH, Diagnosis, Need, cause
-from divergence.causes.clauses import example, passed_on
+from divergence.causes.cause import ONE_GRAPH, Diagnosis, Need, Remedy, cause
+from divergence.causes.clauses import example, moved_inputs, passed_on
 from divergence.causes.messages import Evidence
-from divergence.causes.numeric.amplified import moved_inputs
 from divergence.numerics.compare import compare
 from divergence.numerics.tolerances import TF32_TOLERANCE, to_tf32
 from divergence.program.program import products
+from divergence.search.finding import Kind
 
 # Rounding the factors must take away all but this share of the error. It leaves a few thousandths.
 _LEFT = 0.1
@@ -20,17 +20,18 @@ _HAS_TF32 = Need(lambda case: case.result.stage.subject.tf32_switch, "the subjec
 
 @cause(Need(lambda case: case.result.stage.adds_tf32, "this stage does not add TF32"), cheap=True)
 def tf32_rounding(case: Case) -> Diagnosis | None:
-    if not case.local.amplifies:
+    remedies = (Remedy(case.result.run.tf32_switch),)
+    if case.local.kind is not Kind.AMPLIFIES:
         words = Evidence(
             "It is the first product whose factors TF32 rounds to 10 bits. With the later ones, "
             "that takes the outputs past your {limit}.",
             limit="rtol and atol" if case.result.run.acceptance.has_tolerance else "target",
         )
-        return Diagnosis("precision", words)
+        return Diagnosis("precision", words, remedies)
     moved = moved_inputs(case)
     template = "TF32 moves its inputs{moved}" if moved else "TF32 changes its result"
     template += ". Without TF32 it gives the reference's answer.{after}"
-    return Diagnosis("amplified", Evidence(template, moved=moved, after=passed_on(case)))
+    return Diagnosis("amplified", Evidence(template, moved=moved, after=passed_on(case)), remedies)
 
 
 @cause(ONE_GRAPH, _HAS_TF32, cheap=True)

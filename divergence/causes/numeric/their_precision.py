@@ -8,6 +8,7 @@ from divergence.numerics.compare import compare
 from divergence.numerics.tolerances import MOST_OF
 from divergence.program.program import products
 from divergence.search.arithmetic import is_as_far, simulate
+from divergence.search.finding import Kind
 
 _MAY_NARROW = Need(
     lambda case: case.search.graphs[1].backend.may_narrow or case.subject.precision,
@@ -17,15 +18,16 @@ _MAY_NARROW = Need(
 
 @cause(ONE_GRAPH, A_RESULT, _MAY_NARROW, cheap=True)
 def their_precision(case: Case) -> Diagnosis | None:
-    if case.local.amplifies:
+    if case.local.kind is Kind.AMPLIFIES:
         return None
     if case.local.difference.kind == "non-finite":
         return _overflow(case)
     if case.local.difference.kind != "values":
         return None
-    if case.subject.precision or not (
-        found := next((p for p in _likeliest(case) if _looks_like(case, p)), None)
-    ):
+    if case.subject.precision:
+        return None
+    found = next((each for each in _likeliest(case) if _looks_like(case, each)), None)
+    if found is None:
         return None
     template = (
         "Its error is that of {precision} arithmetic: computed so, {baseline} moves about as far. "

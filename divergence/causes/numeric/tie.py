@@ -11,7 +11,7 @@ from divergence.causes.cause import Diagnosis, Need, Remedy, cause
 from divergence.causes.clauses import passed_on
 from divergence.causes.messages import Evidence
 from divergence.causes.numeric.stable_ranking import FIRST_OPSET, PATCHABLE, stable_ranking
-from divergence.causes.runtime.kernel import keep_on_cpu
+from divergence.causes.remedies import keep_on_cpu
 from divergence.numerics.compare import compare, is_close
 from divergence.numerics.dtypes import Array, as_wide, family
 from divergence.numerics.sets import unmatched_rows
@@ -21,6 +21,7 @@ from divergence.program.op_types import RANKING
 from divergence.program.program import Op
 from divergence.report.text import listed
 from divergence.rewriter.patch import Patch, apply
+from divergence.search.finding import Kind
 
 _ADVICE = (
     "Break the tie in the model, for example by adding a small multiple of the index to the "
@@ -42,9 +43,8 @@ def tie(case: Case) -> Diagnosis | None:
         return None
     for ours, theirs, ordered, scores in _picked(case, node.op_type, node.inputs):
         exact = np.array_equal(ours, theirs, equal_nan=True)
-        if exact or (
-            case.local.amplifies and compare(ours, theirs).error <= _NEAR * tolerance_of(scores)
-        ):
+        is_near = compare(ours, theirs).error <= _NEAR * tolerance_of(scores)
+        if exact or (is_near and case.local.kind is Kind.AMPLIFIES):
             words = _words(case, ours, theirs, ordered, scores)
             tried = dict(_remedies(case, node))
             working = tuple(filter(None, tried.values()))
@@ -75,7 +75,7 @@ def _final_result(case: Case) -> Evidence | None:
     """Say whether the outputs that differ are only reordered."""
     run = case.result.run
     outputs = run.reference.outputs, run.candidate.outputs, run.agreement.accepted
-    start = " Without TF32, the final result" if run.with_tf32 else " The final result"
+    start = " Without TF32, the final result" if run.is_without_tf32 else " The final result"
     results = zip(run.output_names, *outputs, strict=True)
     differing = [(name, a, b) for name, a, b, ok in results if not ok and not is_close(a, b)]
     reordered, others = [], []

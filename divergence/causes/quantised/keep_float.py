@@ -52,7 +52,7 @@ def unchecked_advice(case: Case) -> str:
 def _layers(case: Case) -> Layers | None:
     """Only two graphs have layers to swap, and only outside their subgraphs."""
     is_nested = len(case.region.node.path) > 1
-    return _all_layers(case) if case.baseline.is_graph and case.graph and not is_nested else None
+    return _all_layers(case) if case.baseline.can_be_cut and case.graph and not is_nested else None
 
 
 @once_per_search

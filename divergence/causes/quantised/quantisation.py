@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from divergence.causes.case import Case
-from divergence.causes.cause import Diagnosis, Remedy
+from divergence.causes.cause import Diagnosis, Need, Remedy, cause
 from divergence.causes.messages import Evidence, Wording
-from divergence.causes.model.attribute import attribute
 from divergence.causes.quantised.keep_float import keep_unquantised, unchecked_advice
 from divergence.causes.quantised.reasons import reason_for
 from divergence.causes.quantised.roundings import Rounding, roundings
+from divergence.causes.quantised.simulation import simulated_error
 from divergence.causes.quantised.weights import Weight, quantised_weights
 from divergence.causes.stored.patch import first_reader, weight_patch
 from divergence.numerics.compare import compare
@@ -21,21 +21,43 @@ from divergence.numerics.tolerances import FLOAT32_TOLERANCE, INT8_RMS, NO_ROUND
 from divergence.numerics.values import arrays, shaped_like
 from divergence.program.program import products
 
-_INT4_RMS = 0.15  # four bits in blocks move a layer by about a tenth
-_IN_FOUR_BITS = ("MatMulNBits", "GatherBlockQuantized", "MatMulBnb4")
 _MARGIN = 3  # times what the roundings cost one by one, since they may also line up
 _OFF_BY = 0.5  # steps, in rms, between the stored integers and the nearest ones
 _MOST = 0.8  # of the squared error, which a remedy takes away
 _MOVES = "Quantisation moves its result that far."
-_USUAL = "An error of that size is usual for quantisation. Its weights were not checked."
-_UNREPEATED = " Its roundings could not be repeated one by one, so wrong weights are not ruled out."
+_SIMULATED = (
+    "Rounding its inputs, weights and result to as few bits moves {baseline} about as far. Its "
+    "weights were not checked."
+)
+
+_QUANTISED = Need(
+    lambda case: case.is_quantised and case.search.reduced_precision, "it is not quantised"
+)
 
 
+def _is_coarse(case: Case) -> bool:
+    """Tell whether an op without weights is further off than eight bits usually leave it."""
+    seen = case.local.difference
+    return (
+        seen.kind == "values" and seen.relative_rms > INT8_RMS and not products(case.region.nodes)
+    )
+
+
+@cause(_QUANTISED, Need(lambda case: not _is_coarse(case), "its error is unusual"), cheap=True)
 def quantisation(case: Case) -> Diagnosis | None:
+    return _explain(case)
+
+
+@cause(_QUANTISED, Need(_is_coarse, "its error is usual"), cheap=True)
+def coarse_quantisation(case: Case) -> Diagnosis | None:
+    return _explain(case)
+
+
+def _explain(case: Case) -> Diagnosis | None:
+    """Repeat the region's roundings, and see whether they add up to its error."""
     rms = case.local.difference.relative_rms
-    has_four_bits = any(node.op_type in _IN_FOUR_BITS for node in case.nodes)
-    if not case.is_leading and rms <= (_INT4_RMS if has_four_bits else INT8_RMS):
-        return Diagnosis("precision", Evidence(_USUAL))
+    if not case.is_leading and _is_as_simulated(case):
+        return Diagnosis("precision", Evidence(_SIMULATED))
     if case.local.difference.kind != "values":
         return _infinite_scale(case)
     weights = [_unless_unrelated(each, rms) for each in quantised_weights(case)]
@@ -45,14 +67,15 @@ def quantisation(case: Case) -> Diagnosis | None:
         if any(_steps_off(each) > 2 * _OFF_BY and not each.is_bias for each in off):
             return None  # methods such as GPTQ move weights too, but not this far
     found, is_whole = roundings(case, weights)
-    if is_whole and rms > _MARGIN * math.hypot(*(e.error for e in found)) + FLOAT32_TOLERANCE:
-        return None
-    if rms > INT8_RMS and not products(case.region.nodes) and (fault := attribute(case)):
-        return fault
-    is_explained = rms <= _MARGIN * math.hypot(*(each.error for each in found))
-    if not is_explained and rms >= NO_ROUNDING_RMS:
-        return None
-    return _rounding(case, found if is_explained else [])
+    if rms <= _MARGIN * math.hypot(*(each.error for each in found)) + FLOAT32_TOLERANCE:
+        return _rounding(case, found)
+    # Some roundings happen inside a kernel, and cannot be repeated one by one.
+    return _rounding(case, []) if not is_whole and _is_as_simulated(case) else None
+
+
+def _is_as_simulated(case: Case) -> bool:
+    rms = case.local.difference.relative_rms
+    return rms < NO_ROUNDING_RMS and rms <= _MARGIN * simulated_error(case)
 
 
 def _infinite_scale(case: Case) -> Diagnosis | None:
@@ -85,11 +108,12 @@ def _rounding(case: Case, found: list[Rounding]) -> Diagnosis:
     while sum(each.by_parts**2 for each in leading) < _MOST * total:
         leading.append(found[len(leading)])
     stands_out = leading and leading[0].by_parts ** 2 > total / 2
+    if not case.is_leading:
+        return Diagnosis("precision", Evidence(_MOVES))
     reason = reason_for(case, leading[0]) if stands_out else None
-    rms = case.local.difference.relative_rms
-    template = _MOVES + " {why}" if reason else _MOVES
-    if not found and rms > INT8_RMS:
-        template += _UNREPEATED
+    template = _MOVES if found else _SIMULATED
+    if reason:
+        template += " {why}"
     words = Evidence(template, why=reason and reason.evidence)
     static = [each.name for each in leading if each.grid and not each.grid.is_dynamic]
     remedy = keep_unquantised(case, static, with_own=len(static) < len(leading))

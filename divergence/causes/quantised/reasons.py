@@ -36,7 +36,7 @@ def reason_for(case: Case, rounding: Rounding) -> Reason:
 
 def _called(case: Case, name: str) -> str:
     role = "result" if name == case.region.target and case.region.ops else "input"
-    return f"its {role} {name!r}" if case.baseline.is_graph else f"its {role}"
+    return f"its {role} {name!r}" if case.baseline.has_names else f"its {role}"
 
 
 def _of_a_weight(case: Case, weight: Weight, error: float) -> Iterator[Reason]:

@@ -2,32 +2,30 @@
 
 from typing import Any
 
-import numpy as np
 from onnx import defs
 
 from divergence.backends.ort.schemas import attributes_of
-from divergence.backends.reference import ReferenceBackend
 from divergence.causes.case import Case
 from divergence.causes.cause import AN_EXPORT, Diagnosis, Need, cause
 from divergence.causes.clauses import example, magnified_later
 from divergence.causes.messages import Evidence
+from divergence.causes.runner import CouldNotRunError
+from divergence.causes.second_runtime import is_affordable, reference_program, reference_result
 from divergence.graph.dataflow import Node
 from divergence.graph.model import Model
 from divergence.graph.products import is_foreign
+from divergence.numerics.compare import Failure
 from divergence.numerics.tolerances import is_narrow
 from divergence.numerics.values import arrays
-from divergence.program.op_types import LAYOUT, RANDOM, SATURATING
-from divergence.program.program import boundary
-
-_ELEMENTS = 1 << 18  # onnx.reference is slow
+from divergence.program.op_types import LAYOUT, SATURATING
 
 
 def _has_second_runtime(case: Case) -> bool:
     values = list(arrays([case.tensors.expected, *case.tensors.subject_inputs.values()]))
-    is_plain = not any(is_foreign(node) or node.op_type in RANDOM for node in case.nodes)
+    is_plain = not any(is_foreign(node) or case.subject.draws(node) for node in case.nodes)
     # With fewer bits, another runtime only rounds otherwise.
     is_exact = not case.is_quantised and not any(is_narrow(each.dtype) for each in values)
-    return is_plain and is_exact and case.is_leading and sum(map(np.size, values)) <= _ELEMENTS
+    return is_plain and is_exact and case.is_leading and is_affordable(case)
 
 
 _MAGNIFIED = Need(lambda case: case.finding.amplifier, "nothing magnifies it")
@@ -47,9 +45,10 @@ def cpu_kernel(case: Case) -> Diagnosis | None:
 def _on_the_reference(case: Case, detail: Evidence | None) -> Diagnosis | None:
     """Find the one node with which, run by onnx.reference, the region agrees."""
     graph = case.search.graphs[1]
-    judge = graph.with_backend(ReferenceBackend())
-    inputs = {name: case.subject_value(name) for name in boundary(case.nodes)}
-    if not case.agrees(judge.result(case.nodes, inputs, case.region.value)):
+    judge = reference_program(case)
+    if isinstance(reference_result(case), Failure):
+        raise CouldNotRunError
+    if not case.agrees(reference_result(case)):
         return None
     # Sigmoid and its kin are exact only beside 1 in any runtime; a graph must not ask for more.
     working = (n for n in case.nodes if graph.working([n]) and n.op_type not in SATURATING)

@@ -2,16 +2,16 @@
 
 from divergence.backends.backend import Backend
 from divergence.causes.case import Case
-from divergence.causes.cause import Diagnosis, Need, Remedy, cause, switching
+from divergence.causes.cause import Diagnosis, Need, Remedy, cause
 from divergence.causes.messages import Evidence
-from divergence.causes.numeric.precision import precision
 from divergence.causes.quantised.keep_float import keep_unquantised
-from divergence.causes.runtime.kernel import kernel
-from divergence.causes.runtime.optimizer import optimizer
+from divergence.causes.remedies import keep_on_cpu, switching, without_passes
 from divergence.numerics.compare import compare
 from divergence.numerics.values import shaped_like
 from divergence.program.program import products
+from divergence.report.data import CauseName
 
+_TAGS: dict[str, CauseName] = {"optimizer": "rewrite", "provider": "kernel"}
 _INT8_PRODUCT = Need(
     lambda case: case.is_quantised and products(case.nodes), "it is no int8 product"
 )
@@ -30,22 +30,28 @@ def int8_saturation(case: Case) -> Diagnosis | None:
     # The setting passes over some ops, such as QLinearMatMul from opset 21.
     elif (after := _error_if_halved(case, backend, backend.switched("uint8 weights"))) is None:
         return None
-    usual = optimizer(case) or kernel(case) or precision(case)
-    if usual and not _asks_for_exact_int8(backend):
-        remedies += usual.remedies
-    elif not case.same_graph and (kept := keep_unquantised(case, (), with_own=True)):
-        remedies += (kept,)
+    remedies += _other_remedies(case, backend)
     template = (
         "Its int8 kernel clips sums at 16 bits, as ONNX Runtime's does on x86 CPUs without VNNI. "
         "The kernel that does not clip takes {gone:.0%} of its error away."
     )
     words = Evidence(template, gone=1 - after / before)
     advice = "Quantise with reduce_range=True."
-    return Diagnosis(usual.cause if usual else "precision", words, remedies, advice)
+    return Diagnosis(_TAGS.get(case.stage, "precision"), words, remedies, advice)
+
+
+def _other_remedies(case: Case, backend: Backend) -> tuple[Remedy, ...]:
+    """Return the stage's usual remedy, which does without the kernel that clips."""
+    if not case.same_graph:
+        kept = keep_unquantised(case, (), with_own=True)
+        return (kept,) if kept else ()
+    if _asks_for_exact_int8(backend):
+        return ()
+    return (without_passes(case),) if case.stage == "optimizer" else keep_on_cpu(case)
 
 
 def _asks_for_exact_int8(backend: Backend) -> bool:
-    """A backend that does keeps that in its unoptimised baseline, as uint8 weights."""
+    """Tell whether exact int8 is already enabled: the unoptimised form then has uint8 weights."""
     plain = backend.switched("unoptimised")
     return plain is not None and plain == plain.switched("uint8 weights")
 

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from divergence.backends.backend import Backend
-from divergence.causes.case import Case
-from divergence.causes.cause import A_RESULT, Diagnosis, Need, Remedy, cause, switching
+from divergence.causes.case import Case, Side
+from divergence.causes.cause import A_RESULT, Diagnosis, Need, Remedy, cause
 from divergence.causes.messages import Evidence, call_name
+from divergence.causes.remedies import switching
 from divergence.graph.dataflow import is_seeded
 from divergence.numerics.compare import Difference, compare
 from divergence.numerics.tolerances import SOME_OF
-from divergence.numerics.values import shaped_like
+from divergence.search.finding import Kind
 
 _SESSIONS = 3  # fresh ones, each of which may pick other algorithms
 _RUNS = 32  # in one session, where a race is suspected
@@ -20,7 +21,10 @@ _OFTEN = 8  # of those must differ, or their all agreeing under a remedy could b
 
 
 @cause(
-    A_RESULT, Need(lambda case: not (case.local.rounding or case.local.gain), "it is only rounding")
+    A_RESULT,
+    Need(
+        lambda case: not (case.local.kind is Kind.ROUNDS or case.local.gain), "it is only rounding"
+    ),
 )
 def nondeterministic(case: Case) -> Diagnosis | None:
     return _draws(case) or (_backend_varies(case) if case.same_graph else _side_varies(case))
@@ -33,23 +37,19 @@ def _draws(case: Case) -> Diagnosis | None:
         (case.subject, case.region.nodes, case.subject_value, case.run_subject),
     ):
         for op in filter(program.draws, ops):
-            if is_seeded(op) and case.stage == "optimizer" and not case.local.varies:
+            if is_seeded(op) and case.stage == "optimizer" and case.local.kind is not Kind.VARIES:
                 continue  # both sides are one runtime, and so draw alike
             drawn = np.asarray(value_of(name := op.outputs[0]))
-            other = (
-                np.roll(drawn, 1)
-                if drawn.size > 1 and drawn.min() < drawn.max()
-                else np.asarray(drawn == 0).astype(drawn.dtype)
-            )
-            if (
-                compare(run(given={name: drawn}), run(given={name: other})).error
-                > case.local.tolerance
-            ):
+            other = np.asarray(drawn == 0).astype(drawn.dtype)
+            if drawn.size > 1 and drawn.min() < drawn.max():
+                other = np.roll(drawn, 1)
+            seen = compare(run(given={name: drawn}), run(given={name: other}))
+            if seen.error > case.local.tolerance:
                 template = "{op} draws random numbers, and each side has its own generator."
                 if is_seeded(op):
                     template += " Its seed fixes only a runtime's first run in a session."
                 advice = "Draw them outside the model and pass them in as an input."
-                place = None if case.baseline.is_graph else program.place(op)
+                place = program.place(op) if case.baseline.has_calls else None
                 return Diagnosis(
                     "nondeterministic", Evidence(template, op=call_name(op)), (), advice, place
                 )
@@ -57,16 +57,12 @@ def _draws(case: Case) -> Diagnosis | None:
 
 
 def _side_varies(case: Case) -> Diagnosis | None:
-    for side, before, run in (
-        ("{Subject}", case.tensors.actual, case.run_subject),
-        ("{Baseline}", case.tensors.expected, case.run_baseline),
-    ):
-        if (
-            case.region.ops
-            and not case.local.amplifies
-            and _is_part_of_it(case, seen := compare(before, shaped_like(run(), before)))
-        ):
-            return _diagnosis(side, seen)
+    if not case.region.ops or case.local.kind is Kind.AMPLIFIES:
+        return None
+    for side, name in ((Side.SUBJECT, "{Subject}"), (Side.BASELINE, "{Baseline}")):
+        seen = case.control(side).variation
+        if _is_part_of_it(case, seen):
+            return _diagnosis(name, seen)
     return None
 
 
@@ -81,14 +77,16 @@ def _backend_varies(case: Case) -> Diagnosis | None:
         )
         gaps = _gaps(case, runs)
         # A fault that does not recur is the sign of a race.
-        if case.local.varies or (program is case.subject and any(map(case.agrees, runs))):
+        if case.local.kind is Kind.VARIES or (
+            program is case.subject and any(map(case.agrees, runs))
+        ):
             gaps += _gaps(case, _repeated(case, backend))
         if gaps:
             fixed = backend.switched("deterministic") if program is case.subject else None
             is_sure = len(gaps) >= _OFTEN and fixed and not _gaps(case, _repeated(case, fixed))
             remedies = (switching(case, "deterministic"),) if is_sure else ()
             return _diagnosis(backend.label, max(gaps, key=lambda seen: seen.error), remedies)
-    return _diagnosis("One side", case.local.difference) if case.local.varies else None
+    return _diagnosis("One side", case.local.difference) if case.local.kind is Kind.VARIES else None
 
 
 def _repeated(case: Case, backend: Backend) -> list[Any]:

@@ -1,8 +1,9 @@
 """`rewrite`: one of the runtime's graph optimisers changes what some nodes compute."""
 
 from divergence.causes.case import Case
-from divergence.causes.cause import Diagnosis, Need, Remedy, cause, switching
+from divergence.causes.cause import Diagnosis, Need, cause
 from divergence.causes.messages import Evidence
+from divergence.causes.remedies import without_passes
 from divergence.report.text import listed
 
 _ON_AN_EDGE = 1e-3  # the share of values that float32 rounding can carry over a step
@@ -17,11 +18,11 @@ def optimizer(case: Case) -> Diagnosis | None:
         )
         return Diagnosis("amplified", words)
     ops = listed([node.op_type for node in case.nodes if node.op_type != "Constant"], 10)
-    named, impacts = case.result.passes, case.result.impacts
-    if not (passes := named.get(case.region)):
+    passes, remedies = case.result.passes.get(case.region), (without_passes(case),)
+    if not passes:
         template = "Cut out and run alone, the result of {ops} changes once it is optimised. "
         words = Evidence(template + "No named pass cures it.", ops=ops)
-        return Diagnosis("rewrite", words, (switching(case, "no optimizer"),))
+        return Diagnosis("rewrite", words, remedies)
     template = "{passes} rewrite{s} {ops} into something that "
     template += "fails." if case.local.raised else "computes another result."
     if len(passes) > 1:
@@ -32,13 +33,7 @@ def optimizer(case: Case) -> Diagnosis | None:
         )
     verb_ending = "s" if len(passes) == 1 else ""
     words = Evidence(template, passes=" and ".join(passes), s=verb_ending, ops=ops)
-    # The line to paste should resolve the model, not just this pattern.
-    others = (name for f in impacts if impacts[f].matters for name in named.get(f.region, ()))
-    every = list(dict.fromkeys([*others, *passes]))
-    how = f"pass disabled_optimizers={every}{case.for_reference}"
-    return Diagnosis(
-        "rewrite", words, (Remedy(how, setting=lambda each: each.without_passes(every)),)
-    )
+    return Diagnosis("rewrite", words, remedies)
 
 
 def _only_rounds(case: Case) -> bool:

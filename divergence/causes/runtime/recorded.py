@@ -6,10 +6,11 @@ from divergence.causes.case import Case
 from divergence.causes.cause import ONE_GRAPH, Diagnosis, Need, cause
 from divergence.causes.clauses import example, magnified_later
 from divergence.causes.messages import Evidence
-from divergence.causes.runtime.kernel import third_opinion
+from divergence.causes.second_runtime import third_opinion
 from divergence.numerics.compare import agree
 from divergence.program.op_types import LAYOUT
 from divergence.rewriter.promote import how_to_promote
+from divergence.search.finding import Kind
 from divergence.search.locations import unrecorded_inputs
 
 _A_RECORDING = Need(lambda case: case.search.graphs[1].backend.recorded, "this side can be run")
@@ -19,7 +20,7 @@ _A_RECORDING = Need(lambda case: case.search.graphs[1].backend.recorded, "this s
 def recorded(case: Case) -> Diagnosis | None:
     graph = case.search.graphs[1]
     assert graph.backend.recorded is not None
-    if case.local.ill_conditioned:
+    if case.local.kind is Kind.ILL_CONDITIONED:
         return None
     if unrecorded := unrecorded_inputs(case.search, case.region):
         template = "That run may have been fed another {name!r}, so this shows nothing of the node."

@@ -1,61 +1,63 @@
 """One number in the graph is wrong: a narrow type lost it, or it was worked out wrongly."""
 
 from collections.abc import Iterator
-from itertools import islice
+from functools import partial
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
-from divergence.causes.case import Case
+from divergence.causes.case import Case, Side
 from divergence.causes.cause import (
     A_GRAPH,
     A_RESULT,
     NOTHING_MISSING,
     TWO_PROGRAMS,
     Diagnosis,
+    Proposals,
     Remedy,
-    cause,
+    proposes,
 )
 from divergence.causes.messages import Evidence, call_name, show
-from divergence.causes.model.translation import only_for
-from divergence.causes.perturbation import agrees_when_perturbed
+from divergence.causes.runner import Edit
+from divergence.causes.special_values import only_for
 from divergence.causes.stored.patch import first_reader, weight_patch
 from divergence.causes.trace_guards import NOT_FROZEN
 from divergence.numerics.dtypes import Array, as_wide, is_float, largest
 from divergence.numerics.tolerances import is_narrow
 from divergence.numerics.values import shaped_like
+from divergence.program.program import Op
 from divergence.report.data import CauseName
 
-_CONSTANTS, _TRIALS = 8, 32  # scalars of a region, and values for them; each costs a run of it
+_CONSTANTS = 8  # the last scalars of a region, which are tried
 _STEPS = 12  # of the secant method, which needs about five where it gets anywhere
 _NUDGE = 1e-2  # for the first step
 # A converter to float16 puts its own least value in place of a smaller one.
 _CLAMPS_BELOW = 2e-7
 
 
-@cause(TWO_PROGRAMS, A_GRAPH)
-def lost_constant(case: Case) -> Diagnosis | None:
+@proposes(TWO_PROGRAMS, A_GRAPH)
+def lost_constant(case: Case) -> Proposals:
     """PyTorch gives the graph's result with what a narrow type made of one of its numbers."""
     narrow = {name: value for name, value in _scalars(case).items() if is_narrow(value.dtype)}
-    trials = (
-        (op, argument, name, float(value.item()))
-        for op in case.torch_ops
-        for argument in op.arguments()
-        for name, value in narrow.items()
-        if type(argument.value) is float and _is_what_is_left(value, argument.value)
+    for op in case.torch_ops:
+        for argument in op.arguments():
+            for name, held in narrow.items():
+                if type(argument.value) is float and _is_what_is_left(held, argument.value):
+                    changed = op.with_argument(argument.name, float(held.item()))
+                    wording = partial(_not_held, case, op, argument, name)
+                    yield Edit(wording, {op: changed}, side=Side.BASELINE)
+
+
+def _not_held(case: Case, op: Op, given: object, name: str) -> Diagnosis:
+    template = (
+        "{call} has {given.name}={given.value:show}, which {dtype} cannot hold: the "
+        "graph's {name!r} is {held:show}. With that, PyTorch gives the graph's result."
     )
-    for op, argument, name, held in islice(trials, _TRIALS):
-        if case.reproduces(case.run_baseline({op: op.with_argument(argument.name, held)})):
-            template = (
-                "{call} has {given.name}={given.value:show}, which {dtype} cannot hold: the "
-                "graph's {name!r} is {held:show}. With that, PyTorch gives the graph's result."
-            )
-            dtype = narrow[name].dtype
-            words = Evidence(
-                template, call=call_name(op), given=argument, dtype=dtype, name=name, held=held
-            )
-            advice = f"Keep these nodes in float32, or use a value that {dtype} holds."
-            return Diagnosis("precision", words, advice=advice, node=first_reader(case, name))
-    return None
+    held, dtype = float(case.constants[name].item()), case.constants[name].dtype
+    words = Evidence(template, call=call_name(op), given=given, dtype=dtype, name=name, held=held)
+    advice = f"Keep these nodes in float32, or use a value that {dtype} holds."
+    return Diagnosis("precision", words, advice=advice, node=first_reader(case, name))
 
 
 def _is_what_is_left(held: Array, number: float) -> bool:
@@ -64,23 +66,43 @@ def _is_what_is_left(held: Array, number: float) -> bool:
     return 0 < abs(number) < _CLAMPS_BELOW > abs(held.item())
 
 
-@cause(TWO_PROGRAMS, A_GRAPH, A_RESULT, NOTHING_MISSING, NOT_FROZEN, topic="constants")
-def wrong_constant(case: Case) -> Diagnosis | None:
-    scalars, numbers = _scalars(case), _numbers(case)
+_NEEDS = TWO_PROGRAMS, A_GRAPH, A_RESULT, NOTHING_MISSING, NOT_FROZEN
+
+
+@proposes(*_NEEDS, topic="constants")
+def wrong_constant(case: Case) -> Proposals:
+    """A scalar agrees as one of the baseline's numbers, or as another of the region's own."""
+    scalars = _scalars(case)
     # A factor is often stored twice, as on the queries and on the keys.
-    likely = dict.fromkeys([*numbers, *(each.item() for each in scalars.values())])
-    guesses = ((name, each) for each in likely for name in scalars if each != scalars[name].item())
-    fits = ((name, each) for name in scalars for each in _fitted(case, name, scalars[name]))
-    for trials in (islice(guesses, _TRIALS), islice(_positions(case), _TRIALS), fits):
-        for name, number in trials:
-            value = np.full_like(case.constants[name], number)
-            if agrees_when_perturbed(case, {}, {name: value}):
-                return _diagnosis(case, name, value, is_theirs=number in numbers)
-    return None
+    for number in dict.fromkeys([*_numbers(case), *(each.item() for each in scalars.values())]):
+        for name, now in scalars.items():
+            if number != now.item():
+                yield _set_to(case, name, number)
+
+
+@proposes(*_NEEDS)
+def wrong_position(case: Case) -> Proposals:
+    """An index, a bound or a shape agrees as the baseline has it."""
+    for name, value in chain(_positions(case), _shapes(case)):
+        if not np.array_equal(case.constants[name], np.full_like(case.constants[name], value)):
+            yield _set_to(case, name, value)
+
+
+@proposes(*_NEEDS)
+def fitted_constant(case: Case) -> Proposals:
+    """A scalar agrees at the value that brings the region nearest the baseline's result."""
+    for name, now in _scalars(case).items():
+        yield from (_set_to(case, name, number) for number in _fitted(case, name, now))
+
+
+def _set_to(case: Case, name: str, number: Any) -> Edit[Diagnosis]:
+    value = np.full_like(case.constants[name], number)
+    is_theirs = np.ndim(number) == 0 and number in _numbers(case)
+    return Edit(partial(_diagnosis, case, name, value, is_theirs=is_theirs), values={name: value})
 
 
 def _diagnosis(case: Case, name: str, value: Array, *, is_theirs: bool) -> Diagnosis:
-    now, right = case.constants[name].item(), value.item()
+    now, right = case.constants[name].squeeze().tolist(), value.squeeze().tolist()
     template = "The constant {name!r} is {now:show}"
     template += (
         ", and {baseline} uses {right:show}." if is_theirs else ". With {right:show} it agrees."
@@ -98,17 +120,27 @@ def _scalars(case: Case) -> dict[str, Array]:
     return dict(scalars[-_CONSTANTS:])
 
 
-def _positions(case: Case) -> Iterator[tuple[str, int]]:
-    """Yield the baseline's integers for each index or bound, which these kernels check."""
+def _positions(case: Case) -> Iterator[tuple[str, Any]]:
+    """Yield each of the baseline's integers for each index or bound that only one node reads."""
     given = (each.value for op in case.torch_ops for each in op.arguments())
     numbers = dict.fromkeys(each for each in given if type(each) is int)
-    for node in (each for each in case.nodes if each.op_type in ("Gather", "Slice")):
+    for node in case.nodes:
+        if node.op_type not in ("Gather", "Slice"):
+            continue
         for name in filter(case.constants.__contains__, node.proto.input[1:3]):
-            is_own = all(
-                each is node for each in case.subject.consumers[name] if each in case.nodes
-            )
-            if case.constants[name].size == 1 and is_own:
-                yield from ((name, n) for n in numbers if n != case.constants[name].item())
+            readers = set(case.subject.consumers[name]).intersection(case.nodes)
+            if case.constants[name].size == 1 and readers == {node}:
+                yield from ((name, number) for number in numbers)
+
+
+def _shapes(case: Case) -> Iterator[tuple[str, Any]]:
+    """Yield the shape of each of the baseline's values for each stored shape of that rank."""
+    made = [name for op in case.region.ops for name in op.outputs]
+    shapes = dict.fromkeys(each.shape for each in map(case.baseline.fingerprints.get, made) if each)
+    for node in case.nodes:
+        if node.op_type == "Reshape" and node.proto.input[1] in case.constants:
+            name = node.proto.input[1]
+            yield from ((name, each) for each in shapes if len(each) == case.constants[name].size)
 
 
 def _numbers(case: Case) -> list[float]:

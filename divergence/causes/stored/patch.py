@@ -9,14 +9,14 @@ from divergence.causes.case import Case
 from divergence.graph.arrays import tensor_of
 from divergence.numerics.dtypes import Array
 from divergence.program.program import NodePath, Op
-from divergence.rewriter.patch import Edit, Patch, with_attributes
+from divergence.rewriter.patch import NodeEdit, Patch, with_attributes
 
 
 def weight_patch(case: Case, values: Mapping[str, Array], *, private: bool) -> Patch | None:
     """Healthy readers keep the values that they have. If `private`, so do the other suspects."""
     if (graph := case.graph) is None:
         return None
-    edits: dict[NodePath, Edit] = {}
+    edits: dict[NodePath, NodeEdit] = {}
     weights, copies = {}, {}
     faulty = case.search.faulty_nodes
     for name, value in values.items():

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
 
+from divergence import budgets
 from divergence.causes.case import Case, once_per_search
 from divergence.causes.cause import AN_EXPORT, Diagnosis, cause
 from divergence.causes.messages import Evidence
 from divergence.comparison.agreement import Agreement
 from divergence.comparison.variants import ModuleVariant
+from divergence.safety import attempt
 
 if TYPE_CHECKING:
     from divergence.pytorch.signature import Arguments
-
-_TRIALS = 4  # each costs a run of the module
 
 
 @cause(AN_EXPORT)
@@ -36,9 +36,9 @@ def dropped_argument(case: Case) -> Diagnosis | None:
 def _other_calls(case: Case) -> dict[tuple[str, str], Agreement]:
     stage, found = case.result.stage, {}
     assert not stage.baseline.is_graph
-    for name, how, call in islice(_trials(case, stage.baseline), _TRIALS):
-        with suppress(Exception):  # the module may need that argument after all
-            outputs = stage.baseline.on(call).outputs, stage.subject.outputs
+    for name, how, call in islice(_trials(case, stage.baseline), budgets.MODULE_RERUNS):
+        if other := attempt(partial(stage.baseline.on, call)):  # the module may need the argument
+            outputs = other.outputs, stage.subject.outputs
             found[name, how] = Agreement(*outputs, case.result.run.acceptance.default)
     return found
 

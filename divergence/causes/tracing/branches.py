@@ -1,17 +1,17 @@
 """`frozen-value`: tracing kept one branch, or one count of a loop's turns."""
 
-from itertools import islice
+from functools import partial
 from typing import Any
 
+from divergence import budgets
 from divergence.causes.case import Case
 from divergence.causes.cause import AN_EXPORT, Diagnosis, cause
 from divergence.causes.messages import Evidence, call_name
 from divergence.causes.tracing.dependence import decider, holds_this_path, same_ops
 from divergence.comparison.agreement import Agreement
 from divergence.numerics.fingerprint import Fingerprint
-from divergence.program.program import Program, Read
-
-_BRANCHES, _TRIALS = 4, 8  # the latest reads, and other answers to them; each costs a run
+from divergence.program.program import Op, Program, Read
+from divergence.safety import attempt
 
 
 @cause(AN_EXPORT)
@@ -26,8 +26,9 @@ def frozen_index(case: Case) -> Diagnosis | None:
 
 def _branch(case: Case, kind: type) -> Diagnosis | None:
     reads = [read for read in case.reads if type(read.value) is kind]
-    trials = ((read, answer) for read in reads[:_BRANCHES] for answer in _other_answers(read.value))
-    for read, answer in islice(trials, _TRIALS):
+    latest = reads[: budgets.MODULE_RERUNS]
+    trials = [(read, answer) for read in latest for answer in _other_answers(read.value)]
+    for read, answer in trials[: 2 * budgets.MODULE_RERUNS]:
         if not _other_way_reproduces(case, read, answer):
             continue
         if isinstance(answer, bool):
@@ -73,16 +74,10 @@ def _other_way_reproduces(case: Case, read: Read, answer: Any) -> bool:
         fingerprints = filter(None, map(program.fingerprints.get, [*program.outputs, *later]))
         return any(each.distance(found) <= 2 * case.local.tolerance for each in fingerprints)
 
-    try:
-        other = trace(
-            variant.module,
-            variant.given,
-            variant.names,
-            answers={case.baseline.reads.index(read): answer},
-        )
-    except Exception:  # the other branch may well raise on this input
-        return False
-    if holds_this_path(case, other, case.baseline.live):
+    answers = {case.baseline.reads.index(read): answer}
+    # The other branch may well raise on this input.
+    other = attempt(partial(trace, variant.module, variant.given, variant.names, answers=answers))
+    if other is None or holds_this_path(case, other, case.baseline.live):
         return False
     outputs = list(other.returned.values()), case.result.stage.subject.outputs
     after = Agreement(*outputs, case.result.run.acceptance.default)
@@ -101,12 +96,7 @@ def _loop(case: Case) -> Diagnosis | None:
     if place.source is None or len(kept) < enough or kept[-1].index > missing[0].index:
         return None
     count = len({each.call or each for each in turns})
-    is_counted = any(
-        read.value == count
-        if type(read.value) is int
-        else turns[0].index < read.position <= turns[-1].index
-        for read in program.reads
-    )
+    is_counted = any(_decides_turns(read, turns, count) for read in program.reads)
     # A function that is called twice is no loop.
     if not (is_counted or decider(case, lambda run: len(same_ops(case, run, op)))):
         return None
@@ -118,6 +108,13 @@ def _loop(case: Case) -> Diagnosis | None:
     words = Evidence(template, call=call_name(op), count=count)
     advice = "Use a tensor op over the whole axis, or a scripted loop, and export again."
     return Diagnosis("frozen-value", words, advice=advice)
+
+
+def _decides_turns(read: Read, turns: list[Op], count: int) -> bool:
+    """Tell whether Python read the number of turns, or read a condition between two of them."""
+    if type(read.value) is int:
+        return read.value == count
+    return turns[0].index < read.position <= turns[-1].index
 
 
 def _routed(case: Case) -> Diagnosis | None:

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from copy import copy
+from functools import partial
 from itertools import islice, tee
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from divergence import budgets
 from divergence.causes.case import Case, once_per_search
 from divergence.causes.messages import Evidence
 from divergence.comparison.second_input import resized
@@ -21,14 +22,13 @@ from divergence.comparison.variants import ModuleVariant
 from divergence.graph.model import Axis, dynamic_axes
 from divergence.numerics.dtypes import Array, family
 from divergence.program.program import Op, Program, boundary
+from divergence.safety import attempt
 
 if TYPE_CHECKING:
     from divergence.pytorch.signature import Arguments
 
 RANDOM_NUMBERS = "the random numbers of numpy or Python"
 _SEED = 20_240_229  # any that the user is unlikely to have just set
-_WORK = 1 << 28  # elements that all trials together may compute
-_FEWEST, _MOST = 2, 12  # trials, however large or small the model
 
 
 def decider(case: Case, look_at: Callable[[Program], object]) -> str | None:
@@ -71,7 +71,8 @@ def holds_this_path(case: Case, other: Program, ops: list[Op]) -> bool:
 
 def affordable_runs(case: Case) -> int:
     elements = sum(found.size for found in case.baseline.fingerprints.values())
-    return min(max(_WORK // (elements + 1), _FEWEST), _MOST)
+    bounds = budgets.FEWEST_OTHER_INPUTS, budgets.OTHER_INPUTS
+    return budgets.affordable(budgets.OTHER_INPUT_ELEMENTS, elements, *bounds)
 
 
 def axis_name(axes: list[Axis]) -> str:
@@ -99,8 +100,9 @@ def _traced(
         redrawn = trace(variant.module, variant.given, variant.names)
     yield RANDOM_NUMBERS, redrawn
     for what, call in calls:
-        with suppress(Exception):  # the module may refuse any of them
-            yield what, trace(variant.module, call, variant.names)
+        # The module may refuse any of them.
+        if program := attempt(partial(trace, variant.module, call, variant.names)):
+            yield what, program
 
 
 def _other_calls(case: Case, variant: ModuleVariant) -> Iterator[tuple[str, Arguments]]:

@@ -1,26 +1,28 @@
 """`frozen-value`: the module asks whether it is being exported, and then runs other code."""
 
-from contextlib import suppress
-
+from divergence import budgets
 from divergence.causes.case import Case, once_per_search
 from divergence.causes.cause import AN_EXPORT, Diagnosis, cause
 from divergence.causes.messages import Evidence
+from divergence.causes.runner import CouldNotRunError, under_change
 from divergence.comparison.agreement import Agreement
 from divergence.program.program import Place, Source
+from divergence.safety import attempt
 from divergence.search.locations import place_of_region
-
-_LINES = 4  # that are tried alone; each costs a run of the module
 
 
 @cause(AN_EXPORT, topic="code that runs only while exporting")
 def export_only(case: Case) -> Diagnosis | None:
     asked, after = _at_every_line(case)
+    if after is None:
+        raise CouldNotRunError
     if not asked or not case.is_removed_in(after):
         return None
     place = place_of_region(case.search, case.region)
     here = place.source or Source("", 0, "")
     nearest = sorted(asked, key=lambda each: (each.file != here.file, abs(each.line - here.line)))
-    alone = (line for line in nearest[:_LINES] if case.is_removed_in(_told(case, {}, line)))
+    tried = nearest[: budgets.MODULE_RERUNS]
+    alone = (line for line in tried if case.is_removed_in(_told(case, {}, line)))
     line = nearest[0] if len(asked) == 1 else next(alone, None)
     template = (
         "The module asks {flag}() at {line}, and runs other code while it is exported. PyTorch "
@@ -42,8 +44,5 @@ def _at_every_line(case: Case) -> tuple[dict[Source, str], Agreement | None]:
 def _told(case: Case, asked: dict[Source, str], only: Source | None) -> Agreement | None:
     from divergence.pytorch.export.flags import pretending_to_export
 
-    stage = case.result.stage
-    with suppress(Exception):  # code for export need not run eagerly
-        outputs = stage.baseline.rerun(lambda module: pretending_to_export(asked, only))
-        return Agreement(outputs, stage.subject.outputs, case.result.run.acceptance.default)
-    return None
+    # Code for export need not run eagerly.
+    return attempt(lambda: under_change(case, lambda module: pretending_to_export(asked, only)))

@@ -14,11 +14,12 @@ from divergence.causes.messages import Evidence, call_name
 from divergence.causes.tracing.dependence import affordable_runs, axis_name, holds_this_path
 from divergence.comparison.agreement import Acceptance, Agreement
 from divergence.comparison.sample_run import Shapes
-from divergence.comparison.second_input import resized
+from divergence.comparison.second_input import other_sizes, resized
 from divergence.graph.model import Axis, dynamic_axes
 from divergence.graph.products import is_foreign
 from divergence.program.op_types import SHAPE_ONLY
 from divergence.program.program import Call, Op, Place, Program, boundary
+from divergence.safety import attempt
 
 _Run = tuple[str, Program]  # the sizes in words, and the module's run on them
 _Sizes = list[tuple[list[Axis], int]]  # groups of axes, each with its new size
@@ -120,7 +121,7 @@ def agreeing_run(case: Case) -> _Run | None:
     subject = case.result.stage.graphs[1]
     groups = dynamic_axes(subject.model)
     known = (_sizes_of(each, groups, subject.given) for each in case.result.run.agreeing_shapes)
-    trials = chain(islice(filter(None, known), 1), _other_sizes(groups, subject.given))
+    trials = chain(islice(filter(None, known), 1), _guessed_sizes(groups, subject.given))
     runs = (_try(case, sizes) for sizes in islice(trials, affordable_runs(case)))
     return next(filter(None, runs), None)
 
@@ -135,9 +136,8 @@ def _try(case: Case, sizes: _Sizes) -> _Run | None:
     feeds = resized(subject.given, by_axis)
     call = baseline.given.with_leaves({pairs[name].target: feeds[name] for name, _ in by_axis})
     # The module goes first: where Python refuses to divide by a zero size, the runtime would die.
-    try:
-        other = trace(baseline.module, call, baseline.names)
-    except Exception:
+    other = attempt(lambda: trace(baseline.module, call, baseline.names))
+    if other is None:
         return None
     outputs = list(other.returned.values()), subject.varied(given=feeds).outputs
     if not Agreement(*outputs, Acceptance()).resolves(case.result.agreement):
@@ -156,12 +156,10 @@ def _sizes_of(shapes: Shapes, groups: list[list[Axis]], feeds: dict[str, Any]) -
     return sizes
 
 
-def _other_sizes(groups: list[list[Axis]], feeds: dict[str, Any]) -> Iterator[_Sizes]:
-    """Yield sizes on either side of likely thresholds and remainders. The axes take turns."""
+def _guessed_sizes(groups: list[list[Axis]], feeds: dict[str, Any]) -> Iterator[_Sizes]:
+    """Yield another size for one group of axes at a time. The groups take turns."""
     options = []
     for axes in groups:
         name, at = axes[0]
-        if now := np.shape(feeds[name])[at]:
-            sizes = [now - 1, now // 2, now + 1, 2 * now, now - 2, now - 3, now // 4, 1]
-            options.append([[(axes, n)] for n in dict.fromkeys(sizes) if 0 < n != now])
+        options.append([[(axes, size)] for size in other_sizes(np.shape(feeds[name])[at])])
     return filter(None, chain.from_iterable(zip_longest(*options)))

@@ -1,14 +1,16 @@
 """`frozen-value`: tracing kept a size that this input changes."""
 
 from collections.abc import Iterator
-from itertools import islice
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from divergence import budgets
 from divergence.causes.case import Case
-from divergence.causes.cause import AN_EXPORT, Diagnosis, Need, cause
+from divergence.causes.cause import AN_EXPORT, Diagnosis, Need, Proposals, proposes
 from divergence.causes.messages import Evidence
+from divergence.causes.runner import Edit
 from divergence.graph.dataflow import Node
 from divergence.numerics.dtypes import family
 from divergence.program.program import Op
@@ -16,7 +18,6 @@ from divergence.rewriter.patch import edited, with_attributes
 
 Sizes = tuple[int, ...]
 
-_TRIALS = 48  # each costs a run of the region
 _ALONE = 4  # equal constants that are changed one at a time
 _RANK = 8  # a longer list of integers is no shape
 _NOT_SIZES = ("dim", "dims", "axis", "axes", "perm")
@@ -28,31 +29,38 @@ _SIZES_VARY = Need(
 )
 
 
-@cause(AN_EXPORT, _SIZES_VARY)
-def frozen_size(case: Case) -> Diagnosis | None:
-    """Give the graph this input's sizes in place of its own integers."""
-    for (old, new), op in islice(_changes(case).items(), _TRIALS):
-        # One number may be a length here and a width there, so each constant is also tried alone.
+@proposes(AN_EXPORT, _SIZES_VARY, most=budgets.ATTRIBUTE_EDITS)
+def frozen_size(case: Case) -> Proposals:
+    """The graph agrees with this input's sizes in place of its own integers."""
+    for (old, new), op in _changes(case).items():
         holders = [name for name, sizes in _constants(case).items() if sizes == old]
-        trials = [None, *holders[:_ALONE]] if len(holders) > 1 else [None]
-        for only in (each for each in trials if case.agrees(_run_resized(case, old, new, each))):
-            was, now = (sizes if len(sizes) > 1 else sizes[0] for sizes in (old, new))
-            template = (
-                "The graph holds the size {was:show} of the export's example{where}, and this "
-                "input has {now:show}. With that size it agrees. The graph is right only for "
-                "inputs that give {was:show}."
-            )
-            advice = (
-                "Do not turn sizes into Python ints (no int() or len()); use an adaptive op, or "
-                "dynamic_shapes, and export again."
-            )
-            holder = only or next(iter(holders), None)
-            words = Evidence(template, was=was, now=now, where=holder and f" in {holder!r}")
-            return Diagnosis("frozen-value", words, advice=advice, place=case.baseline.place(op))
-    return None
+        wording = partial(_diagnosis, case, op, old, new)
+        yield Edit(partial(wording, next(iter(holders), None)), *_resized(case, old, new, None))
+        # One number may be a length here and a width there, so each constant is also tried alone.
+        for name in holders[:_ALONE] if len(holders) > 1 else ():
+            yield Edit(partial(wording, name), *_resized(case, old, new, name))
 
 
-def _run_resized(case: Case, old: Sizes, new: Sizes, only: str | None) -> Any:
+def _diagnosis(case: Case, op: Op, old: Sizes, new: Sizes, holder: str | None) -> Diagnosis:
+    was, now = (sizes if len(sizes) > 1 else sizes[0] for sizes in (old, new))
+    template = (
+        "The graph holds the size {was:show} of the export's example{where}, and this "
+        "input has {now:show}. With that size it agrees. The graph is right only for "
+        "inputs that give {was:show}."
+    )
+    advice = (
+        "Do not turn sizes into Python ints (no int() or len()); use an adaptive op, or "
+        "dynamic_shapes, and export again."
+    )
+    words = Evidence(template, was=was, now=now, where=holder and f" in {holder!r}")
+    return Diagnosis("frozen-value", words, advice=advice, place=case.baseline.place(op))
+
+
+def _resized(
+    case: Case, old: Sizes, new: Sizes, only: str | None
+) -> tuple[dict[Op, Op], dict[str, Any]]:
+    """Return the nodes and constants with one size swapped for another: everywhere, or in one."""
+
     def swap(sizes: Sizes) -> Sizes:
         return new if sizes == old else tuple(new[0] if (size,) == old else size for size in sizes)
 
@@ -66,7 +74,7 @@ def _run_resized(case: Case, old: Sizes, new: Sizes, only: str | None) -> Any:
         for node in case.nodes
         if min(new) > 0 and not only
     }
-    return case.run_subject(changed, given)
+    return changed, given
 
 
 def _constants(case: Case) -> dict[str, Sizes]:

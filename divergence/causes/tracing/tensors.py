@@ -1,25 +1,26 @@
 """`frozen-value`: the graph stores a tensor that the module works out anew each time."""
 
-from collections.abc import Collection
-
 from divergence.causes.case import Case
-from divergence.causes.cause import Diagnosis
+from divergence.causes.cause import AN_EXPORT, NOTHING_MISSING, Diagnosis, cause
 from divergence.causes.messages import Evidence
-from divergence.causes.stored.candidates import WeightCandidate
 from divergence.causes.stored.differences import how_it_differs
 from divergence.causes.stored.patch import first_reader
+from divergence.causes.stored.substitution import substitution
 from divergence.causes.tracing.dependence import RANDOM_NUMBERS, decider, right_only_for, same_ops
 from divergence.numerics.fingerprint import Fingerprint
 from divergence.program.program import Program
 
 
-def frozen_tensor(case: Case, name: str, given: Collection[WeightCandidate]) -> Diagnosis | None:
-    """With the `given` values the region agrees. Copying them in would suit this run alone."""
-    baseline, option = case.result.stage.baseline, next(iter(given))
-    if baseline.is_graph or not case.graph:
+@cause(AN_EXPORT, NOTHING_MISSING, cheap=True)
+def frozen_tensor(case: Case) -> Diagnosis | None:
+    """The region agrees with the module's own tensor, but copying that in would suit one run."""
+    baseline, given = case.result.stage.baseline, substitution(case)
+    if baseline.is_graph or not given:
         return None
+    name, option = next(iter(given.items()))
     how, node = how_it_differs(case.constants[name], option.value), first_reader(case, name)
-    if kept := next((e.label for e in given if e.label in (baseline.module.state or ())), None):
+    state = baseline.module.state or ()
+    if kept := next((each.label for each in given.values() if each.label in state), None):
         template = (
             "Each run of the module changes {name}, and the graph holds it as a constant: {how}."
         )
@@ -60,14 +61,15 @@ def _decider_of(case: Case, value: str) -> str | None:
     at = [*reader.inputs, *reader.outputs].index(value)
 
     def values(program: Program) -> object:
-        names = ([*op.inputs, *op.outputs][at : at + 1] for op in same_ops(case, program, reader))
-        found = (
-            program.fingerprints.get(n)
-            if n in program.producer
-            else Fingerprint.of(program.source(n))
-            for each in names
-            for n in each
-        )
-        return {(each.shape, each.sample.tobytes()) for each in found if each}
+        seen = set()
+        for op in same_ops(case, program, reader):
+            for name in [*op.inputs, *op.outputs][at : at + 1]:
+                if name in program.producer:
+                    found = program.fingerprints.get(name)
+                else:
+                    found = Fingerprint.of(program.source(name))
+                if found:
+                    seen.add((found.shape, found.sample.tobytes()))
+        return seen
 
     return decider(case, values)

@@ -14,6 +14,7 @@ from divergence.comparison.variants import Variant
 from divergence.errors import DivergenceError
 from divergence.numerics.compare import Failure
 from divergence.numerics.dtypes import Array, family
+from divergence.numerics.structure import fits_mask
 from divergence.safety import users_code
 
 Where = Mapping[str, Any] | Callable[[Any], Mapping[str, Any]] | None
@@ -42,45 +43,47 @@ def by_position(
     pairs, found = list(zip(reference.names, candidate.names, strict=True)), {}
     for name, mask in masks.items():
         at = pairs.index(select_pair(name, pairs, "where="))
-        values = (side.by_name[side.names[at]] for side in (reference, candidate))
-        shapes = [
-            getattr(value, "shape", None) for value in values if not isinstance(value, Failure)
-        ]
-        if not any(shape is not None and shape[: mask.ndim] == mask.shape for shape in shapes):
+        values = [side.by_name[side.names[at]] for side in (reference, candidate)]
+        values = [value for value in values if not isinstance(value, Failure)]
+        if not any(fits_mask(value, mask) for value in values):
+            shape = [len(values[0])] if isinstance(values[0], list | dict) else np.shape(values[0])
             raise DivergenceError(
                 f"where[{name!r}] has shape {list(mask.shape)}, but that output has "
-                f"{list(shapes[0] or ())}. Give a mask over its leading axes."
+                f"{list(shape)}. Give a mask over its leading axes."
             )
+        if mask.all():
+            continue
         found[at] = mask
     return found
 
 
 def masked_input_note(run: SampleRun) -> str:
     """Say so if the sides differ only at positions that one of the inputs masks."""
-    if run.agreement.agrees or run.acceptance.masks:
+    if run.agreement.is_within_rounding() or run.acceptance.masks:
         return ""
-    expected, actual = run.reference.outputs, run.candidate.outputs
-    differing = [at for at, accepted in enumerate(run.agreement.accepted) if not accepted]
     for name, value in run.reference.inputs.items():
         if not _is_mask(value):
             continue
         kept = np.asarray(value == value.max())  # of 0 and 1, or of a huge negative value and 0
         for mask, how in ((kept, f"{name} == {value.max()}"), (~kept, f"{name} != {value.max()}")):
-            shaped = {
-                at: each for at in differing if (each := _over(mask, expected[at])) is not None
-            }
-            if (
-                Agreement(
-                    expected, actual, replace(run.acceptance, masks=shaped)
-                ).is_within_rounding()
-                and not run.agreement.is_within_rounding()
-            ):
-                names = ", ".join(f"{run.output_names[at]!r}: {how}" for at in shaped)
+            if cured := _outputs_cured_by(run, mask):
+                where = ", ".join(f"{output!r}: {how}" for output in cured)
                 return (
                     f"The sides differ only at positions that input {name!r} masks. If nothing "
-                    f"reads those, pass where={{{names}}}."
+                    f"reads those, pass where={{{where}}}."
                 )
     return ""
+
+
+def _outputs_cured_by(run: SampleRun, mask: Array) -> list[str]:
+    """Name the outputs that differ, if the sides agree once this mask is put over them."""
+    expected, actual, masks = run.reference.outputs, run.candidate.outputs, {}
+    for at, accepted in enumerate(run.agreement.accepted):
+        shaped = None if accepted else _over(mask, expected[at])
+        if shaped is not None:
+            masks[at] = shaped
+    after = Agreement(expected, actual, replace(run.acceptance, masks=masks))
+    return [run.output_names[at] for at in masks] if after.is_within_rounding() else []
 
 
 def _is_mask(value: Any) -> bool:

@@ -1,33 +1,106 @@
 """Pairs the outputs of two sides."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from divergence.comparison.pairing.input_binding import plain_name
+import numpy as np
+
+from divergence.comparison.pairing import hugging_face
+from divergence.comparison.pairing.binding import plain_name
+from divergence.comparison.variants import Variant
 from divergence.errors import DivergenceError
 from divergence.numerics.compare import Failure, compare, is_close
+from divergence.numerics.fingerprint import Fingerprint
+from divergence.numerics.structure import is_comparable
+from divergence.numerics.tolerances import UNRELATED_RMS
 from divergence.report.text import listed
 
 Selection = str | Iterable[str] | Mapping[str, str] | None
 Pairs = list[tuple[str, str]]
+_Outputs = Mapping[str, Any]
 
 
-def pair_outputs(
-    first: Mapping[str, Any], second: Mapping[str, Any], selection: Selection, notes: list[str]
-) -> Pairs:
-    """Pair by name, then by position; where the counts differ, by value."""
-    if isinstance(selection, Mapping):
-        pairs = [(_find(a, first), _find(b, second)) for a, b in selection.items()]
-    else:
-        pairs = _pair_all(first, second, notes)
-        if selection is not None:
-            pairs = [select_pair(name, pairs, "outputs=") for name in selection]
-    if not pairs:
-        raise DivergenceError(
-            f"No outputs were paired between {_names(first)} and {_names(second)}. "
-            "Pair them with outputs={reference_name: candidate_name}."
-        )
-    return list(dict.fromkeys(pairs))
+class OutputPairing:
+    """Pairs outputs by name or convention, then by position; where the counts differ, by value.
+
+    Once it is settled, later samples with the same outputs are paired in the same way.
+    """
+
+    def __init__(self, outputs: Any) -> None:
+        self._selection = _read_selection(outputs)
+        self._settled: dict[object, Pairs] = {}
+
+    def pair(self, reference: Variant, candidate: Variant, notes: list[str]) -> list[str]:
+        """Set the `names` that each side is compared on; say which outputs only one side has."""
+        first, second = _meaningful(reference), _meaningful(candidate)
+        pairs = self._settled.get(_key(first, second)) or self._pairs(first, second, notes)
+        reference.names, candidate.names = zip(*pairs, strict=True)
+        for variant in (reference, candidate):
+            _refuse_unknown_types(variant)
+        if self._selection is not None:
+            return []
+        caveats = []
+        for label, variant in (("reference", reference), ("candidate", candidate)):
+            if alone := _unpaired(variant):
+                caveats.append(f"only the {label} has output {listed(alone, 4)}")
+                notes.append(f"O{caveats[-1][1:]}; not compared. outputs= pairs by hand.")
+        return caveats
+
+    def settle(self, reference: Variant, candidate: Variant) -> None:
+        """Keep the pairs of a sample whose values could tell."""
+        pairs = list(zip(reference.names, candidate.names, strict=True))
+        self._settled.setdefault(_key(_meaningful(reference), _meaningful(candidate)), pairs)
+
+    def _pairs(self, first: _Outputs, second: _Outputs, notes: list[str]) -> Pairs:
+        selection = self._selection
+        if isinstance(selection, Mapping):
+            pairs = [(_find(a, first), _find(b, second)) for a, b in selection.items()]
+        else:
+            pairs = _pair_all(first, second, notes)
+            if selection is not None:
+                pairs = [select_pair(name, pairs, "outputs=") for name in selection]
+        if not pairs:
+            raise DivergenceError(
+                f"No outputs were paired between {_names(first)} and {_names(second)}. "
+                "Pair them with outputs={reference_name: candidate_name}."
+            )
+        return list(dict.fromkeys(pairs))
+
+
+def _key(first: _Outputs, second: _Outputs) -> object:
+    return tuple(first), tuple(second)
+
+
+def _meaningful(variant: Variant) -> _Outputs:
+    idle = hugging_face.placeholders(variant.inputs, variant.by_name) if variant.is_graph else ()
+    return {name: value for name, value in variant.by_name.items() if name not in idle}
+
+
+def _refuse_unknown_types(variant: Variant) -> None:
+    for name, value in zip(_names(variant.names), variant.outputs, strict=True):
+        if not isinstance(value, Failure) and not is_comparable(value):
+            raise DivergenceError(
+                f"Output {name!r} is or holds a {type(value).__name__}, which cannot be compared. "
+                "Return tensors, numbers or strings, or choose the other outputs with outputs=."
+            )
+
+
+def _unpaired(variant: Variant) -> list[str]:
+    """Name the outputs that were not compared, less the inputs that a module only hands back."""
+    paired, alone = set(variant.names), []
+    for name, value in _meaningful(variant).items():
+        if name not in paired and (variant.is_graph or not _is_among(value, variant.inputs)):
+            alone.append(repr(name))
+    return alone
+
+
+def _is_among(value: Any, inputs: _Outputs) -> bool:
+    ours = Fingerprint.of(value)
+    for given in inputs.values():
+        theirs = Fingerprint.of(given)
+        if ours and theirs and not ours.distance(theirs) and np.array_equal(value, given):
+            return True
+    return False
 
 
 def _names(outputs: Iterable[str]) -> list[str]:
@@ -52,29 +125,59 @@ def select_pair(name: Any, pairs: Pairs, option: str) -> tuple[str, str]:
     )
 
 
-def _pair_all(first: Mapping[str, Any], second: Mapping[str, Any], notes: list[str]) -> Pairs:
-    # Numbers are positions on one side and arbitrary on the other, so they are no names.
-    theirs = {plain_name(name): name for name in second if name and not name.isdigit()}
-    named = {a: b for a in first if (b := a if a in theirs.values() else theirs.get(plain_name(a)))}
-    left = {name: value for name, value in first.items() if name not in named}
-    right = {name: value for name, value in second.items() if name not in named.values()}
-    if len(left) != len(right):  # exporters may leave out Python numbers
-        named |= _by_value(left, right)
+def _pair_all(first: _Outputs, second: _Outputs, notes: list[str]) -> Pairs:
+    paired = _by_name(first, second)
+    taken = set(paired.values())
+    left = {name: value for name, value in first.items() if name not in paired}
+    right = {name: value for name, value in second.items() if name not in taken}
+    if len(left) == len(right):
+        paired |= _by_position(left, right, notes)
+    else:  # exporters may leave out Python numbers
+        paired |= _by_value(left, right)
         # What has no equal in shape is compared all the same: that may be the fault.
-        rest = [name for name in right if name not in named.values()]
-        named |= dict(zip((name for name in left if name not in named), rest, strict=False))
-    else:
-        in_order = dict(zip(left, right, strict=True))
-        # A dict's order is no promise, unlike a tuple's.
-        is_dict = not any(name[:1].isdigit() for name in left)
-        agree = len(left) < 2 or all(is_close(left[a], right[b]) for a, b in in_order.items())
-        other = rearranged(left, right) if is_dict and not agree else None
-        if other:
-            notes.append(
-                f"The outputs have other names and another order; paired by value: {other}."
-            )
-        named |= other or in_order
-    return [(name, named[name]) for name in first if name in named]
+        rest = [name for name in right if name not in paired.values()]
+        paired |= dict(zip([name for name in left if name not in paired], rest, strict=False))
+    return [(name, paired[name]) for name in first if name in paired]
+
+
+def _by_name(first: _Outputs, second: _Outputs) -> dict[str, str]:
+    """Pair equal names, then those that differ only as exporters spell them, then a cache's."""
+    # Numbers are positions on one side and arbitrary on the other, so they are no names.
+    names = [name for name in second if name and not name.isdigit()]
+    found = {name: name for name in names if name in first}
+    free = {plain_name(name): name for name in names if name not in found}
+    cached = hugging_face.same_slots(first, second)
+    for name in first:
+        partner = free.get(plain_name(name)) or cached.get(name)
+        if partner and name not in found and plain_name(partner) in free:
+            found[name] = free.pop(plain_name(partner))
+    return found
+
+
+def _by_position(left: _Outputs, right: _Outputs, notes: list[str]) -> dict[str, str]:
+    """Pair as many outputs in order, unless their order is no promise and another one fits."""
+    in_order = dict(zip(left, right, strict=True))
+    if len(left) < 2 or not all(map(_can_compare, [*left.values(), *right.values()])):
+        return in_order
+
+    def distance(pairs: dict[str, str]) -> float:
+        gaps = (compare(left[a], right[b]).relative_rms for a, b in pairs.items())
+        return sum(min(gap, UNRELATED_RMS) for gap in gaps)
+
+    regrouped = hugging_face.keys_first(list(left)), hugging_face.keys_first(list(right))
+    keys_first = dict(zip(*regrouped, strict=True))
+    if keys_first != in_order:  # a cache object has no one order
+        in_order = min(in_order, keys_first, key=distance)
+    is_dict = not any(name[:1].isdigit() for name in left)
+    if not is_dict or all(is_close(left[a], right[b]) for a, b in in_order.items()):
+        return in_order
+    if other := rearranged(left, right):
+        notes.append(f"The outputs have other names and another order; paired by value: {other}.")
+    return other or in_order
+
+
+def _can_compare(value: Any) -> bool:
+    return not isinstance(value, Failure) and is_comparable(value)
 
 
 def rearranged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, str] | None:
@@ -95,6 +198,7 @@ def rearranged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str,
 def _by_value(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, str]:
     if any(isinstance(value, Failure) for value in (*first.values(), *second.values())):
         return dict(zip(first, second, strict=False))
+    first, second = _comparable(first), _comparable(second)
     scored = [(compare(first[a], second[b]), a, b) for a in first for b in second]
     found: dict[str, str] = {}
     for difference, a, b in sorted(scored, key=lambda item: item[0].relative_rms):
@@ -104,20 +208,14 @@ def _by_value(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, 
     return found
 
 
-def unpaired(first: Iterable[str], second: Iterable[str], pairs: Pairs) -> Iterator[str]:
-    """Say which outputs only one side has."""
-    for side, (label, names) in enumerate((("reference", first), ("candidate", second))):
-        paired = {pair[side] for pair in pairs}
-        if alone := [repr(name) for name in names if name not in paired]:
-            yield f"only the {label} has output {listed(alone, 4)}"
+def _comparable(outputs: _Outputs) -> _Outputs:
+    return {name: value for name, value in outputs.items() if is_comparable(value)}
 
 
-def read_selection(outputs: Any) -> Selection:
+def _read_selection(outputs: Any) -> Selection:
     """Return `outputs=` as a list or a mapping, which can be read again for each sample."""
     if outputs is None or isinstance(outputs, Mapping):
         return outputs
-    return (
-        [str(outputs)]
-        if isinstance(outputs, str) or not isinstance(outputs, Iterable)
-        else list(outputs)
-    )
+    if isinstance(outputs, str) or not isinstance(outputs, Iterable):
+        return [str(outputs)]
+    return list(outputs)

@@ -22,6 +22,7 @@ class EagerProgram(Program):
     """`returned` holds the recorded run's outputs; `labels` names the weights."""
 
     ops: Sequence[EagerOp]
+    has_calls = True
 
     def __init__(
         self,

@@ -62,7 +62,7 @@ def test_users_own_session_is_spared_an_illegal_access(device):
 
 
 def test_crowd_of_crashing_nodes_is_cut_short(device, monkeypatch):
-    monkeypatch.setattr("divergence.bisector.one_graph.node_replay._CRASHES", 2)
+    monkeypatch.setattr("divergence.budgets.CRASHES", 2)
     device.set(arch=75, illegal_access="Tanh")
     report = against_cuda(*mlp(layers=4))
     assert sorted(blamed(report)) == [("h1", "kernel"), ("h2", "kernel")]

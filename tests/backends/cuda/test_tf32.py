@@ -8,7 +8,7 @@ from device_graphs import against_cuda, best_boxes, blamed, small_network
 from graphs import change_weight, normal, parse, run
 
 import divergence as dv
-from divergence.comparison import screen
+from divergence import budgets
 
 pytestmark = [pytest.mark.simulated, pytest.mark.usefixtures("device")]
 
@@ -157,7 +157,7 @@ def test_session_that_cannot_be_rebuilt_alike_is_not_excused_by_tf32(tmp_path):
 
 def test_samples_run_in_rounds(device, monkeypatch):
     model, x = small_network()
-    monkeypatch.setattr(screen, "ROUND_BYTES", 5 * x.nbytes)
+    monkeypatch.setattr(budgets, "ROUND_BYTES", 5 * x.nbytes)
     device.set(wrong_kernel="Tanh:1e-3")
 
     def refilled():

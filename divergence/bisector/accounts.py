@@ -1,4 +1,4 @@
-"""Gives a searched stage its verdict. Rounding counts as the reason only once it is measured."""
+"""Works out what a stage's search has shown. Rounding is the reason only once it is measured."""
 
 import math
 from dataclasses import replace
@@ -9,11 +9,11 @@ from divergence.errors import LoadError
 from divergence.numerics.tolerances import accumulated_rounding
 from divergence.program.program import is_quantised
 from divergence.progress import tracker
-from divergence.search.amplification import makes_choice
-from divergence.search.finding import Finding, Impact
-from divergence.search.impact import impacts_of
+from divergence.search.drift import makes_choice
+from divergence.search.finding import Finding, Impact, Kind
+from divergence.search.impact import impacts_of, matter_together
 from divergence.search.noise import explains, find_magnifier, measure_noise
-from divergence.search.stage_result import StageResult
+from divergence.search.stage_result import Account, StageResult
 from divergence.search.state import Search
 
 TOO_STRICT = (
@@ -29,17 +29,19 @@ COARSER_THAN_FLOAT64 = (
 
 def reportable(result: StageResult, *, thorough: bool) -> list[Finding]:
     """Leave out rounding, and what magnifies it, where it does not show in the outputs."""
-    if (search := result.search) is None:
+    search = result.search
+    if search is None:
         return []
 
     def is_harmless(finding: Finding, matters: bool) -> bool:
-        local, tensors = finding.local, finding.tensors
-        if local.amplifies and tensors and not makes_choice(search, finding.region, tensors.actual):
+        kind, tensors = finding.local.kind, finding.tensors
+        amplifies = kind is Kind.AMPLIFIES
+        if amplifies and tensors and not makes_choice(search, finding.region, tensors.actual):
             return search.within_rounding or not matters
-        if finding.amplifier or local.ill_conditioned:
+        if finding.amplifier or kind is Kind.ILL_CONDITIONED:
             return result.agreement.agrees or not matters
-        is_random = local.varies or search.subject.draws(finding.region.node)
-        is_expected = search.reduced_precision or is_random or (local.amplifies and not thorough)
+        is_random = kind is Kind.VARIES or search.subject.draws(finding.region.node)
+        is_expected = search.reduced_precision or is_random or (amplifies and not thorough)
         return (is_expected and not matters) or is_our_refusal(result, finding)
 
     return [f for f, impact in impacts_of(search).items() if not is_harmless(f, impact.matters)]
@@ -54,50 +56,58 @@ def is_our_refusal(result: StageResult, finding: Finding) -> bool:
     return failure.error is LoadError or (subject.is_graph and subject.backend.compiles)
 
 
-def with_verdict(result: StageResult, search: Search) -> StageResult:
-    faults = [f for f in result.impacts if not (f.local.rounding and result.is_within_rounding)]
+def account_for(result: StageResult, search: Search) -> StageResult:
+    """Return a ranked stage with what its search has `shown`, or else a note of what was tried."""
     if result.agreement.agrees:
         return result
+    faults = list(result.impacts)
+    if result.is_within_rounding:
+        faults = [each for each in faults if each.local.kind is not Kind.ROUNDS]
     if any(result.impacts[finding].matters for finding in faults):
-        return replace(result, verdict="diverged")
+        return replace(result, shown=Account.FAULT)
     if tracker().not_reached:
-        return replace(result, verdict="inconclusive")
-    # A narrower type's rounding has been measured already, as findings with their impacts.
-    is_measured = search.reduced_precision and result.is_within_rounding
-    if is_measured or not result.needs_explaining or (result.left_out and not faults):
         return result
-    if not (result.noise or search.reduced_precision or result.stage.subject.raised):
+    # A narrower type's rounding has been measured already, node by node.
+    is_measured = search.reduced_precision and result.is_within_rounding
+    if is_measured or not result.needs_explaining:
+        return replace(result, shown=Account.ROUNDING)
+    if result.left_out and not faults:
+        return replace(result, shown=Account.INHERITED)
+    can_measure = not (search.reduced_precision or result.stage.subject.raised)
+    if can_measure and result.noise is None:
         result = replace(result, noise=measure_noise(search, result.tolerance))
     if explains(result.noise, result.agreement) and (as_rounding := _as_rounding(result, search)):
         return as_rounding
-    if sum(not each.local.amplifies for each in faults) > 1:
-        return replace(result, verdict="diverged")  # faults that do nothing alone may act together
-    return result.noting(_what_was_tried(result), verdict="inconclusive")
+    wrong = [each for each in faults if each.local.kind is not Kind.AMPLIFIES]
+    if len(wrong) > 1 and matter_together(search, wrong):
+        return replace(result, shown=Account.FAULT)
+    return result.noting(_what_was_tried(result))
 
 
 def _as_rounding(result: StageResult, search: Search) -> StageResult | None:
-    """Rounding is a match until it changes an answer or the outputs' leading digits."""
+    """Account for an error as rounding, unless it changes an answer or the leading digits."""
     assert result.noise is not None
     seen, noise = result.agreement, result.noise
     if search.within_rounding and seen.exceeds_float64:
-        return result.noting(COARSER_THAN_FLOAT64)
+        return result.noting(COARSER_THAN_FLOAT64, shown=Account.ROUNDING)
     if search.within_rounding:
         return result.noting(
             f"In the {result.stage.kind} step the outputs' error is {seen.error:.1e}. That is "
-            f"rounding: moving each op's result by a few ulps gives {noise.error:.1e}."
+            f"rounding: moving each op's result by a few ulps gives {noise.error:.1e}.",
+            shown=Account.ROUNDING,
         )
     if seen.error <= accumulated_rounding(result.tolerance):
-        return result.noting(_why_too_strict(seen), verdict="inconclusive")
+        return result.noting(why_too_strict(seen))
     # A crash, another shape or a quantisation step is no rounding, however sensitive the model.
     if seen.error == math.inf or is_quantised(search.subject):
         return None
     if (magnifier := find_magnifier(search, result.tolerance)) is None:
         return None
     search.add(magnifier, Impact(seen.relative_rms))
-    return replace(result, impacts=impacts_of(search), verdict="diverged")
+    return replace(result, impacts=impacts_of(search), shown=Account.FAULT)
 
 
-def _why_too_strict(seen: Agreement) -> str:
+def why_too_strict(seen: Agreement) -> str:
     return COARSER_THAN_FLOAT64 if seen.exceeds_float64 else TOO_STRICT
 
 
@@ -107,7 +117,7 @@ def _what_was_tried(result: StageResult) -> str:
     if subject.is_graph and can_repeat and (gap := variation(result, subject)):
         return subject.unlike_rebuilt or variation_note(subject, gap)
     if result.run.acceptance.given and error <= result.tolerance:
-        return _why_too_strict(result.agreement)
+        return why_too_strict(result.agreement)
     if failure := subject.failure:
         return f"{subject.label} fails on the whole model, but on no part of it: {failure.message}"
     words = f"In the {stage.kind} step, no op that was compared explains the error of {error:.1e}."

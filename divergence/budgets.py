@@ -1,0 +1,47 @@
+"""How much work each search may do.
+
+Every budget is a count of trials, elements or bytes, and none is a time. So a report does not
+depend on the machine's speed or load. Only `time_limit` and the limits for a hang read a clock.
+"""
+
+# Samples
+KEPT_SAMPLE_BYTES = 256 << 20  # of samples and their outputs, on which any fix is checked
+ROUND_BYTES = 1 << 30  # of samples that wait for a device's next session
+IDLE_SEARCHES = 3  # of further diverging samples that may show no new fault, before the rest wait
+READINGS = 12  # ways to pair the inputs by order; each costs a run
+CROSSINGS = 6  # other orders of inputs that look alike; each costs a run
+
+# Locating
+FUSION_ROUNDS = 8  # wrong fusions to look for; each costs a bisection
+TRIMMED_WINDOW = 32  # nodes; a window up to this size is also trimmed node by node
+WIDENED_FINDINGS = 3  # on a runtime that compiles; each costs up to a dozen loads
+FAILED_LOADS = 32  # of a runtime that compiles; enough to narrow down three or four nodes
+CRASHES = 8  # after so many nodes of one type have ended a worker, the rest are not tried
+LAST_CHOICES = 4  # ops of a differing window that are tried as a flipped choice
+UPSTREAM_OPS = 6  # before an amplifier, that are tried as its cause
+NODE_REPEATS = 64  # runs of each node, at most. A race may show in only one run of ten
+ALL_REPEATS, REPEATED_BYTES = 1 << 13, 1 << 32  # runs of all nodes together, and what they read
+PREPROCESSING_WORK = 1 << 36  # bytes of model, times the combined mistakes that are tried
+
+# Ranking
+MEASURED_FINDINGS = 10  # each costs a run from its node to the outputs
+RANKING_WORK = 1 << 32  # elements that measuring a narrow model's layers may compute
+OP_OVERHEAD = 1 << 13  # elements that take as long as starting one op
+
+# Explaining
+LEADING_FINDINGS = 10  # which get every cause
+FOLLOWING_FINDINGS = 200  # which get the causes that the leading ones had
+EDITS = 48  # that one cause may propose; each costs a run of the region
+ATTRIBUTE_EDITS = 200  # for attributes and arguments, whose legal values are many
+FEWEST_EDITS, EDITED_BYTES = 16, 1 << 31  # a large region gets fewer edits, down to this many
+MODULE_RERUNS = 4  # for each kind of change to the whole module
+OTHER_INPUTS, OTHER_INPUT_ELEMENTS = 12, 1 << 28  # traces on other samples, and all their values
+FEWEST_OTHER_INPUTS = 2
+SLOW_REFERENCE_ELEMENTS = 1 << 18  # for ops that onnx.reference computes element by element
+REFERENCE_ELEMENTS = 1 << 22  # for the ops that it leaves to numpy
+FIXES_CHECKED_ALONE = 3  # if they fail together; each costs a run of the whole model
+
+
+def affordable(work: int, each: int, fewest: int, most: int) -> int:
+    """Return how many trials of some cost fit into an amount of work, within two bounds."""
+    return min(max(work // (each + 1), fewest), most)

@@ -1,0 +1,113 @@
+"""The remedies for a located fault whose cause has none that works.
+
+Between two files the right nodes are in the baseline, so they take the place of the subject's. On
+a provider, the node can be kept on the CPU.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from divergence.causes.case import Case
+from divergence.causes.cause import Diagnosis, Remedy
+from divergence.causes.messages import Wording
+from divergence.causes.remedies import keep_on_cpu
+from divergence.numerics.fingerprint import Fingerprint
+from divergence.program.program import boundary
+from divergence.report.text import listed
+from divergence.rewriter.extract import extract
+from divergence.rewriter.graft import Conversion, graft
+from divergence.rewriter.patch import Patch
+from divergence.safety import attempt
+from divergence.search.finding import Finding
+from divergence.search.state import Search
+
+# With these, neither side's nodes are wrong, or the file does not load for another reason.
+_NOT_THE_NODES = ("tie", "amplified", "precision", "non-finite", "nondeterministic", "stored-type")
+
+
+def last_resort(case: Case, diagnosis: Diagnosis) -> Remedy | None:
+    if case.stage == "provider" and diagnosis.cause == "unknown":
+        return next(iter(keep_on_cpu(case)), None)
+    are_two_files = case.graph and case.baseline.can_be_cut and not case.same_graph
+    if not are_two_files or diagnosis.cause in _NOT_THE_NODES or diagnosis.blames_baseline:
+        return None
+    return attempt(lambda: _baselines_region(case))
+
+
+def _baselines_region(case: Case) -> Remedy:
+    search, finding = _outermost(case)
+    results = {each.region.value: each.region.target for each in (finding, *finding.repeats)}
+    patch, op_types = _grafted(search, results)
+    if finding.local.difference.kind in ("shape", "type", "raised"):
+        patch = replace(patch, infers_types=True)
+    baseline = Wording(case.result.stage).baseline
+    gist = f"use {baseline}'s own nodes there"
+    if not op_types:
+        return Remedy(gist, patch, gist=gist)
+    return Remedy(f"use {baseline}'s own {listed(op_types, 5)} there", patch, gist=gist)
+
+
+def _outermost(case: Case) -> tuple[Search, Finding]:
+    """Return the finding in the main graph. A node in a body is replaced with all around it."""
+    outer, path = case.search.outer, case.region.node.path[:1]
+    for finding in outer.findings if outer else ():
+        if outer and any(node.path == path for node in finding.region.nodes):
+            return outer, finding
+    return case.search, case.finding
+
+
+def _grafted(search: Search, results: dict[str, str]) -> tuple[Patch, list[str]]:
+    """Return the patch that computes these values as the baseline does, and the ops it adds."""
+    baseline, subject = search.graphs
+    partners = _partners(search, results)
+    needed = [target for target in results.values() if target not in partners]
+    ops = baseline.ancestors(needed, stop=partners.__contains__)
+    read = list(dict.fromkeys([*boundary(ops), *results.values()]))
+    fed = [name for name in read if name in partners]
+    made = {name for op in ops for name in op.outputs}
+    part = extract(
+        baseline.model,
+        [baseline.ops[op.index].proto for op in ops],
+        {name: _stand_in(baseline.fingerprints.get(name)) for name in fed if name not in made},
+        dict.fromkeys(results.values()),
+        [name for name in read if baseline.model.is_stored(name) and name not in partners],
+    )
+    inputs = {
+        n: _conversion(search, partners[n], n, to_baseline=True) for n in fed if n not in made
+    }
+    outputs = {n: _conversion(search, n, t, to_baseline=False) for n, t in results.items()}
+    op_types = [op.op_type for op in baseline.working(ops)]
+    return graft(subject.model, part, inputs, outputs), op_types
+
+
+def _partners(search: Search, results: dict[str, str]) -> dict[str, str]:
+    """Return the subject's value for each baseline value that the new nodes may start from."""
+    baseline, subject = search.graphs
+    later = {name for op in subject.descendants(results) for name in op.outputs}.union(results)
+    found: dict[str, str] = {}
+    for name, target in search.pairs_in_shape().items():
+        is_data = name in subject.input_dependent and target in baseline.input_dependent
+        has_same_form = (subject.scaling(name) is None) == (baseline.scaling(target) is None)
+        if is_data and has_same_form and name not in later:
+            found.setdefault(target, name)
+    for name, pair in search.pairs.items():
+        if name in subject.feeds:
+            found.setdefault(pair.target, name)
+    return found
+
+
+def _conversion(search: Search, name: str, target: str, *, to_baseline: bool) -> Conversion:
+    """Say where a value comes from as it crosses to the other side, and the form it needs there."""
+    pair, theirs = search.pairs[name], search.baseline.fingerprints.get(target)
+    source = name if to_baseline else target
+    if theirs is None or pair.dtype is None:
+        return Conversion(source)
+    dtype = theirs.dtype if to_baseline else pair.dtype
+    keeps_old_shape = not to_baseline and pair.shape != theirs.shape
+    return Conversion(source, dtype if pair.dtype != theirs.dtype else None, keeps_old_shape)
+
+
+def _stand_in(found: Fingerprint | None) -> object:
+    """Return an array with a value's shape and type, which takes no memory."""
+    return np.broadcast_to(np.zeros((), found.dtype), found.shape) if found else None

@@ -1,0 +1,97 @@
+"""Makes other inputs for a region, to tell what holds for any input from what suits this one."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from divergence.causes.case import Case
+from divergence.numerics.dtypes import Array, as_wide, is_float
+from divergence.numerics.values import scale_of
+
+_PERIOD = 4099  # a prime, so that the pattern never falls in with an axis
+
+_Change = Callable[[Array], Array]
+
+
+class OtherInputs(NamedTuple):
+    """The values to give each side's region in place of its own."""
+
+    baseline: dict[str, Any]
+    subject: dict[str, Any]
+
+
+def other_inputs(case: Case, also_read: Mapping[str, Any] | None = None) -> Iterator[OtherInputs]:
+    """Yield other inputs, the most different first. `also_read` are inputs that an edit adds.
+
+    Elements move by their flat position, which two forms of one value have in common.
+    """
+    ours = _data(case.subject.input_dependent, case.tensors.subject_inputs | dict(also_read or {}))
+    theirs = _data(case.baseline.input_dependent, case.tensors.baseline_inputs)
+    changes: list[_Change] = [_rotated]
+    if any(map(is_float, [*ours.values(), *theirs.values()])):
+        # A quantised region clips whatever leaves the range that it was calibrated on.
+        changes = [_shrunk, _rotated] if case.is_quantised else [_shifted, _shrunk, _rotated]
+    for change in changes:
+        yield _changed_alike(case, ours, theirs, change)
+
+
+def is_usable(result: Any) -> bool:
+    """Tell whether a result shows anything: any op that hands NaN on agrees on that."""
+    if is_float(result):
+        return bool(np.count_nonzero(np.isnan(result)) <= result.size / 2)
+    return isinstance(result, np.ndarray | list)
+
+
+def _data(names: set[str], values: Mapping[str, Any]) -> dict[str, Array]:
+    return {n: v for n, v in values.items() if n in names and isinstance(v, np.ndarray)}
+
+
+def _changed_alike(
+    case: Case, ours: dict[str, Array], theirs: dict[str, Array], change: _Change
+) -> OtherInputs:
+    """Change both sides' inputs. One that follows from another is computed from it again."""
+    baseline, pairs = case.baseline, case.search.pairs
+    targets = {name: pairs[name].target for name in ours if name in pairs}
+    if set(map(baseline.origin, targets.values())) == set(map(baseline.origin, theirs)):
+        return OtherInputs(_each(change, theirs), _each(change, ours))
+    wanted = {*theirs, *targets.values()}
+    origins = set(map(baseline.origin, wanted))
+    between = baseline.descendants(origins, set(baseline.ancestors(wanted)))
+    roots = origins.difference(*(op.outputs for op in between))
+    given = _each(change, _data(roots, case.search.values.many(sorted(roots))))
+    values = baseline.run_ops(between, case.search.values.get, wanted, given)
+    return OtherInputs(
+        {name: values[name] for name in theirs},
+        {name: pairs[name].convert(values[target]) for name, target in targets.items()},
+    )
+
+
+def _each(change: _Change, values: dict[str, Array]) -> dict[str, Array]:
+    return {name: change(value) for name, value in values.items()}
+
+
+def _wave(value: Array) -> Array:
+    # A step near the golden angle spreads the values evenly.
+    wave = np.sin(2.4 * np.arange(1, min(value.size, _PERIOD) + 1), dtype=np.float32)
+    return np.resize(wave, value.shape)
+
+
+def _shifted(value: Array) -> Array:
+    """Move floats by up to twice their typical size, which changes signs too."""
+    if not is_float(value):
+        return value
+    step = np.float32(2 * (scale_of(value) or 1))
+    return np.asarray(as_wide(value) + _wave(value) * step).astype(value.dtype, copy=False)
+
+
+def _shrunk(value: Array) -> Array:
+    """Shrink floats by up to 30%, which keeps their signs, their zeros and their range."""
+    if not is_float(value):
+        return value
+    return np.asarray(as_wide(value) * (0.85 + 0.15 * _wave(value))).astype(value.dtype, copy=False)
+
+
+def _rotated(value: Array) -> Array:
+    """Move each element one place on, which keeps indices and masks valid."""
+    return np.roll(value, 1)

@@ -1,0 +1,122 @@
+"""The one runner for experiments. Causes propose edits, and it tries them.
+
+An edit agrees only if all of these hold:
+
+1. With it, one side's region gives the other's result.
+2. The control: without it, the same run does not.
+3. The recheck: if it is a guess, it also agrees on other values of the region's inputs.
+
+The runner owns the budget and the errors too. An edit that raises or crashes could not run, which
+is not the same as failing. No cause needs to know which edits are dangerous: a program runs those
+in another process (`backends/validation.py`, `pytorch/tracing/validation.py`).
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from itertools import islice
+from typing import Any, Generic, TypeVar
+
+from divergence import budgets
+from divergence.causes.case import Case, Side
+from divergence.causes.other_values import is_usable, other_inputs
+from divergence.comparison.agreement import Agreement
+from divergence.comparison.variants import Change
+from divergence.numerics.compare import Failure, compare, is_close
+from divergence.numerics.tolerances import INT8_RMS
+from divergence.numerics.values import shaped_like, size_of
+from divergence.program.program import Op
+
+_T = TypeVar("_T", covariant=True)
+
+
+class Answer(Enum):
+    AGREES = auto()
+    DIFFERS = auto()
+    COULD_NOT_RUN = auto()
+
+
+class CouldNotRunError(Exception):
+    """None of a cause's experiments could run, so it is neither shown nor ruled out."""
+
+
+@dataclass(frozen=True, eq=False)
+class Edit(Generic[_T]):
+    """A change to one side of a region. `wording` is called once it is seen to agree."""
+
+    wording: Callable[[], _T]
+    ops: Mapping[Op, Op] = field(default_factory=dict)  # each op, with the one to run in its place
+    values: Mapping[str, Any] = field(default_factory=dict)  # that replace the side's own
+    side: Side = Side.SUBJECT
+    stops_at: str | None = None  # an inner value, to take as the region's result
+    is_guess: bool = True  # False if it only hands one side tensors that the other has
+
+
+def first_to_agree(case: Case, edits: Iterable[Edit[_T]], most: int = budgets.EDITS) -> _T | None:
+    """Try edits in the order given, which is smallest first; word the first that agrees."""
+    size = size_of([case.tensors.expected, *case.tensors.subject_inputs.values()])
+    budget = budgets.affordable(budgets.EDITED_BYTES, size, budgets.FEWEST_EDITS, most)
+    answers = set()
+    for edit in islice(edits, budget):
+        found = answer(case, edit)
+        if found is Answer.AGREES:
+            return edit.wording()
+        answers.add(found)
+    if answers == {Answer.COULD_NOT_RUN}:
+        raise CouldNotRunError
+    return None
+
+
+def answer(case: Case, edit: Edit[Any]) -> Answer:
+    result = _run(case, edit, {})
+    if isinstance(result, Failure):
+        return Answer.COULD_NOT_RUN
+    if not (case.gives_others_result(edit.side, result) and case.control(edit.side).recurs):
+        return Answer.DIFFERS
+    del result
+    return Answer.AGREES if not edit.is_guess or _holds_elsewhere(case, edit) else Answer.DIFFERS
+
+
+def differs_elsewhere(case: Case) -> bool:
+    """Tell whether the two regions, as they are, also differ on other values of their inputs."""
+    for inputs in other_inputs(case):
+        expected = case.run_baseline(given=inputs.baseline)
+        actual = case.run_subject(given=inputs.subject)
+        if not isinstance(expected, Failure) and not isinstance(actual, Failure):
+            seen = compare(expected, _as(case, actual, expected), by_parts=case.local.by_parts)
+            if seen.error > case.local.tolerance:
+                return True
+    return False
+
+
+def under_change(case: Case, change: Change) -> Agreement:
+    """Compare the stage's outputs while a change holds for whichever sides are modules."""
+    stage = case.result.stage
+    outputs = stage.baseline.rerun(change), stage.subject.rerun(change)
+    return Agreement(*outputs, case.result.run.acceptance.default)
+
+
+def _run(case: Case, edit: Edit[Any], inputs: Mapping[str, Any]) -> Any:
+    return case.run(edit.side, edit.ops, {**edit.values, **inputs}, edit.stops_at)
+
+
+def _holds_elsewhere(case: Case, edit: Edit[Any]) -> bool:
+    """Recheck an edit on the first other inputs that the other side takes, if it takes any."""
+    is_subjects = edit.side is Side.SUBJECT
+    for inputs in other_inputs(case, edit.values if is_subjects else None):
+        if is_subjects:
+            own, expected = inputs.subject, case.run_baseline(given=inputs.baseline)
+        else:
+            own, expected = inputs.baseline, case.run_subject(given=inputs.subject)
+        if not is_usable(expected):
+            continue
+        result = _as(case, _run(case, edit, own), expected)
+        if case.is_quantised:
+            return compare(expected, result).relative_rms <= INT8_RMS
+        return is_close(expected, result)
+    return True
+
+
+def _as(case: Case, result: Any, expected: Any) -> Any:
+    """Give a result the other side's shape, unless the shape is what differs."""
+    return result if case.local.difference.kind == "shape" else shaped_like(result, expected)
