@@ -70,8 +70,8 @@ def plain_outputs(model, sample):
 
 @pytest.mark.parametrize("style", ["exchanged", "alike", "numbers", "exporter", "any text"])
 @settings(max_examples=4)
-@given(pairs(), samples(), st.booleans(), st.data())
-def test_renaming_two_graphs(style, pair, sample, by_position, data):
+@given(pairs(), samples(), st.data())
+def test_renaming_two_graphs(style, pair, sample, data):
     models = [network.graph() for network in pair]
     new_names = data.draw(renamings(style, names_in(models)))
     changed = [renamed(model, new_names) for model in models]
@@ -80,10 +80,10 @@ def test_renaming_two_graphs(style, pair, sample, by_position, data):
         np.testing.assert_array_equal(run(after, new_sample), run(before, sample))
 
     expected = dv.find_first_divergence(*models, sample)
-    inputs = tuple(new_sample.values()) if by_position else new_sample
-    report = dv.find_first_divergence(*changed, inputs)
     original_names = {new: old for old, new in new_names.items()}
-    assert claims(report, original_names) == about(claims(expected))
+    for inputs in (new_sample, tuple(new_sample.values())):
+        report = dv.find_first_divergence(*changed, inputs)
+        assert claims(report, original_names) == about(claims(expected))
 
 
 @settings(max_examples=10)
