@@ -1,7 +1,7 @@
 """Takes two values apart into pairs of tensors, with one comparer for each type of value.
 
 Errors, tolerances, masks and metrics are defined on those pairs alone. So each means the same for a
-tensor, a sequence and a map, and a value of any other type is refused.
+tensor, a sequence and a map, and a value of any other type equals nothing.
 
 | Value | Is compared as |
 |---|---|
@@ -18,7 +18,6 @@ from typing import Any
 
 import numpy as np
 
-from divergence.errors import DivergenceError
 from divergence.numerics.dtypes import Array, family
 
 
@@ -97,19 +96,16 @@ def masked(value: Any, mask: Array | None) -> Any:
 
 def _pairs(expected: Any, actual: Any, at: _Place, mask: Array | None) -> Iterator[TensorPair]:
     comparer = _comparer_for(expected)
-    if comparer is not _comparer_for(actual):
+    if comparer is None or comparer is not _comparer_for(actual):
         raise UnlikeError("type", f"got {_describe(actual)}, expected {_describe(expected)}")
     return comparer(expected, actual, at, mask)
 
 
-def _comparer_for(value: Any) -> _Comparer:
+def _comparer_for(value: Any) -> _Comparer | None:
     for kind, comparer in _COMPARERS.items():
         if isinstance(value, kind):
             return comparer
-    raise DivergenceError(
-        f"A value of type {type(value).__name__} cannot be compared. Return tensors, numbers or "
-        "strings, or sequences or maps of them."
-    )
+    return None
 
 
 def _tensors(expected: Any, actual: Any, at: _Place, mask: Array | None) -> Iterator[TensorPair]:

@@ -258,7 +258,7 @@ def _samples(report: ReportData) -> str:
     only_some = 1 < len(report.diverged_at) < report.samples
     which = f" (indices {listed(list(map(str, report.diverged_at)), 8)})" if only_some else ""
     verb = "diverged" if report.verdict == "diverged" else "differ"
-    return f"{count} samples {verb}{which}; this report is for the one at index {worst}."
+    return f"{count} samples {verb}{which}; this report is for the worst, at index {worst}."
 
 
 def footnotes(report: ReportData) -> Iterator[str]:
