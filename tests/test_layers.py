@@ -20,9 +20,12 @@ def name_of(path):
     return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
 
 
-def imports(path):
-    """Yield every module that a file imports, also within a function or only for its types."""
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports(path, *, for_types=True):
+    """Yield every module that a file imports, also within a function."""
+    statements = ast.parse(path.read_text()).body
+    if not for_types:
+        statements = [each for each in statements if "if TYPE_CHECKING" not in ast.unparse(each)]
+    for node in ast.walk(ast.Module(statements, [])):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -42,6 +45,16 @@ def test_imports_point_down():
             if top == "divergence":
                 assert LAYERS.index(inner) <= LAYERS.index(layer), (path, name)
                 assert inner not in APART.get(layer, ()), (path, name)
+
+
+def test_mapper_reaches_no_backend_through_other_modules():
+    mapper = [path for path in FILES if "mapper" in path.parts]
+    paths, reached = {name_of(path): path for path in FILES}, [name_of(path) for path in mapper]
+    for name in reached:
+        assert name.split(".")[1] not in ("backends", "pytorch"), name
+        reached += (paths.keys() & imports(paths[name], for_types=False)) - set(reached)
+    for path in mapper:  # nor through what a Search or a Program holds
+        assert not re.search(r"\.(graphs|backend|model|module|proto)\b", path.read_text()), path
 
 
 def test_no_import_circle():

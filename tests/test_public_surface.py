@@ -44,7 +44,7 @@ FIELDS = {
     ),
     "Suspect": (
         "node op_type path nodes module source stage cause explanation error impact optimizers "
-        "fix estimated context observation picture remedy"
+        "fix estimated context observation picture remedy sample"
     ),
     "Fix": "description is_patch",
     "Source": "file line text",
@@ -52,7 +52,7 @@ FIELDS = {
     "PlanStep": "nodes score size",
     "PrecisionPlan": (
         "nodes metric target score held_out_score samples held_out size float_size quantised "
-        "total steps notes"
+        "total steps notes left_out"
     ),
     "Step": "stage verdict reference candidate error",
     "Unchecked": "node reason",

@@ -6,11 +6,10 @@ import logging
 from collections.abc import Container, Iterable
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from divergence.backends.program import OnnxProgram
 from divergence.comparison.agreement import Acceptance, Agreement
 from divergence.numerics.values import size_of
 from divergence.program.evaluator import Evaluator
@@ -26,6 +25,9 @@ from divergence.search.finding import (
     Tensors,
     representative_op,
 )
+
+if TYPE_CHECKING:
+    from divergence.backends.program import OnnxProgram
 
 _TENSOR_BYTES = 64 << 20  # of findings' tensors; later ones are computed again when asked for
 

@@ -10,7 +10,7 @@ from modules import dense, export
 from torch import nn
 
 import divergence as dv
-from divergence.causes import registry
+from divergence.causes import registry, verify_fixes
 from divergence.causes.cause import Diagnosis, Remedy, cause
 from divergence.causes.messages import Evidence
 from divergence.errors import OutOfTime
@@ -62,13 +62,26 @@ def copied_answer(monkeypatch):
     return [parse(text.format(op), b=normal(3, 4)) for op in ("Mul", "Add")]
 
 
+@pytest.fixture
+def no_last_resort(monkeypatch):
+    """Leaves a suspect only its cause's remedies, as when the reference is a module."""
+    monkeypatch.setattr(verify_fixes, "last_resort", lambda case, diagnosis: None)
+
+
 def test_patch_that_suits_one_input_is_no_fix(copied_answer):
+    first = dv.find_first_divergence(*copied_answer, normal(3, 4, seed=1)).first
+    assert "add what is missing" not in first.fix.description
+    fresh = [normal(3, 4, seed=2)]
+    assert np.array_equal(run(first.fix.model, fresh)[0], run(copied_answer[0], fresh)[0])
+
+
+def test_patch_that_suits_one_input_is_said_to(copied_answer, no_last_resort):
     first = dv.find_first_divergence(*copied_answer, normal(3, 4, seed=1)).first
     assert first.fix is None and "helps this sample, but not every other" in first.explanation
 
 
 @pytest.mark.parametrize("stop", [None, RuntimeError, OutOfTime])
-def test_remedy_is_called_no_help_only_if_it_ran(monkeypatch, stop):
+def test_remedy_is_called_no_help_only_if_it_ran(monkeypatch, stop, no_last_resort):
     def setting(backend):
         if stop:
             raise stop

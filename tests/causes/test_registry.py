@@ -51,14 +51,15 @@ def test_cause_that_does_not_apply_is_not_run(diagnose, monkeypatch):
     )
 
 
-def test_experiment_that_raises_costs_only_the_argument_by_elimination(diagnose, monkeypatch):
+def test_experiment_that_raises_costs_neither_the_suspect_nor_its_fix(diagnose, monkeypatch):
     @cause()
     def broken(case):
         raise ValueError("a {mistake}")
 
     monkeypatch.setattr(registry, "CAUSES", (broken, registry.CAUSES[-1]))
     first = diagnose()
-    assert (first.node, first.cause, first.fix) == ("mm1", "unknown", None)
+    assert (first.node, first.cause) == ("mm1", "unknown")
+    assert first.fix.description.startswith("use the reference's own MatMul")
     assert first.explanation.endswith("The broken probe failed: a {mistake}.")
 
 

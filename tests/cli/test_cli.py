@@ -152,3 +152,12 @@ def test_verbose_logs_the_search_to_stderr():
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.stdout.startswith("DIVERGED") and "matched:" not in done.stdout
     assert "lockstep: matched:" in done.stderr and "cause attribute on" in done.stderr
+
+
+def test_name_that_is_given_twice_makes_two_samples(command, tmp_path):
+    for name, value in {"bad": IDS, "fine": IDS % 7, "mask": MASK}.items():
+        np.save(tmp_path / f"{name}.npy", value)
+    first = ["bad.onnx", "--inputs", "ids=bad.npy", "mask=mask.npy", "ids=fine.npy"]
+    done = command(*first, "mask=mask.npy")
+    assert done.returncode == 1 and "1 of 2 samples diverged" in done.stdout
+    assert "more often than others" in command(*first).stderr

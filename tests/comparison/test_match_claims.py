@@ -198,6 +198,7 @@ def test_compiled_code_runs_compiled(how, factor, monkeypatch):
         compiled.block.function = torch.compile(lambda x: x.sin(), backend=wrong)
     report = dv.find_first_divergence(module, compiled, torch.randn(6, 8))
     assert report.verdict == "inconclusive" and "Nor does rounding" in " ".join(report.notes)
+    assert "compiled" in report.candidate or how == "within forward"
 
 
 class Streaming(nn.Module):

@@ -191,3 +191,16 @@ def test_on_the_command_line(tmp_path):
     assert "<svg" in (tmp_path / "plan.html").read_text()
     assert command("compare", "mixed.onnx").returncode == 0
     assert command("plan", "int8.onnx", "--save", "mixed.onnx").returncode == 2
+
+
+def test_samples_that_show_nothing_do_not_help_a_plan():
+    small = narrow("dynamic", model := tower())
+    empty = [{"h0": normal(0, 32)}] * 30
+    plan = dv.plan_precision(model, small, samples=[*SEEN, *empty], target=0.02)
+    assert plan.meets_target and error(model, plan.model, SEEN) <= 0.02
+
+
+def test_plan_for_only_some_samples_does_not_meet_its_target(monkeypatch):
+    monkeypatch.setattr("divergence.planner.plan._SAMPLE_BYTES", 1)
+    plan = dv.plan_precision(model := tower(), narrow("dynamic", model), samples=SEEN, target=0.02)
+    assert plan.left_out and not plan.meets_target

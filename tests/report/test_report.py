@@ -114,7 +114,7 @@ def test_json_is_strict_and_round_trips(tmp_path):
     report, path = diverged(HOSTILE, lambda w: w * np.inf), tmp_path / "r.json"
     assert report.first.error == math.inf
     report.save(path)
-    assert json.loads(path.read_text(), parse_constant=refuse)["version"] == 2
+    assert json.loads(path.read_text(), parse_constant=refuse)["version"] == 3
     loaded = dv.Report.load(path)
     assert loaded == report and loaded._repr_html_() == report._repr_html_()
     for live in (

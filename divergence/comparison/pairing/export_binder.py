@@ -49,12 +49,13 @@ class ModuleAndGraph(Binder):
         call = hugging_face.with_encoder_outputs(module, call, model, notes)
         leaves = call.leaves()
 
-        known = {**self._by_name(leaves), **self.pairing}
-        pairing: Pairing = {name: it for name, it in known.items() if it.source in leaves}
+        # The earlier samples' pairs hold. Names decide only where this call is laid out otherwise.
+        known = [*self._by_name(leaves).items(), *self.pairing.items()]
+        pairing: Pairing = {name: it for name, it in known if it.source in leaves}
         unpaired = [value for value in model.inputs if value.name not in pairing]
         filled = self._fill(call, unpaired, own_feeds, notes)
         unpaired = [value for value in unpaired if value.name not in filled]
-        if any(value.name in known for value in unpaired):
+        if {name for name, _ in known} & {value.name for value in unpaired}:
             self._refuse(pairing, filled, leaves)  # it lacks what an earlier sample had
         if unpaired or not self.pairing:
             pairing = self._choose(call, pairing, filled, is_named=isinstance(arguments, Mapping))

@@ -133,10 +133,13 @@ def _pair_all(first: _Outputs, second: _Outputs, notes: list[str]) -> Pairs:
     if len(left) == len(right):
         paired |= _by_position(left, right, notes)
     else:  # exporters may leave out Python numbers
+        goes_by_names = bool(paired)
         paired |= _by_value(left, right)
-        # What has no equal in shape is compared all the same: that may be the fault.
-        rest = [name for name in right if name not in paired.values()]
-        paired |= dict(zip([name for name in left if name not in paired], rest, strict=False))
+        # What has no equal in shape is compared all the same, since that may be the fault. But
+        # where the sides share names, another name and another shape make it another output.
+        if not goes_by_names:
+            rest = [name for name in right if name not in paired.values()]
+            paired |= dict(zip([name for name in left if name not in paired], rest, strict=False))
     return [(name, paired[name]) for name in first if name in paired]
 
 
