@@ -35,6 +35,7 @@ EDITS = 48  # that one cause may propose; each costs a run of the region
 ATTRIBUTE_EDITS = 200  # for attributes and arguments, whose legal values are many
 FEWEST_EDITS, EDITED_BYTES = 16, 1 << 31  # a large region gets fewer edits, down to this many
 MODULE_RERUNS = 4  # for each kind of change to the whole module
+OTHER_CALLS = 8  # of the module, with other values for the arguments that the graph lacks
 OTHER_INPUTS, OTHER_INPUT_ELEMENTS = 12, 1 << 28  # traces on other samples, and all their values
 FEWEST_OTHER_INPUTS = 2
 SLOW_REFERENCE_ELEMENTS = 1 << 18  # for ops that onnx.reference computes element by element

@@ -241,6 +241,7 @@ class _Inquiry:
         assert self._lead is not None
         if self._screen.doubt:
             yield self._screen.doubt
+        if self._screen.doubt or self._all.meets_target:
             return
         if not (lead.is_accepted or lead.allows_rounding) and verdict.is_only_rounding(lead.stages):
             yield why_too_strict(self._lead.run.agreement)

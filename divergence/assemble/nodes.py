@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from divergence.assemble.suspects import unmapped_nodes
 from divergence.causes.registry import Diagnoses
-from divergence.program.program import in_order
+from divergence.program.program import Op, in_order
 from divergence.progress import tracker
 from divergence.report.data import Row, Unchecked
 from divergence.search.locations import owners
@@ -41,12 +41,19 @@ def unchecked_nodes(results: list[StageResult], diagnoses: Diagnoses) -> tuple[U
             continue
         unreached = [op for op in search.subject.live if op not in search.compared]
         reasons = dict.fromkeys(unreached, f"the {result.stage.kind} step did not get to it")
-        reasons |= search.unchecked
+        reasons |= _skipped(search)
         reasons |= dict.fromkeys(unmapped_nodes(search, diagnoses), _UNMAPPED)
         for op in in_order(reasons):
             if op.op_type != "Constant":
                 found.append(Unchecked(op.label, reasons[op]))
     return tuple(dict.fromkeys(found))
+
+
+def _skipped(search: Search) -> dict[Op, str]:
+    """Return the nodes that a search passed over, less those compared before it unrolled a body."""
+    live = set(search.subject.live)
+    before = {op.path for op in search.outer.compared} if search.outer else set()
+    return {op: why for op, why in search.unchecked.items() if op in live or op.path not in before}
 
 
 def _search_of_nodes(result: StageResult) -> Search | None:

@@ -33,7 +33,7 @@ from divergence.report.data import (
     Suspect,
 )
 from divergence.report.report import Report
-from divergence.report.text import listed
+from divergence.report.text import counted, listed
 from divergence.rewriter.annotate import save_annotated
 from divergence.search.finding import Finding, Impact, Kind
 from divergence.search.stage_result import Account, StageResult
@@ -123,6 +123,9 @@ def _notes(conclusion: Conclusion) -> Iterator[str]:
     if not any(each.stage.adds_tf32 and each.impacts for each in results):
         yield movement_note(run)
     yield from conclusion.notes
+    blank = sum(each.is_blank for each in conclusion.end_to_end.agreements)
+    if blank and conclusion.end_to_end.score is not None:
+        yield f"{counted(blank, 'sample')} showed nothing, and did not count in the mean."
     yield _untried_sizes(conclusion)
     yield from _last_notes(run)
 

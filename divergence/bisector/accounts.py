@@ -108,6 +108,8 @@ def _as_rounding(result: StageResult, search: Search) -> StageResult | None:
 
 
 def why_too_strict(seen: Agreement) -> str:
+    if seen.score == math.inf:
+        return "The metric is NaN or infinite, even for outputs that differ by rounding at most."
     return COARSER_THAN_FLOAT64 if seen.exceeds_float64 else TOO_STRICT
 
 

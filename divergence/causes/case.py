@@ -163,7 +163,11 @@ class Case:
     @cached_property
     def reads(self) -> list[Read]:
         """What Python had read from tensors by the end of the region, the latest first."""
-        last = max((op.index for op in self.region.ops), default=len(self.baseline.ops))
+        end = len(self.baseline.ops)
+        last = max((op.index for op in self.region.ops), default=end)
+        if self.region.extra:  # surplus nodes may stand for any line up to the value's last use
+            readers = self.baseline.consumers.get(self.region.target, ())
+            last = max((op.index for op in readers), default=end)
         return [read for read in reversed(self.baseline.reads) if read.position <= last]
 
     @cached_property

@@ -255,6 +255,9 @@ def _result(before: Agreement, outcome: Outcome, where: str, differing: set[int]
     if after.resolves(before) and differing:
         others = counted(len(differing), "other sample")
         return f"the outputs then agree for this sample, and for other reasons not for {others}"
+    if all(each.agrees for each in everyone) and any(e.needs_users_tolerance for e in everyone):
+        limit = "tolerance" if after.acceptance.has_tolerance else "target"
+        return f"the outputs then agree within your {limit}{where}"
     if all(each.resolves(before) for each in everyone):
         error = max(each.error for each in everyone)
         return f"the outputs then agree {f'to {error:.0e}' if error else 'exactly'}{where}"

@@ -5,7 +5,7 @@ Only this shows what the user sees.
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -144,7 +144,8 @@ class Screen:
     def _bind_and_run(
         self, index: int, given: Any, masks: Mapping[str, Array], notes: list[str]
     ) -> SampleRun | _Sample:
-        binding = self._binder.bind(given, notes)
+        with _naming_sample(index):
+            binding = self._binder.bind(given, notes)
         if self._several:  # a loader may refill the buffer that it has just yielded
             binding = binding.copied()
         sample = _Sample(index, binding, masks, notes)
@@ -214,6 +215,17 @@ def binder_for(first: Side, second: Side) -> Binder:
     if second.is_graph:
         return ModuleAndGraph(first, second.model, fed=1)
     return TwoModules(first, second)
+
+
+@contextmanager
+def _naming_sample(index: int) -> Iterator[None]:
+    """Say which sample does not fit, unless it is the first."""
+    try:
+        yield
+    except DivergenceError as error:
+        if index:
+            error.args = (f"In the sample at index {index}: {error}",)
+        raise
 
 
 def _untrimmed(binding: Binding, variants: list[Variant], notes: list[str]) -> list[Variant]:

@@ -103,7 +103,7 @@ class ModuleVariant(_Variant):
             self.why_not_traced = self.why_not_traced or "its trace gave other outputs"
             notes.append(
                 "The module gave other outputs when it was run again to record its ops: it is "
-                "compiled, not deterministic, or keeps state elsewhere. Suspects are for that run."
+                "compiled, not deterministic, or keeps state elsewhere. That run was searched."
             )
         return program
 

@@ -46,7 +46,7 @@ def load_model(source: Any) -> Model:
         return _from_file(Path(source).expanduser().absolute())
     if isinstance(source, bytes | bytearray):
         data = bytes(source)
-        skeleton, spans = _parse(data, "The model's bytes")
+        skeleton, spans = _parse(data, "The model given as bytes")
         view = memoryview(data)
         weights: dict[str, Weight] = {
             name: InMemory(view[at : at + size], size) for name, (at, size) in spans.items()

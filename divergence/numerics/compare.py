@@ -198,7 +198,10 @@ def _compare_exactly(expected: Array, actual: Array) -> Difference:
 
 
 def _integer_gaps(left: Array, right: Array) -> Array:
-    """Return the absolute differences. Past 2**53, unequal integers may be one float64."""
+    """Return the absolute differences, exactly: past 2**53, float64 would round the integers."""
+    if left.dtype == right.dtype and left.dtype.itemsize == 8:
+        larger, smaller = np.maximum(left, right), np.minimum(left, right)
+        return np.asarray(np.subtract(larger, smaller, dtype=np.uint64, casting="unsafe"))
     return np.asarray(np.maximum(np.abs(as_wide(left) - as_wide(right)), left != right))
 
 

@@ -124,6 +124,17 @@ def _rows(pair: TensorPair, metric: str) -> tuple[Array, Array, Array | None]:
     return a[has_any], b[has_any], classes[has_any]
 
 
+def _rows_to_score(pair: TensorPair, metric: str) -> tuple[Array, Array, Array | None]:
+    """Return the rows less those with a NaN or an overflow that are the same on both sides."""
+    a, b, classes = _rows(pair, metric)
+    is_broken = ~(a.max(-1) < np.inf)
+    if not is_broken.any():
+        return a, b, classes
+    is_same = ((a == b) | (np.isnan(a) & np.isnan(b))).all(-1)
+    kept = ~(is_broken & is_same)
+    return a[kept], b[kept], None if classes is None else classes[kept]
+
+
 def _among(scores: Array, classes: Array | None) -> Array:
     return scores if classes is None else np.where(classes, scores, -np.inf)
 
@@ -131,15 +142,15 @@ def _among(scores: Array, classes: Array | None) -> Array:
 def _kl(pairs: Sequence[TensorPair]) -> float:
     total, rows = 0.0, 0
     for pair in pairs:
-        a, b, classes = _rows(pair, "kl")
-        are_probabilities = a.min() >= 0 and np.allclose(a.sum(-1), 1, atol=_SUMS_TO_ONE)
+        a, b, classes = _rows_to_score(pair, "kl")
+        are_probabilities = (a >= 0).all() and np.allclose(a.sum(-1), 1, atol=_SUMS_TO_ONE)
         if are_probabilities:
             a, b = np.log(a), np.log(np.maximum(b, _TINY))
         p, q = _log_softmax(_among(a, classes)), _log_softmax(_among(b, classes))
         terms = np.where(np.isneginf(p), 0, np.exp(p) * (p - q))
         total += float(terms.sum(dtype=np.float64))
         rows += len(p)
-    return total / rows
+    return total / max(rows, 1)
 
 
 def _log_softmax(logits: Array) -> Array:
@@ -151,12 +162,12 @@ def _log_softmax(logits: Array) -> Array:
 def _top1(pairs: Sequence[TensorPair]) -> float:
     wrong = rows = 0
     for pair in pairs:
-        a, b, classes = _rows(pair, "top1")
+        a, b, classes = _rows_to_score(pair, "top1")
         a, b = _among(a, classes), _among(b, classes)
         is_lost = np.isnan(b).any(-1) != np.isnan(a).any(-1)
         wrong += int(np.count_nonzero((a.argmax(-1) != b.argmax(-1)) | is_lost))
         rows += len(a)
-    return wrong / rows
+    return wrong / max(rows, 1)
 
 
 MEASURES: dict[MetricName, Callable[[Sequence[TensorPair]], float]] = {

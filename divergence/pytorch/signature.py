@@ -109,6 +109,14 @@ class Signature:
         is_required = parameter.default is _Parameter.empty
         return None if is_required else call.with_parameter(name, parameter.default)
 
+    def numbers_left_out(self, call: Arguments) -> dict[str, bool | int | float]:
+        """Return the defaults that a call relies on, if they are numbers or flags."""
+        given, found = call.by_parameter(), {}
+        for name, parameter in self._signature.parameters.items():
+            if name not in given and isinstance(parameter.default, bool | int | float):
+                found[name] = parameter.default
+        return found
+
     def takes(self, inputs: Mapping[str, Any]) -> bool:
         """Tell whether a mapping's keys are the names of the parameters."""
         if isinstance(inputs, CapturedCall):

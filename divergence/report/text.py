@@ -115,7 +115,7 @@ def headline(report: ReportData) -> str:
 def _by_target(report: ReportData) -> str:
     if report.score is None or report.target is None or report.score == math.inf:
         return ""
-    mean = f" (mean of {report.samples} samples)" if report.samples > 1 else ""
+    mean = " (the samples' mean)" if report.samples > 1 else ""
     start = f"{metric_label(report.metric)} is {report.score:.3g}{mean}"
     if report.score > report.target:
         return f"{start}, over your target of {report.target:.3g}"

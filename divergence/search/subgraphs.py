@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 
 from divergence.backends.program import OnnxProgram
 from divergence.backends.unroll import has_body, unroll
-from divergence.program.evaluator import fingerprint_all
+from divergence.program.evaluator import Evaluator, fingerprint_all
 from divergence.program.program import Op, Program
+from divergence.search.finding import Region
 from divergence.search.impact import impacts_of
 from divergence.search.state import Search
 
@@ -39,9 +40,28 @@ def look_inside(
 
 def nodes_with_bodies(search: Search) -> set[Op]:
     """Return the findings' nodes that can be looked inside."""
-    return (
-        _with_bodies(search.graphs[1], search.faulty_nodes) if search.subject.can_be_cut else set()
-    )
+    if not search.subject.can_be_cut:
+        return set()
+    nodes = set(search.faulty_nodes)
+    for finding in search.findings:
+        if _has_other_trip_count(search, finding.region):
+            nodes.difference_update(finding.region.nodes)
+    return _with_bodies(search.graphs[1], nodes)
+
+
+def _has_other_trip_count(search: Search, region: Region) -> bool:
+    """Tell whether both sides loop here, and store another number of turns for it."""
+    if not search.baseline.can_be_cut:
+        return False
+    baseline, subject = search.graphs
+    theirs, ours = _trip_counts(baseline, region.ops), _trip_counts(subject, region.nodes)
+    return len(ours) == len(theirs) and ours != theirs
+
+
+def _trip_counts(program: OnnxProgram, ops: Iterable[Op]) -> list[int]:
+    names = [program.ops[op.index].proto.input[0] for op in ops if op.op_type == "Loop"]
+    stored = [name for name in names if name and name not in program.input_dependent]
+    return [Evaluator(program).get(name).item() for name in stored]
 
 
 def _with_bodies(program: OnnxProgram, ops: Iterable[Op]) -> set[Op]:

@@ -168,3 +168,37 @@ def test_routing_through_a_list():
     model = export(module, (x, torch.tensor([1, 2, 2])))
     report = dv.find_first_divergence(module, model, (x, torch.tensor([0, 1, 2])))
     assert report.first.cause == "frozen-value"
+
+
+class Sampler(nn.Module):
+    def forward(self, x, temperature=1.0, squash=False):
+        scaled = x.sin() / temperature
+        return scaled.tanh() if squash else scaled
+
+
+@pytest.mark.parametrize(
+    ("exported", "called", "words"),
+    [
+        ({"temperature": 0.7}, {}, "with temperature=0.7"),
+        ({"squash": True}, {}, "with squash=True"),
+        ({}, {"temperature": 3.0, "squash": True}, "without temperature and with squash=False"),
+        ({"temperature": 3.0, "squash": True}, {}, "with temperature=3.0 and with squash=True"),
+    ],
+)
+def test_arguments_that_the_export_fixed(exported, called, words):
+    module, x = Sampler().eval(), torch.randn(3, 8)
+    model = export(module, x, True, kwargs=exported)
+    first = dv.find_first_divergence(module, model, {"x": x, **called}).first
+    assert (first.cause, first.fix) == ("frozen-value", None) and words in first.explanation
+
+
+def test_branch_that_has_no_else():
+    def sometimes(x):
+        doubled = x * 2
+        if x.sum() > 0:
+            doubled = doubled.sin()
+        return doubled + 1
+
+    module, x = Op(sometimes).eval(), torch.randn(3, 8)
+    first = dv.find_first_divergence(module, export(module, x + 3), x - 3).first
+    assert (first.cause, first.source.text) == ("frozen-value", "if x.sum() > 0:")

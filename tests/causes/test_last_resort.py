@@ -56,3 +56,19 @@ def test_patch_agrees_on_another_input(fault, causes, monkeypatch):
     fresh = [normal(7, 6, seed=2, scale=2)]
     np.testing.assert_allclose(run(patched, fresh)[0], run(reference, fresh)[0], atol=1e-5)
     assert candidate.SerializeToString() == before
+
+
+def test_condition_of_a_branch_counts_as_checked():
+    report = dv.find_first_divergence(*PAIRS["in a branch"], normal(4, 6))
+    assert report.first.node == "inner" and not report.unchecked
+
+
+@pytest.mark.parametrize("turns", [2, 4])
+def test_loop_with_another_trip_count_is_itself_at_fault(turns):
+    loop = """mid = Loop(turns, always, mm) <body = step (int64 i, bool go, float[n,6] v) =>
+        (bool again, float[n,6] next) { again = Identity(go)  next = Sin(v) }>"""
+    sides = [model(loop, turns=np.int64(each), always=np.bool_(True)) for each in (3, turns)]
+    first = dv.find_first_divergence(*sides, normal(4, 6)).first
+    assert first.op_type == "Loop" and "'turns'" in first.explanation
+    fresh = [normal(7, 6, seed=2)]
+    assert np.array_equal(run(first.fix.model, fresh)[0], run(sides[0], fresh)[0])

@@ -134,3 +134,21 @@ def test_output_of_an_unknown_type_is_refused():
     with pytest.raises(dv.DivergenceError, match="cannot be compared"):
         dv.find_first_divergence(one, one, x)
     assert dv.find_first_divergence(one, one, x, outputs="0").verdict == "match"
+
+
+def test_default_that_became_an_input():
+    class Scaled(nn.Module):
+        def forward(self, x, scale=2.0, mask=None):
+            return x.sin() * scale - mask
+
+    module, x, mask = Scaled().eval(), torch.randn(3, 4), torch.randn(3, 4)
+    model = export(module, x, kwargs={"mask": mask})
+    report = dv.find_first_divergence(module, model, {"mask": mask, "x": x})
+    assert report.verdict == "match" and "left out scale=2.0" in " ".join(report.notes)
+
+
+def test_sample_that_does_not_fit_is_named(gate):
+    module, (value, other) = gate
+    samples = [(value, other), (value, other[:1])]
+    with pytest.raises(dv.DivergenceError, match="sample at index 1"):
+        dv.find_first_divergence(module, export(module, samples[0]), samples=samples)

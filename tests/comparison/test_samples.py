@@ -60,3 +60,27 @@ def test_only_nodes_that_were_compared_are_counted():
     report = dv.find_first_divergence(*(parse(text.format(op)) for op in ("Sin", "Cos")), POSITIVE)
     assert "Checked 3 of 4 nodes" in str(report)
     assert [each.node for each in report.unchecked] == ["unused"]
+
+
+def test_mean_that_meets_its_target_says_nothing_of_rounding():
+    sides = [parse(TWO_PATHS.format(op, "Abs")) for op in ("Relu", "Abs")]
+    samples = [(MIXED, POSITIVE), *[(POSITIVE, POSITIVE)] * 9, (MIXED * np.nan, POSITIVE)]
+    report = dv.find_first_divergence(*sides, samples=samples, target=0.1)
+    assert report.verdict == "match"
+    assert report.notes[-1] == "1 sample showed nothing, and did not count in the mean."
+    assert "rounding" not in str(report)
+
+
+@pytest.mark.parametrize("metric", ["rms", "cosine", "kl", "top1"])
+def test_overflow_on_both_sides_is_no_difference(metric):
+    model = parse("g (float[2,4] x) => (float[2,4] y) { y = Exp(x) }")
+    x = np.float32([[100, -4, 0, 1], [1, 2, 3, 4]])
+    assert dv.find_first_divergence(model, model, x, metric=metric, target=1e-6).verdict == "match"
+
+
+def test_large_integers_keep_their_gap():
+    text = "g (int64[2] x) => (int64[2] y) { y = Add(x, k) }"
+    sides, x = [parse(text, k=np.int64(k)) for k in (1, 101)], np.int64([2**61, -(2**61)])
+    assert dv.find_first_divergence(*sides, x, atol=99).outputs["y"].worst == 100
+    verdicts = [dv.find_first_divergence(*sides, x, atol=atol).verdict for atol in (99, 100)]
+    assert verdicts == ["diverged", "match"]

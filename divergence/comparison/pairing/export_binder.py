@@ -47,10 +47,11 @@ class ModuleAndGraph(Binder):
         arguments, own_feeds = self._read(sample, notes)
         call = module.bind(arguments, notes)
         call = hugging_face.with_encoder_outputs(module, call, model, notes)
+        call = self._with_defaults(call, notes)
         leaves = call.leaves()
 
         # The earlier samples' pairs hold. Names decide only where this call is laid out otherwise.
-        known = [*self._by_name(leaves).items(), *self.pairing.items()]
+        known = [*self._by_name(call).items(), *self.pairing.items()]
         pairing: Pairing = {name: it for name, it in known if it.source in leaves}
         unpaired = [value for value in model.inputs if value.name not in pairing]
         filled = self._fill(call, unpaired, own_feeds, notes)
@@ -83,15 +84,31 @@ class ModuleAndGraph(Binder):
             return sample, {}
         return _as_arguments(module, feeds.by_name(model, sample, notes)), {}
 
-    def _by_name(self, leaves: Mapping[str, Any]) -> dict[str, Partner]:
+    def _with_defaults(self, call: Arguments, notes: list[str]) -> Arguments:
+        """Spell out a call's defaults, if the graph takes more scalars than the call has.
+
+        The TorchScript exporter makes an input of each default that is a number.
+        """
+        wanted = sum(feeds.signature(value)[1] == [] for value in self._model.inputs)
+        given = sum(not getattr(leaf, "ndim", 0) for leaf in call.leaves().values())
+        defaults = self._module.signature.numbers_left_out(call)
+        if wanted <= given or not defaults:
+            return call
+        for name, value in defaults.items():
+            call = call.with_parameter(name, value)
+        shown = listed([f"{name}={value}" for name, value in defaults.items()], 4)
+        notes.append(f"A call left out {shown}, so that default was used for the graph too.")
+        return call
+
+    def _by_name(self, call: Arguments) -> dict[str, Partner]:
         """Pair the inputs whose names tell, as they are or by an exporter's convention."""
-        names = [value.name for value in self._model.inputs]
+        names, leaves = [value.name for value in self._model.inputs], call.leaves()
         keyed = [path for path in leaves if "." in path and not path[-1].isdigit()]
         paths = {plain_name(path.split(".", 1)[-1]): path for path in keyed}
         paths.update({plain_name(path): path for path in leaves})
         renamed = hugging_face.decoder_arguments(self._module, self._model)
         cached = hugging_face.same_slots(names, leaves)
-        tensors = [path for path, leaf in leaves.items() if hasattr(leaf, "shape")]
+        positions = _positions(call, self._module.signature.names)
         found = {}
         for name in names:
             same = paths.get(plain_name(name)) or paths.get(re.sub(r"\.\d+$", "", name))
@@ -100,7 +117,7 @@ class ModuleAndGraph(Binder):
                 found[name] = Partner(path or renamed[name], Known.CONVENTION)
             elif same:
                 found[name] = Partner(same, Known.NAME)
-            elif path := cached.get(name) or _by_position(name, tensors, len(leaves)):
+            elif path := cached.get(name) or _by_position(name, positions):
                 found[name] = Partner(path, Known.CONVENTION)
         return found
 
@@ -201,14 +218,22 @@ class ModuleAndGraph(Binder):
         raise DivergenceError(problem + shown)
 
 
-def _by_position(name: str, tensors: list[str], count: int) -> str | None:
-    """Return the argument behind a name such as `onnx::Gemm_1`, as the TorchScript exporter gives.
+def _positions(call: Arguments, parameters: Sequence[str]) -> list[str]:
+    """Return the first tensors in the signature's order, as far as their positions are certain."""
+    leaves, found = call.leaves(), list[str]()
+    for name in dict.fromkeys([*call.names, *parameters]):
+        paths = [path for path in leaves if path == name or path.startswith(f"{name}.")]
+        if not paths or not all(hasattr(leaves[path], "shape") for path in paths):
+            break
+        found += paths
+    return found
 
-    The number is its position, which is certain only if all `count` arguments are tensors.
-    """
+
+def _by_position(name: str, positions: list[str]) -> str | None:
+    """Return the argument behind a name such as `onnx::Gemm_1`, whose number is its position."""
     numbered = re.fullmatch(r"onnx::\w+_(\d+)", name)
-    if numbered and int(numbered[1]) < len(tensors) == count:
-        return tensors[int(numbered[1])]
+    if numbered and int(numbered[1]) < len(positions):
+        return positions[int(numbered[1])]
     return None
 
 
