@@ -12,10 +12,11 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from graphs import set_attribute
+from graphs import normal, parse, run, set_attribute
 from narrowing import narrow
 
 import divergence as dv
+from divergence.causes import registry
 from divergence.pytorch.example import exported_example
 
 ROOT = Path(__file__).parents[1]
@@ -89,3 +90,14 @@ def test_docstring_examples_run(workspace):
     for name, each in public.items():
         runner.run(parser.get_doctest(each.__doc__ or "", public | workspace, name, None, 0))
     assert runner.failures == 0 and runner.tries >= 20
+
+
+def test_example_of_a_cause_finds_its_fault(monkeypatch):
+    names = {}
+    exec(blocks("docs/contributing.md", "py")[0], names)
+    monkeypatch.setattr(registry, "CAUSES", (names["swapped_operands"],))
+    text = "g (float[8] x) => (float[8] y) {{ t = Tanh(x)  y = Sub({}) }}"
+    right, wrong = parse(text.format("x, t")), parse(text.format("t, x"))
+    fix = dv.find_first_divergence(right, wrong, normal(8)).first.fix
+    assert fix.description.startswith("swap them")
+    assert np.array_equal(run(fix.model, [normal(8, seed=1)]), run(right, [normal(8, seed=1)]))
