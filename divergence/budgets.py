@@ -10,6 +10,7 @@ ROUND_BYTES = 1 << 30  # of samples that wait for a device's next session
 IDLE_SEARCHES = 3  # of further diverging samples that may show no new fault, before the rest wait
 READINGS = 12  # ways to pair the inputs by order; each costs a run
 CROSSINGS = 6  # other orders of inputs that look alike; each costs a run
+WITNESSES = 4  # earlier samples that are kept, to try rival pairings on
 
 # Locating
 FUSION_ROUNDS = 8  # wrong fusions to look for; each costs a bisection
@@ -22,11 +23,24 @@ UPSTREAM_OPS = 6  # before an amplifier, that are tried as its cause
 NODE_REPEATS = 64  # runs of each node, at most. A race may show in only one run of ten
 ALL_REPEATS, REPEATED_BYTES = 1 << 13, 1 << 32  # runs of all nodes together, and what they read
 PREPROCESSING_WORK = 1 << 36  # bytes of model, times the combined mistakes that are tried
+CONFIRMATIONS = 3  # runs of the whole model that must agree once passes are disabled
+
+# Mapping
+SHORTCUTS = 16  # past missing or surplus ops; each costs a run of the region
+SHORTCUT_OPS = 256  # at the end of a region, in which shortcuts are looked for
+NEAR_VALUES = 8  # of those that the index finds; a zero tensor is near very many
+ANCHOR_LAYERS = 24  # from where the sides parted, whose weights are looked at
+DOUBTED_OPS = 32  # before a faulty region, on either side
+OTHER_PAIRS = 32  # for those ops; each costs a run of them and of the region
+RESUMED_VALUES = 48  # of the subject, to propose pairs for
+PROPOSALS = 4  # for each
+FUSED_PROPOSALS = 16  # for a vendor's op, which may stand for any number of ops
 
 # Ranking
 MEASURED_FINDINGS = 10  # each costs a run from its node to the outputs
 RANKING_WORK = 1 << 32  # elements that measuring a narrow model's layers may compute
 OP_OVERHEAD = 1 << 13  # elements that take as long as starting one op
+FIRST_GROUPS = 24  # of a narrow model's layers, which are always measured
 
 # Explaining
 LEADING_FINDINGS = 10  # which get every cause
@@ -41,6 +55,24 @@ FEWEST_OTHER_INPUTS = 2
 SLOW_REFERENCE_ELEMENTS = 1 << 18  # for ops that onnx.reference computes element by element
 REFERENCE_ELEMENTS = 1 << 22  # for the ops that it leaves to numpy
 FIXES_CHECKED_ALONE = 3  # if they fail together; each costs a run of the whole model
+LAST_CALLS, LAST_OPS = 3, 8  # of a region, whose arguments are tried
+FRESH_SESSIONS = 3  # each of which may pick other algorithms
+RACE_RUNS = 32  # in one session, where a race is suspected
+EQUAL_SIZES = 4  # constants of one value that are changed one at a time
+ARGUMENT_VALUES = 2  # scalars of a region that are tried as a dropped argument
+FLOAT_WEIGHTS = 4  # the likest to a quantised one, which are compared in full
+LIKEST_WEIGHTS, JOINT_WEIGHTS = 3, 16  # for a constant with no equal; changes to several
+LAST_SCALARS = 8  # of a region, which are tried
+SECANT_STEPS = 12  # to fit a scalar, which takes about five where it gets anywhere
+
+# Planning
+PLANNED_BYTES = 4 << 30  # of samples and both sides' outputs, which every trial needs
+PLAN_STEPS = 12  # in the table of the trade-off; each costs a trial
+RANKING_SAMPLES = 4  # on which each layer's harm is measured
+
+# Reproducing
+REMOVED_NODES = 512  # that are tried for removal from a grown graph
+REMOVAL_WORK = 30_000  # nodes that all those tries together may run
 
 
 def affordable(work: int, each: int, fewest: int, most: int) -> int:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from divergence import budgets
 from divergence.numerics.dtypes import is_float
 from divergence.program.op_types import MATMUL_LIKE
 from divergence.program.program import Op, Program, boundary, has_weights
 
 Signature = tuple[int, float, float]
-_LAYERS = 24  # of the baseline, from where the sides parted, whose weights are looked at
 
 
 class WeightSignatures:
@@ -42,7 +42,7 @@ class WeightSignatures:
         if not ours:
             return None
         layers = (each for each in baseline.ops[start:] if has_weights(baseline, each))
-        for layer in islice(layers, _LAYERS):
+        for layer in islice(layers, budgets.ANCHOR_LAYERS):
             if self.of(baseline, [layer]) == ours:
                 return layer
         return None

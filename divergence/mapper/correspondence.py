@@ -8,6 +8,7 @@ changes the results of one node only, and the region is then right.
 from collections.abc import Container, Iterator, Mapping
 from itertools import combinations, islice
 
+from divergence import budgets
 from divergence.mapper.matcher import Matcher
 from divergence.numerics.compare import agree
 from divergence.numerics.values import shaped_like
@@ -17,9 +18,6 @@ from divergence.search.finding import Pair, Region, Tensors
 from divergence.search.state import Search
 
 Pairs = dict[str, Pair]
-
-_BEHIND = 32  # ops before a region, on either side, that are looked at
-_TRIALS = 32  # each costs a run of those ops and the region
 
 
 class Doubt:
@@ -48,7 +46,7 @@ class Doubt:
 
     def resolve(self, tensors: Tensors) -> Pairs:
         """Return the earliest node's other pairing with which the region is right, if any."""
-        for pairs in islice(self._pairings(), _TRIALS):
+        for pairs in islice(self._pairings(), budgets.OTHER_PAIRS):
             if self._makes_right(pairs, tensors):
                 return pairs
         return {}
@@ -157,7 +155,7 @@ def _behind(program: Program, ops: list[Op]) -> list[Op]:
         if op is None or op in found or not program.depends_on_input(op):
             continue
         found.add(op)
-        if len(found) == _BEHIND:
+        if len(found) == budgets.DOUBTED_OPS:
             break
         if not has_weights(program, op):
             names += op.inputs

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from divergence import budgets
 from divergence.numerics.compare import Difference, compare
 from divergence.numerics.fingerprint import Fingerprint, Index
 from divergence.numerics.tolerances import FLOAT32_TOLERANCE, type_tolerance
@@ -14,7 +15,6 @@ from divergence.program.program import Op, in_order
 from divergence.progress import log
 from divergence.search.state import Search
 
-_TRIED = 8  # of the values that the index finds near; a zero tensor is near very many
 _NEARER = 4  # times; by this much a later value must beat an earlier one
 _EXACT = 1e-12  # the index's radius for values that must be equal
 _VARIED = 8  # distinct values in a sample, past which chance does not make two tensors equal
@@ -108,7 +108,7 @@ class Matcher:
     ) -> list[str]:
         """Return the two likeliest baseline values, judged by their fingerprints and places."""
         close: list[tuple[float, str]] = []
-        for name in self._nearby(found, frontier, dynamic, extra)[:_TRIED]:
+        for name in self._nearby(found, frontier, dynamic, extra)[: budgets.NEAR_VALUES]:
             distance = self._program.fingerprints[name].distance(found)
             if distance <= 2 * max(self.tolerance(name, found), extra):
                 close.append((distance, name))
@@ -156,7 +156,7 @@ class Matcher:
         found = self._program.fingerprints.get(name)
         if found is None or not _is_distinctive(found):
             return [name]
-        near = self._index.near(found, _EXACT)[:_TRIED]
+        near = self._index.near(found, _EXACT)[: budgets.NEAR_VALUES]
         return [name, *(n for n in near if not self._program.fingerprints[n].distance(found))]
 
     def follows(self, name: str, frontier: Collection[str]) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from itertools import chain, islice, takewhile
 from typing import Any
 
+from divergence import budgets
 from divergence.graph.products import is_foreign
 from divergence.mapper.counterparts import between_steps, by_position
 from divergence.mapper.lockstep import LockStep
@@ -20,10 +21,7 @@ from divergence.program.op_types import LAYOUT, MATMUL_LIKE, PICKING, kind_of
 from divergence.program.program import Op, boundary, has_weights, products, results_of
 from divergence.search.finding import Pair
 
-_VALUES = 48  # subject values to make proposals for
 _CHANGED = 1e-3  # an op that moves its input less, as log1p does tiny values, is not called surplus
-_TARGETS = 4  # proposals for each
-_FUSED_TARGETS = 16  # for the result of a vendor's op, which may stand for any number of ops
 
 
 class Resync:
@@ -46,9 +44,10 @@ class Resync:
         proposer = self._proposer
         anchored = proposer.by_weights(self.cone)
         for propose in (proposer.same_shape, proposer.other_shape, proposer.other_layer):
-            for name in self._names[:_VALUES]:
+            for name in self._names[: budgets.RESUMED_VALUES]:
                 proposals = propose(name)
-                count = _FUSED_TARGETS if is_foreign(self._subject.producer[name]) else _TARGETS
+                is_fused = is_foreign(self._subject.producer[name])
+                count = budgets.FUSED_PROPOSALS if is_fused else budgets.PROPOSALS
                 for pair in dict.fromkeys([*anchored.pop(name, ()), *proposals[:count]]):
                     if self._is_confirmed(name, pair):
                         self._search.log_pair("confirmed by later values", name, pair.target)
@@ -75,7 +74,7 @@ class Resync:
 
         If nothing in or around the first layer has a look-alike, that layer is paired by position.
         """
-        alike = self._proposer.look_alikes(self._names[:_VALUES], nearest=True)
+        alike = self._proposer.look_alikes(self._names[: budgets.RESUMED_VALUES], nearest=True)
         layer = next((op for op in self.cone if has_weights(self._subject, op)), None)
         if layer and alike.keys().isdisjoint(self._values_around(layer)):
             cut = by_position(self._search, layer, self._walk.fingerprints)
@@ -111,7 +110,7 @@ class Resync:
 
         constants = self._proposer.constants(names, inside)
         reshaping = self._other_shapes(dynamic, inside.union(boundary(region.ops)))
-        for proposals in islice(chain(constants, reshaping), _VALUES):
+        for proposals in islice(chain(constants, reshaping), budgets.RESUMED_VALUES):
             if self._resolves(proposals, region.nodes, name, pair):
                 return proposals
 
@@ -121,7 +120,7 @@ class Resync:
     def _other_shapes(self, names: list[str], among: set[str]) -> Iterator[Proposals]:
         """Yield proposals that one of `names` is one of `among`, with a wrong shape."""
         for name in names:
-            for pair in self._proposer.other_shape(name)[:_TARGETS]:
+            for pair in self._proposer.other_shape(name)[: budgets.PROPOSALS]:
                 if pair.target in among:
                     yield {name: pair}
 

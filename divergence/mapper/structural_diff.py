@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from divergence import budgets
 from divergence.numerics.compare import agree, compare
 from divergence.numerics.fingerprint import Fingerprint
 from divergence.numerics.values import shaped_like
@@ -15,9 +16,6 @@ from divergence.program.program import Op, boundary, in_order, products, results
 from divergence.progress import log
 from divergence.search.finding import Finding, Region, representative_op
 from divergence.search.state import Search
-
-_SHORTCUTS = 16  # tried for each region; each costs a run of it
-_TAIL = 256  # ops at the end of a region that shortcuts are looked for in
 
 
 class _Loss(NamedTuple):
@@ -31,7 +29,7 @@ class _Loss(NamedTuple):
 def find_missing(search: Search) -> None:
     """Find what each region lacks, and the other regions that only show the same loss."""
     found = {finding: _find_loss(search, finding) for finding in search.findings}
-    losses = list(filter(None, found.values()))[:_SHORTCUTS]
+    losses = list(filter(None, found.values()))[: budgets.SHORTCUTS]
     kept = []
     for finding, loss in found.items():
         region = loss.region if loss else _sharing(search, finding, losses)
@@ -60,8 +58,9 @@ def _find_loss(search: Search, finding: Finding) -> _Loss | None:
     if not search.baseline.has_calls and len(search.subject.working(region.nodes)) == len(working):
         return None  # each node has its op
     passes_on = _only_passes_on(search, region)
-    cuts = [islice(propose(search, region), _SHORTCUTS) for propose in (_shortcuts, _long_cuts)]
-    for source, skipped in chain(*cuts):
+    short = islice(_shortcuts(search, region), budgets.SHORTCUTS)
+    long = islice(_long_cuts(search, region), budgets.SHORTCUTS)
+    for source, skipped in chain(short, long):
         known = {source, *boundary(region.ops)}
         between = search.baseline.ancestors([skipped], known.__contains__)
         missing = [op for op in between if op in region.ops]
@@ -133,7 +132,7 @@ def _shortcuts(search: Search, region: Region) -> Iterator[tuple[str, str]]:
     baseline, inside = search.baseline, set(region.ops)
     fingerprints, found = baseline.fingerprints, []
     spare = max(products(region.ops) - products(region.nodes), 0)  # layers that have no node
-    for source in [*boundary(region.ops), *results_of(region.ops[-_TAIL:])]:
+    for source in [*boundary(region.ops), *results_of(region.ops[-budgets.SHORTCUT_OPS :])]:
         if source not in fingerprints or source not in baseline.input_dependent:
             continue
         layers = 0
@@ -152,7 +151,7 @@ def _long_cuts(search: Search, region: Region) -> Iterator[tuple[str, str]]:
     """Yield shortcuts from the nodes' own inputs that leave as many layers as the nodes have."""
     baseline, layers, known = search.baseline, products(region.nodes), set(boundary(region.ops))
     sources = [name for name in _read(search, region) if name in baseline.input_dependent]
-    for op in reversed(region.ops[-_TAIL:]):
+    for op in reversed(region.ops[-budgets.SHORTCUT_OPS :]):
         name = op.outputs[0]
         rest = baseline.ancestors([region.target], {name, *known}.__contains__)
         if products(rest) == layers and name != region.target:

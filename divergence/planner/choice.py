@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
+from divergence import budgets
 from divergence.planner.trials import Trials
 from divergence.progress import tracker
 from divergence.rewriter.mixed.layers import Layer
@@ -17,7 +18,6 @@ from divergence.search.group_testing import Harm, measure_in_groups
 ENOUGH_SAMPLES = 6  # for their spread to say something of other samples
 _STANDARD_ERRORS = 2.0  # by which their mean must stay under the target, so that others meet it
 _NEARLY = 0.05
-_RANKED_ON = 4  # samples
 _NEGLIGIBLE = 0.03  # of the harm that the target allows; such a group is not looked into
 
 
@@ -38,7 +38,7 @@ class Choice:
         trials, everything = self._trials, set(self._layers.choices)
         before = dict(zip(self.samples, trials.scores((), self.samples), strict=True))
         by_score = sorted(before, key=before.__getitem__, reverse=True)
-        few = by_score[:: math.ceil(len(by_score) / _RANKED_ON)]
+        few = by_score[:: math.ceil(len(by_score) / budgets.RANKING_SAMPLES)]
         least, most = trials.harm(everything, few), trials.harm((), few)
         allowed = _NEGLIGIBLE * self.target / (fmean(before.values()) or math.inf)
 

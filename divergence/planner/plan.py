@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any, cast
 
+from divergence import budgets
 from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.screen import Screen
 from divergence.comparison.stages import narrowness
@@ -22,9 +23,7 @@ from divergence.rewriter.mixed.links import Graph, pairs_by_name
 from divergence.rewriter.mixed.mixer import Mixer, names_of
 from divergence.search.state import Search
 
-_SAMPLE_BYTES = 4 << 30  # of samples and both sides' outputs, which every trial needs
 _HELD_OUT = 4  # every such sample is kept from the search
-_MOST_STEPS = 12  # in the table of the trade-off; each costs a trial
 _HIDDEN = 10  # times the target; op by op, float16's rounding alone does not add that much
 
 
@@ -74,7 +73,7 @@ def _gathered(
     for run in screen.run_all(samples):
         _refuse_failure(run)
         notes += [*run.notes, *(f"Beware that {each}." for each in run.caveats)]
-        if size > _SAMPLE_BYTES:
+        if size > budgets.PLANNED_BYTES:
             left_out = f"only the first {run.index} samples fit in the memory"
             break
         if run.agreement.is_blank:
@@ -195,7 +194,7 @@ def _confirmed(trials: Trials, choice: Choice) -> tuple[list[Layer], list[float]
 def _steps(trials: Trials, kept: Sequence[Layer], scores: list[float]) -> Iterator[PlanStep]:
     """The ends are measured on the user's own side, and the steps between as the search did."""
     tracker().begin("Measuring the trade-off")
-    stride = -(-len(kept) // _MOST_STEPS) or 1
+    stride = -(-len(kept) // budgets.PLAN_STEPS) or 1
     between = () if tracker().not_reached else range(stride, len(kept), stride)
     before = trials.scores((), range(len(scores))) if kept and trials.is_strict else None
     yield PlanStep(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from divergence import budgets
 from divergence.backends.program import OnnxProgram
 from divergence.errors import DivergenceError
 from divergence.numerics.compare import Failure, compare
@@ -13,8 +14,6 @@ from divergence.search.finding import Finding, Kind
 from divergence.search.state import Search
 
 _RADII = (0, 1, 2, 3, 4, 6, 8, 16, 32)  # how far back from the fault a graph is grown
-_TRIMMED = 512  # nodes that are then tried for removal
-_TRIMMING_WORK = 30_000  # nodes that all those tries together may run
 
 
 def save_reproducer(
@@ -45,7 +44,11 @@ def save_reproducer(
             "model, with suspect.values()."
         )
     # From the back, since dropping a node also drops all that only it needed.
-    tries = 0 if program.backend.compiles else min(_TRIMMED, _TRIMMING_WORK // len(nodes))
+    tries = (
+        0
+        if program.backend.compiles
+        else min(budgets.REMOVED_NODES, budgets.REMOVAL_WORK // len(nodes))
+    )
     for node in [each for each in reversed(nodes) if each not in core][:tries]:
         rest = cutter.feeding_end([each for each in nodes if each is not node])
         if node in nodes and (smaller := cutter.example(rest)):

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+from divergence import budgets
+
 _T = TypeVar("_T")
 
-_FIRST_GROUPS = 24  # which are always measured
 _PARTS = 3  # of a group that is split
 _A_ROUND = 6  # groups; they are split in the graph's order, so that they share one run before them
 
@@ -30,7 +31,7 @@ def measure_in_groups(
     the number of measurements so far.
     """
     measured = 0
-    pending = _split(range(len(layers)), _FIRST_GROUPS)
+    pending = _split(range(len(layers)), budgets.FIRST_GROUPS)
     whole: dict[range, Harm] = {}
     while pending:
         for span in pending:

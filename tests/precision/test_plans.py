@@ -201,6 +201,6 @@ def test_samples_that_show_nothing_do_not_help_a_plan():
 
 
 def test_plan_for_only_some_samples_does_not_meet_its_target(monkeypatch):
-    monkeypatch.setattr("divergence.planner.plan._SAMPLE_BYTES", 1)
+    monkeypatch.setattr("divergence.budgets.PLANNED_BYTES", 1)
     plan = dv.plan_precision(model := tower(), narrow("dynamic", model), samples=SEEN, target=0.02)
     assert plan.left_out and not plan.meets_target

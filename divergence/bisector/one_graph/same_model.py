@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from divergence import budgets
 from divergence.backends.probes import check_builds_from_path
 from divergence.bisector.one_graph.discrete_ops import follow_choices
 from divergence.bisector.one_graph.fusions import (
@@ -32,7 +33,6 @@ from divergence.search.stage_result import StageResult
 from divergence.search.state import Search
 from divergence.search.subgraphs import look_inside
 
-_CONFIRMATIONS = 3
 _SHORT_WINDOW = 24  # nodes; too few for rounding to grow far, and enough for any fused pattern
 
 
@@ -153,5 +153,5 @@ def _without_memory_reuse(result: StageResult) -> Iterator[str]:
     if backend is not None and not explains(result.noise, result.agreement) and not agrees(subject):
         how = subject.backend.how_to("no memory reuse").removeprefix("pass ")
         # One run might agree by luck.
-        works = all(agrees(subject.varied(backend=backend)) for _ in range(_CONFIRMATIONS))
+        works = all(agrees(subject.varied(backend=backend)) for _ in range(budgets.CONFIRMATIONS))
         yield f"{how} {'cures it' if works else 'does not cure it'}."

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
+from divergence import budgets
 from divergence.causes.case import Case, Side, torch_ops_of
 from divergence.causes.cause import (
     A_RESULT,
@@ -34,7 +35,6 @@ if TYPE_CHECKING:
     from divergence.pytorch.tracing.ops import Argument, EagerOp
     from divergence.pytorch.tracing.program import EagerProgram
 
-_CALLS, _OPS = 3, 8  # the last of a region, whose arguments are tried
 _AN_OP = Need(lambda case: case.region.op, "the baseline has no op here")
 _ONE_CALL = Need(is_one_call, "the region holds several calls")
 
@@ -99,7 +99,7 @@ def ignored_argument(case: Case) -> Proposals:
     """The nodes compute the torch call as if one argument had not been given."""
     ops = [op for op in case.torch_ops if not case.baseline.is_alias(op)]
     yield from _without_options(case, ops)
-    for op in ops[-_OPS:]:
+    for op in ops[-budgets.LAST_OPS :]:
         for argument in op.arguments():
             has_default = argument.default is not inspect.Parameter.empty
             if has_default and argument.value != argument.default:
@@ -113,7 +113,7 @@ def _without_options(case: Case, ops: list[EagerOp]) -> Iterator[Edit[Diagnosis]
 
     made = {name for op in case.region.ops for name in op.outputs}
     last_ops = {op.call: op for op in ops if op.call}
-    for call, op in list(last_ops.items())[-_CALLS:]:
+    for call, op in list(last_ops.items())[-budgets.LAST_CALLS :]:
         with cast("EagerProgram", case.baseline).arithmetic():
             repeats = list(without_each_option(call, case.search.values.get))
         for argument, results in repeats:

@@ -10,6 +10,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from divergence import budgets
 from divergence.causes.case import Case
 from divergence.causes.stored.candidates import WeightCandidate, fitting, weight_candidates
 from divergence.graph.dataflow import Node
@@ -19,7 +20,6 @@ from divergence.program.op_types import computes_in_integers
 
 _DYNAMIC = ("MatMulInteger", "ConvInteger")
 _BIAS_AT = {"QLinearConv": 8, "QGemm": 6}
-_OPTIONS = 4  # of the baseline's values, the likest, that are compared in full
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,11 @@ def in_baseline(case: Case, origin: WeightCandidate, value: Array) -> Any:
 
 def _nearest(case: Case, value: Array, options: list[WeightCandidate]) -> WeightCandidate | None:
     fits = [each for each in fitting(case, value, options) if each.value.shape == value.shape]
-    return min(fits[:_OPTIONS], key=lambda each: measure("rms", value, each.value), default=None)
+    return min(
+        fits[: budgets.FLOAT_WEIGHTS],
+        key=lambda each: measure("rms", value, each.value),
+        default=None,
+    )
 
 
 def _read_by(case: Case, node: Node) -> Iterator[Weight]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from divergence import budgets
 from divergence.backends.backend import Backend
 from divergence.causes.case import Case, Side
 from divergence.causes.cause import A_RESULT, Diagnosis, Need, Remedy, cause
@@ -15,8 +16,6 @@ from divergence.numerics.compare import Difference, compare
 from divergence.numerics.tolerances import SOME_OF
 from divergence.search.finding import Kind
 
-_SESSIONS = 3  # fresh ones, each of which may pick other algorithms
-_RUNS = 32  # in one session, where a race is suspected
 _OFTEN = 8  # of those must differ, or their all agreeing under a remedy could be luck
 
 
@@ -71,9 +70,9 @@ def _backend_varies(case: Case) -> Diagnosis | None:
         if (backend := program.backend).recorded:
             continue
         runs = (
-            _repeated(case, backend)[:_SESSIONS]
+            _repeated(case, backend)[: budgets.FRESH_SESSIONS]
             if backend.compiles
-            else [case.run_on(backend) for _ in range(_SESSIONS)]
+            else [case.run_on(backend) for _ in range(budgets.FRESH_SESSIONS)]
         )
         gaps = _gaps(case, runs)
         # A fault that does not recur is the sign of a race.
@@ -92,7 +91,8 @@ def _backend_varies(case: Case) -> Diagnosis | None:
 def _repeated(case: Case, backend: Backend) -> list[Any]:
     graph, feeds = case.search.graphs[1], case.feeds()
     return [
-        each[0] for each in graph.repeat(case.nodes, feeds, [case.region.value], backend, _RUNS)
+        each[0]
+        for each in graph.repeat(case.nodes, feeds, [case.region.value], backend, budgets.RACE_RUNS)
     ]
 
 

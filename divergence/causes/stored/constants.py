@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from divergence import budgets
 from divergence.causes.case import Case, Side
 from divergence.causes.cause import (
     A_GRAPH,
@@ -29,8 +30,6 @@ from divergence.numerics.values import shaped_like
 from divergence.program.program import Op
 from divergence.report.data import CauseName
 
-_CONSTANTS = 8  # the last scalars of a region, which are tried
-_STEPS = 12  # of the secant method, which needs about five where it gets anywhere
 _NUDGE = 1e-2  # for the first step
 # A converter to float16 puts its own least value in place of a smaller one.
 _CLAMPS_BELOW = 2e-7
@@ -117,7 +116,7 @@ def _diagnosis(case: Case, name: str, value: Array, *, is_theirs: bool) -> Diagn
 
 def _scalars(case: Case) -> dict[str, Array]:
     scalars = [(n, v) for n, v in case.constants.items() if is_float(v) and v.size == 1]
-    return dict(scalars[-_CONSTANTS:])
+    return dict(scalars[-budgets.LAST_SCALARS :])
 
 
 def _positions(case: Case) -> Iterator[tuple[str, Any]]:
@@ -163,7 +162,7 @@ def _fitted(case: Case, name: str, start: Array) -> Iterator[float]:
     before = float(start.item())
     now = before * (1 + _NUDGE) + _NUDGE**3
     old, best = residual(before), (np.inf, before)
-    for _ in range(_STEPS):
+    for _ in range(budgets.SECANT_STEPS):
         if old is None or (new := residual(now)) is None or not (change := new - old).any():
             break
         size = float(new @ new)

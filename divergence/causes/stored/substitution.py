@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import chain, islice, product
 
+from divergence import budgets
 from divergence.causes.case import Case, once_per_case
 from divergence.causes.runner import Edit, first_to_agree
 from divergence.causes.stored.candidates import WeightCandidate, fitting, weight_candidates
@@ -12,8 +13,6 @@ from divergence.numerics.dtypes import Array
 from divergence.numerics.tolerances import RESOLVED, tolerance_of
 
 Substitution = dict[str, WeightCandidate]  # by the name of the subject's constant
-
-_LIKEST, _JOINT = 3, 16  # candidates for a constant with no equal, and changes to several at once
 
 
 @once_per_case
@@ -53,10 +52,15 @@ def _by_likeness(
             others += [{name: option} for option in differing]
     changes = []
     for name, options in without_equal.items():
-        changes += [{name: option} for option in options[:_LIKEST]]
+        changes += [{name: option} for option in options[: budgets.LIKEST_WEIGHTS]]
     if len(without_equal) > 1:
-        joint = product(*(options[: _LIKEST + 1] for options in without_equal.values()))
-        changes += [dict(zip(without_equal, each, strict=True)) for each in islice(joint, _JOINT)]
+        joint = product(
+            *(options[: budgets.LIKEST_WEIGHTS + 1] for options in without_equal.values())
+        )
+        changes += [
+            dict(zip(without_equal, each, strict=True))
+            for each in islice(joint, budgets.JOINT_WEIGHTS)
+        ]
     return changes, others
 
 

@@ -23,8 +23,6 @@ from divergence.safety import attempt
 if TYPE_CHECKING:
     from divergence.pytorch.signature import Arguments
 
-_SCALARS = 2  # of the region, that are tried as an argument's value
-
 
 class _Setting(NamedTuple):
     """Another value for an argument; None leaves it out."""
@@ -91,7 +89,9 @@ def _options(case: Case, variant: ModuleVariant) -> list[list[_Setting]]:
 def _scalars(case: Case) -> list[float]:
     """Return the numbers that the graph stores here, as somebody would have typed them."""
     stored = [each for each in case.constants.values() if each.size == 1 and is_float(each)]
-    return list(dict.fromkeys(float(f"{each.item():.7g}") for each in stored))[:_SCALARS]
+    return list(dict.fromkeys(float(f"{each.item():.7g}") for each in stored))[
+        : budgets.ARGUMENT_VALUES
+    ]
 
 
 def _run(case: Case, variant: ModuleVariant, trial: _Trial) -> Agreement:

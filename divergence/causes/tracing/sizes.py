@@ -18,7 +18,6 @@ from divergence.rewriter.patch import edited, with_attributes
 
 Sizes = tuple[int, ...]
 
-_ALONE = 4  # equal constants that are changed one at a time
 _RANK = 8  # a longer list of integers is no shape
 _NOT_SIZES = ("dim", "dims", "axis", "axes", "perm")
 
@@ -37,7 +36,7 @@ def frozen_size(case: Case) -> Proposals:
         wording = partial(_diagnosis, case, op, old, new)
         yield Edit(partial(wording, next(iter(holders), None)), *_resized(case, old, new, None))
         # One number may be a length here and a width there, so each constant is also tried alone.
-        for name in holders[:_ALONE] if len(holders) > 1 else ():
+        for name in holders[: budgets.EQUAL_SIZES] if len(holders) > 1 else ():
             yield Edit(partial(wording, name), *_resized(case, old, new, name))
 
 

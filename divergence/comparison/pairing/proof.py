@@ -15,6 +15,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from divergence import budgets
 from divergence.comparison.pairing.binder import Binder
 from divergence.comparison.pairing.binding import Binding, Known, Pairing, Partner, Rival, describe
 from divergence.comparison.sample_run import SampleRun
@@ -25,7 +26,6 @@ from divergence.numerics.fingerprint import Fingerprint, Index
 from divergence.numerics.tolerances import MOST_OF, accumulated_rounding
 from divergence.progress import log
 
-_WITNESSES = 4  # earlier samples that are kept, to try rivals on
 _REORDERED = "the inputs agree only in another order"
 
 Rerun = Callable[[SampleRun, Binding], SampleRun]  # runs the side that is fed again
@@ -54,7 +54,7 @@ class Proof:
             run = _noting_pairing(run)
         if not self._is_near(run):
             return self._settle(run)
-        self._witnesses = [*self._witnesses, run][:_WITNESSES]
+        self._witnesses = [*self._witnesses, run][: budgets.WITNESSES]
         return run
 
     def _settle(self, run: SampleRun) -> SampleRun:
