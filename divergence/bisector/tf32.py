@@ -104,6 +104,11 @@ def _is_another_answer(expected: Any, seen: Difference) -> bool:
     return seen.kind != "values" or (is_discrete and seen.error > 0)
 
 
+def _gives_another_answer(finding: Finding) -> bool:
+    assert finding.tensors is not None
+    return _is_another_answer(finding.tensors.expected, finding.local.difference)
+
+
 def _passes_tolerance(run: SampleRun) -> bool:
     """Tell whether the sides would be within the user's own tolerance, but for TF32."""
     outputs = run.exact.reference.outputs, run.exact.candidate.outputs
@@ -146,10 +151,8 @@ def _follow(
     ops = ops if every_op else choices_to_cut_at(baseline, ops)
     tracker().begin("Following TF32", len(baseline.ops))
     drift, own_error = Drift(search), dict.fromkeys(filter(may_multiply, ops), TF32_TOLERANCE)
-    for finding in drift.follow(Evaluator(subject), ops, own_error):
-        assert finding.tensors is not None
-        if every_op and not _is_another_answer(finding.tensors.expected, finding.local.difference):
-            continue
+    counts = _gives_another_answer if every_op else None
+    for finding in drift.follow(Evaluator(subject), ops, own_error, counts):
         is_branch = finding.region.node in branches
         search.add(finding, Impact(result.agreement.relative_rms) if is_branch else None)
     search.compared.update(baseline.ancestors(name for op in ops for name in op.outputs))

@@ -5,7 +5,7 @@ inputs erases whatever is under the tolerance, so only this walk sees an op that
 another answer. The free run may be an export, a device, fused kernels, TF32 or a recording.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -61,11 +61,15 @@ class Drift:
         return blame(search, region, Tensors(search.values.many(needed), {**inputs}, clean, value))
 
     def follow(
-        self, free: Evaluator, ops: Iterable[Op], own_error: Mapping[Op, float] | None = None
+        self,
+        free: Evaluator,
+        ops: Iterable[Op],
+        own_error: Mapping[Op, float] | None = None,
+        counts: Callable[[Finding], bool] | None = None,
     ) -> list[Finding]:
-        """Look at these ops' results in a free run, in order, and return each jump.
+        """Look at these ops' results in a free run, in order, and return each jump that `counts`.
 
-        A result that jumps is corrected, and the rounding around it is kept. So a harmless
+        Such a result is corrected, and the rounding around it is kept. So a harmless
         reordering does not hide a later choice that matters.
         """
         search, found = self._search, []
@@ -76,7 +80,7 @@ class Drift:
                     continue
                 region = search.region(name, search.pairs[name].target)
                 finding = self._visit(free, region, (own_error or {}).get(op, 0.0))
-                if finding:
+                if finding and (counts is None or counts(finding)):
                     found.append(finding)
                     free.pin(name, partial(search.clean, name))
                     self.set([name], 0.0)
