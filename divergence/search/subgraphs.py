@@ -4,11 +4,15 @@ from collections.abc import Callable, Iterable
 
 from divergence.backends.program import OnnxProgram
 from divergence.backends.unroll import has_body, unroll
+from divergence.numerics.compare import compare
+from divergence.numerics.tolerances import accumulated_rounding
 from divergence.program.evaluator import Evaluator, fingerprint_all
 from divergence.program.program import Op, Program
-from divergence.search.finding import Region
+from divergence.search.finding import Finding, Kind, Region
 from divergence.search.impact import impacts_of
 from divergence.search.state import Search
+
+_REPRODUCED = 0.3  # of a node's error; with less left once it is unrolled, its body is not at fault
 
 
 def look_inside(
@@ -44,9 +48,32 @@ def nodes_with_bodies(search: Search) -> set[Op]:
         return set()
     nodes = set(search.faulty_nodes)
     for finding in search.findings:
-        if _has_other_trip_count(search, finding.region):
+        if _has_other_trip_count(search, finding.region) or _goes_once_unrolled(search, finding):
             nodes.difference_update(finding.region.nodes)
     return _with_bodies(search.graphs[1], nodes)
+
+
+def _goes_once_unrolled(search: Search, finding: Finding) -> bool:
+    """Tell whether the subject gets a body's nodes right once the node around them is gone.
+
+    The fault is then in how it runs that node, and no finding inside may take its place.
+    """
+    region, local = finding.region, finding.local
+    baseline, subject = search.graphs
+    is_one_graph = baseline.can_be_cut and baseline.model is subject.model
+    may_be_rounding = local.difference.error <= accumulated_rounding(local.tolerance)
+    if not is_one_graph or local.kind is not Kind.WRONG or may_be_rounding:
+        return False
+    if not (chosen := _with_bodies(subject, region.nodes)):
+        return False
+    unrolled = subject.with_nodes(unroll(baseline, chosen))
+    paths = {node.path for node in region.nodes}
+    nodes = [node for node in unrolled.ops if node.path[:1] in paths]
+    tensors = search.tensors(finding)
+    feeds = {name: tensors.subject_inputs[name] for name in unrolled.needs(nodes)}
+    result = unrolled.run_part(nodes, feeds, [region.value])[region.value]
+    remaining = compare(tensors.expected, result).relative_rms
+    return remaining < _REPRODUCED * min(local.difference.relative_rms, 1.0)
 
 
 def _has_other_trip_count(search: Search, region: Region) -> bool:

@@ -123,6 +123,43 @@ def test_overflow_inside_a_loop(webgpu):
     assert "iteration 2" in report.first.context
 
 
+def test_fault_of_an_if_itself_is_not_lost_beside_another(webgpu):
+    """WebGPU gives zeros for indices that a branch computes on the CPU."""
+    model = parse(
+        """g (float[1,8,4] boxes, float[1,1,8] scores) => (float[n] best, float[1,1,1] total) {
+            top = ReduceMax <keepdims = 0> (scores)
+            any = Greater(top, zero)
+            kept = If(any) <
+                then_branch = some () => (int64[n] indices) {
+                    chosen = NonMaxSuppression(boxes, scores, most)
+                    column = Gather <axis = 1> (chosen, last)
+                    indices = Squeeze(column, one)
+                },
+                else_branch = none () => (int64[1] first) { first = Identity(one) }
+            >
+            flat = Squeeze(scores)
+            best = Gather(flat, kept)
+            raised = Add(scores, step)
+            total = ReduceLogSumExp(raised, last)
+        }""",
+        zero=np.float32(0),
+        step=np.float32(100),
+        most=np.array([8]),
+        one=np.array([1]),
+        last=np.array([2]),
+    )
+    corners = np.arange(8, dtype=np.float32)[None, :, None] * 2
+    feeds = {
+        "boxes": corners + np.float32([0, 0, 1, 1]),
+        "scores": np.arange(1, 9, dtype=np.float32).reshape(1, 1, 8),
+    }
+    on_gpu = run(model, feeds, providers=["WebGpuExecutionProvider"])
+    if np.array_equal(on_gpu[0], run(model, feeds)[0]):
+        pytest.skip("this release of the provider gets the If right")
+    report = dv.find_first_divergence(unoptimised(model), dv.OnnxRuntime(model, webgpu), feeds)
+    assert {s.node for s in report.suspects} == {"kept", "total"}
+
+
 def test_missing_provider_is_an_error():
     model, feeds = mlp()
     absent = (

@@ -87,7 +87,9 @@ def _final_result(case: Case) -> Evidence | None:
             others.append(f"{counts[0]} of {counts[1]} entries of {name!r} are on one side only")
         elif np.shape(a) != np.shape(b):
             others.append(f"{name!r} has another shape")
-    if others:
+    # Beside a node that is wrong, another set need not be this tie's doing.
+    only_rounding = all(each.local.kind is Kind.AMPLIFIES for each in case.search.findings)
+    if others and only_rounding:
         return Evidence(start + " is not the same set: {how}.", how=listed(others, 3))
     words = Evidence(
         start + ", {names}, is the same set in another order.", names=listed(reordered, 3)
