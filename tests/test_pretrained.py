@@ -255,8 +255,17 @@ def faster_rcnn():
     return model.eval(), torch.rand(1, 3, 320, 320)
 
 
+def batched_nms_without_if(boxes, scores, groups, threshold):
+    import torchvision
+
+    apart = boxes + groups[:, None] * (boxes.max() + 1)
+    return torchvision.ops.nms(apart, scores, threshold)
+
+
 @pytest.mark.parametrize("build", [resnet18, minilm, faster_rcnn])
-def test_healthy_on_another_provider(build, provider):
+def test_healthy_on_another_provider(build, provider, monkeypatch):
+    if provider == "webgpu":  # it gets the If around torchvision's own wrong, in plain runs too
+        monkeypatch.setattr("torchvision.ops.boxes.batched_nms", batched_nms_without_if)
     module, x = build()
     model = export(module, x, opset_version=18)
     report = dv.find_first_divergence(model, dv.OnnxRuntime(model, provider), x, thorough=True)
