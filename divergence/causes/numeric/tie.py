@@ -21,7 +21,7 @@ from divergence.program.op_types import RANKING
 from divergence.program.program import Op
 from divergence.report.text import listed
 from divergence.rewriter.patch import Patch, apply
-from divergence.search.finding import Kind
+from divergence.search.finding import Finding, Kind
 
 _ADVICE = (
     "Break the tie in the model, for example by adding a small multiple of the index to the "
@@ -88,13 +88,17 @@ def _final_result(case: Case) -> Evidence | None:
         elif np.shape(a) != np.shape(b):
             others.append(f"{name!r} has another shape")
     # Beside a node that is wrong, another set need not be this tie's doing.
-    only_rounding = all(each.local.kind is Kind.AMPLIFIES for each in case.search.findings)
-    if others and only_rounding:
+    if others and all(map(_may_be_tie, case.search.findings)):
         return Evidence(start + " is not the same set: {how}.", how=listed(others, 3))
     words = Evidence(
         start + ", {names}, is the same set in another order.", names=listed(reordered, 3)
     )
     return words if reordered and len(reordered) == len(differing) else None
+
+
+def _may_be_tie(finding: Finding) -> bool:
+    ranks = any(node.op_type in RANKING for node in finding.region.nodes)
+    return ranks or finding.local.kind is Kind.AMPLIFIES
 
 
 def _picked(
