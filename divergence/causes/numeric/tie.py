@@ -21,7 +21,7 @@ from divergence.program.op_types import RANKING
 from divergence.program.program import Op
 from divergence.report.text import listed
 from divergence.rewriter.patch import Patch, apply
-from divergence.search.finding import Finding, Kind
+from divergence.search.finding import Finding, Kind, Region
 
 _ADVICE = (
     "Break the tie in the model, for example by adding a small multiple of the index to the "
@@ -30,10 +30,7 @@ _ADVICE = (
 _NEAR = 30  # tolerances that the ops before a ranking may have moved its scores by
 
 
-@cause(
-    Need(lambda case: any(n.op_type in RANKING for n in case.region.nodes), "no op ranks"),
-    cheap=True,
-)
+@cause(Need(lambda case: _ranks(case.region), "no op ranks"), cheap=True)
 def tie(case: Case) -> Diagnosis | None:
     expected = case.tensors.expected
     node = next(n for n in reversed(case.region.nodes) if n.op_type in RANKING)
@@ -96,9 +93,12 @@ def _final_result(case: Case) -> Evidence | None:
     return words if reordered and len(reordered) == len(differing) else None
 
 
+def _ranks(region: Region) -> bool:
+    return any(node.op_type in RANKING for node in region.nodes)
+
+
 def _may_be_tie(finding: Finding) -> bool:
-    ranks = any(node.op_type in RANKING for node in finding.region.nodes)
-    return ranks or finding.local.kind is Kind.AMPLIFIES
+    return _ranks(finding.region) or finding.local.kind is Kind.AMPLIFIES
 
 
 def _picked(
