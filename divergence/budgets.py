@@ -63,6 +63,10 @@ ARGUMENT_VALUES = 2  # scalars of a region that are tried as a dropped argument
 FLOAT_WEIGHTS = 4  # the likest to a quantised one, which are compared in full
 LIKEST_WEIGHTS, JOINT_WEIGHTS = 3, 16  # for a constant with no equal; changes to several
 LAST_SCALARS = 8  # of a region, which are tried
+PATCHES, COMPILED_PATCHES = 16, 2  # other ways to write a node; each costs a load on both sides
+WIDENED_NODES = 48  # in one run, after an overflow; more would no longer be a fix for one place
+DROPPED_ATTRIBUTES = 8  # of a node, that are left out in turn to see whether its fault needs them
+SHRINKS, FEWEST_SHRINKS, SHRUNK_BYTES = 96, 48, 1 << 33  # smaller inputs that a fault is tried on
 SECANT_STEPS = 12  # to fit a scalar, which takes about five where it gets anywhere
 
 # Planning

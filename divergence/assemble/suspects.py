@@ -97,7 +97,10 @@ def _suspect(
         )
         evidence = Evidence(template, count=len(group), rest=evidence)
     explanation = Wording(result.stage).render(evidence)
-    if (fix := fixes.checked.get(region)) is None and region in fixes.refuted:
+    fix = fixes.checked.get(region)
+    if region in fixes.tried and not (fix and fix.is_patch):
+        explanation += diagnosis.if_unpatched
+    if fix is None and region in fixes.refuted:
         explanation += _refutation(diagnosis)
     elif fix is None:
         were_tried = not diagnosis.remedies or region in fixes.unhelpful

@@ -23,6 +23,7 @@ Switch = Literal[
     "plain cpu",  # unoptimised, and on the CPU
     "no tf32",
     "isolated",  # in another process, if it is not there already
+    "placed",  # even a part's session tells which nodes it left to the CPU
     "no optimizer",  # as the user would turn it off
     "full optimizer",
     "no memory reuse",
@@ -80,8 +81,12 @@ class Backend(ABC):
     def without_passes(self, names: Sequence[str]) -> Backend:
         return self
 
-    def keeping_on_cpu(self, nodes: Sequence[str]) -> tuple[Backend, str] | None:
+    def keeping_on_cpu(self, nodes: Sequence[str], model: Model) -> tuple[Backend, str] | None:
         """Return this backend with the named nodes moved to the CPU, and the user's way to that."""
+        return None
+
+    def placement(self, runner: Runner) -> Mapping[str, bool] | None:
+        """Tell, by name, whether the device took each node of a loaded model, if that is known."""
         return None
 
     def describe(self) -> str:

@@ -67,6 +67,11 @@ class Case:
     def tensors(self) -> Tensors:
         return self.search.tensors(self.finding)
 
+    @property
+    def graph_backend(self) -> Backend:
+        """What the subject runs on, if it is a graph."""
+        return self.search.graphs[1].backend
+
     def agrees(self, value: Any) -> bool:
         """Tell whether a changed subject now gives the baseline's result."""
         return self.gives_others_result(Side.SUBJECT, value)

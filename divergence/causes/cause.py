@@ -29,6 +29,9 @@ class Remedy:
     leaves: float = 0.0  # the part of the suspect's rms error that is known to stay
     gist: str = ""  # the description without this suspect's own names, if it has any
     is_general: bool = False  # it gives the op more bits, so its error goes whatever the input
+    is_for_both: bool = False  # it settles what the spec leaves open, so both sides need the patch
+    on_device: frozenset[str] = frozenset()  # new nodes, none of which may be left to the CPU
+    moved_to_cpu: frozenset[str] = frozenset()  # what its setting must move, and nothing else
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Diagnosis:
     node: Op | None = None
     also_try: str = ""  # advice that stands beside a fix
     if_unfixed: str = ""  # what was tried, to say if no remedy helps
+    if_unpatched: str = ""  # why there is no patched model, to say if there is none
     beside: tuple[Op, ...] = ()  # nodes outside the region that are as much at fault
     blames_baseline: bool = False  # the subject is right, so no remedy may copy the baseline
 

@@ -10,7 +10,8 @@ from divergence.causes.case import Case, torch_ops_of
 from divergence.causes.messages import Evidence, show
 from divergence.graph.dataflow import Node
 from divergence.numerics.compare import Difference, compare
-from divergence.numerics.dtypes import Array, as_wide, is_float
+from divergence.numerics.dtypes import Array, as_wide, epsilon, is_float
+from divergence.numerics.tolerances import DRIFT_ULPS
 from divergence.program.op_types import LAYOUT
 from divergence.program.program import Op, Program, products
 from divergence.report.text import listed
@@ -55,12 +56,18 @@ def passed_on(case: Case) -> Evidence | None:
 def magnified_later(case: Case) -> Evidence:
     """Describe an error that is within tolerance, yet large where a later op looks."""
     assert case.finding.amplifier is not None
-    template = (
-        "Its error is tiny beside its other values, but not beside the small ones: {subject} gives "
-        "{actual:show} where {baseline} gives {expected:show}. {by.op_type} {by.label!r} magnifies "
-        "that."
+    element, dtype = worst_element(case), case.tensors.expected.dtype
+    template = "Its error is tiny beside its other values, but not beside the small ones"
+    ulps = 0.0
+    if case.local.difference.error > DRIFT_ULPS * epsilon(dtype):
+        template = "It drifts by {ulps:.0f} ulps, which is more than rounding"
+        right, wrong = element["expected"], element["actual"]
+        ulps = abs(float(wrong - right) / float(np.spacing(right)))
+    template += (
+        ": {subject} gives {actual:show} where {baseline} gives {expected:show}. {by.op_type} "
+        "{by.label!r} magnifies that."
     )
-    return Evidence(template, by=case.finding.amplifier.region.node, **worst_element(case))
+    return Evidence(template, by=case.finding.amplifier.region.node, ulps=ulps, **element)
 
 
 def fusion_advice(case: Case) -> str:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from divergence.backends.backend import detached, run_model, try_loading
 from divergence.causes.cause import Remedy
+from divergence.causes.placement import check_placement
 from divergence.comparison.agreement import Acceptance, Agreement
 from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.second_input import second_samples
@@ -159,6 +160,9 @@ def rerun(
     # A change to a module, such as eval mode, is for whichever sides are modules.
     change = next((remedy.change for remedy in chain(*changes) if remedy.change), None)
     sides = [each.reference for each in samples], [each.candidate for each in samples]
+    if sides[0][0].model is sides[1][0].model:
+        shared = [remedy for remedy in chain(*changes) if remedy.is_for_both]
+        changes = [*changes[0], *shared], [*changes[1], *shared]
     left, first = _rerun_side(sides[0], changes[0], change, is_kept=True)
     expected = list(left)
     del left  # and its session, before the other side's is made
@@ -179,6 +183,7 @@ def _rerun_side(
     for setting in settings:
         backend = setting(backend)
     runner = try_loading(model, backend)
+    check_placement(remedies, side, backend.placement(runner))
 
     def outputs_for(feeds: dict[str, Any]) -> list[Any]:
         results = run_model(model, runner, feeds)

@@ -27,6 +27,8 @@ _ORDER = (
     "model.training_mode:exported_training",
     "model.training_mode:training_layer",
     "model.fast_path:fast_path",
+    "numeric.hidden_overflow:hidden_overflow",
+    "runtime.unspecified:unspecified",  # which holds for a race between repeated indices too
     "numeric.their_precision:their_precision",
     "runtime.nondeterministic:nondeterministic",
     # The op is right on identical inputs. A tie is such a case too, but has remedies of its own.

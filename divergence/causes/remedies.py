@@ -5,7 +5,7 @@ from divergence.causes.case import Case
 from divergence.causes.cause import Remedy
 from divergence.search.finding import Kind
 
-_LISTED = 8  # suspects, past which one line with all their names would fill the screen
+_LISTED = 32  # nodes, past which one line with all their names would fill the screen
 
 
 def switching(case: Case, switch: Switch, leaves: float = 0.0) -> Remedy:
@@ -29,20 +29,21 @@ def without_passes(case: Case) -> Remedy:
 
 
 def keep_on_cpu(case: Case) -> tuple[Remedy, ...]:
-    """Return the remedy that moves the suspect to the CPU, if its backend can do that."""
+    """Return the remedy that moves the suspect to the CPU, if one line of options can do that."""
     graph, impacts = case.search.graphs[1], case.result.impacts
     # A session takes one such entry, so the line to paste must name every suspect.
     faults = [f for f in impacts if impacts[f].matters and f.local.kind is not Kind.AMPLIFIES]
-    together = faults if case.finding in faults and len(faults) <= _LISTED else [case.finding]
+    together = faults if case.finding in faults else [case.finding]
     nodes = graph.without_constants(node for each in together for node in each.region.nodes)
-    names = [graph.ops[node.index].name for node in nodes]
-    moved = graph.backend.keeping_on_cpu(names) if all(names) else None
+    names = list(dict.fromkeys(graph.ops[node.index].name for node in nodes))
+    can_be_named = all(names) and len(names) <= _LISTED
+    moved = graph.backend.keeping_on_cpu(names, graph.model) if can_be_named else None
     if not moved:
         return ()
 
     def setting(backend: Backend) -> Backend:
-        return (backend.keeping_on_cpu(names) or (backend,))[0]
+        return (backend.keeping_on_cpu(names, graph.model) or (backend,))[0]
 
     them = "it" if len(together) == 1 else f"these {len(together)} suspects"
-    join = " (the others' names go in the same brackets)" if len(faults) > _LISTED else ""
-    return (Remedy(f"keep {them} on the CPU with {moved[1]}{join}", setting=setting),)
+    words = f"keep {them} on the CPU with {moved[1]}"
+    return (Remedy(words, setting=setting, moved_to_cpu=frozenset(names)),)

@@ -150,7 +150,8 @@ class _Checker:
         All are tried together, as a large fault hides a small one's fix; then the leading alone.
         """
         effect, everything = self._effects, list(offered.values())
-        several = len({(each.remedy.description, id(each.remedy.patch)) for each in everything}) > 1
+        groups = self._by_remedy(offered)
+        several = len(groups) > 1
         # With fewer bits by design, keeping every layer wide would be no fix.
         keeps_all_wide = several and any(each.is_narrower for each in everything)
         together = None if keeps_all_wide else self._run(everything)
@@ -164,14 +165,19 @@ class _Checker:
             left = 0.0 if after.agrees or len(effect) == 1 else after.relative_rms
             yield from ((region, success) for region in offered if left <= MOST_OF * effect[region])
             return
-        ranked = sorted(offered, key=lambda each: -effect[each])
-        groups = [[each] for each in ranked[: budgets.FIXES_CHECKED_ALONE]] if several else [ranked]
-        for group in groups:
-            offers = {region: offered[region] for region in group}
+        for offers in groups[: budgets.FIXES_CHECKED_ALONE]:
             if self._share(offers) >= _VISIBLE_SHARE:
                 outcome = self._run(list(offers.values())) if several else together
                 if outcome:
                     yield from self._improved(offers, outcome)
+
+    def _by_remedy(self, offered: dict[Region, _Offer]) -> list[dict[Region, _Offer]]:
+        """Group the regions that have one remedy, and put those that do most harm first."""
+        groups: dict[object, dict[Region, _Offer]] = {}
+        for region in sorted(offered, key=lambda each: -self._effects[each]):
+            remedy = offered[region].remedy
+            groups.setdefault((remedy.description, id(remedy.patch)), {})[region] = offered[region]
+        return sorted(groups.values(), key=lambda offers: -self._share(offers))
 
     def _share(self, offers: dict[Region, _Offer]) -> float:
         """Return the part of the outputs' error that these remedies should take away."""

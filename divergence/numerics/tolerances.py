@@ -20,6 +20,7 @@ NOISE_MARGIN = 16
 JUMP = 100
 CLEAR_DRIFT = 10  # tolerances; a drift under this is only added-up rounding
 FAR_OFF = 30  # tolerances of an element's own size; cancellation alone can cost a few
+DRIFT_ULPS = 64  # no single rounding, nor a few, takes a value of typical size this far
 # A change resolves an error if it leaves a thirtieth: what stays is then the rounding around it.
 RESOLVED = 30
 # For `Difference.share`: a smaller run shows the same fault if it has this part of its error. The

@@ -66,6 +66,10 @@ _QUANTISED = _names(
     DynamicQuantizeMatMul MatMulIntegerToFloat DynamicQuantizeLSTM QGemm QAttention
     GatherBlockQuantized MatMulBnb4"""
 )
+_SUMMING = _names(
+    """ReduceSum ReduceMean ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum ReduceLogSumExp CumSum
+    GlobalAveragePool GlobalLpPool"""
+)
 QDQ = _names("QuantizeLinear DequantizeLinear")
 # One node, and one torch call that runs several ops for each step of the sequence.
 RECURRENT = _names("LSTM GRU RNN DynamicQuantizeLSTM lstm gru rnn_tanh rnn_relu")
@@ -112,6 +116,11 @@ def kind_of(op_type: str) -> str:
 
 def quantises(op_type: str) -> bool:
     return op_type in _QUANTISED or op_type.startswith("QLinear") or "quantize" in op_type
+
+
+def sums_its_input(op_type: str) -> bool:
+    """Tell whether an ONNX op adds up whole axes of its input."""
+    return op_type in _SUMMING or op_type.endswith("Normalization")
 
 
 def computes_in_integers(op_type: str) -> bool:

@@ -31,6 +31,7 @@ CauseName = Literal[
     "non-finite",
     "rewrite",
     "kernel",
+    "unspecified",
     "nondeterministic",
     "stored-type",
     "preprocessing",

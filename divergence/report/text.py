@@ -16,6 +16,7 @@ WIDTH = 100
 _ROWS = 6
 _CELL, _MODULE_CELL, _LONGEST = 36, 32, 200
 _BETWEEN_MODELS = ("model", "export", "post-export")
+_SETTING = re.compile(r"session_options=\{.*?\}")  # to be pasted, so it stays on one line
 _METRICS = {
     "rms": "relative rms error",
     "cosine": "cosine distance",
@@ -38,7 +39,9 @@ def paragraph(text: str, indent: str = "") -> str:
     wrapper = textwrap.TextWrapper(
         WIDTH, indent, hanging, break_long_words=False, break_on_hyphens=False
     )
-    return wrapper.fill(safe(text))
+    # `safe` leaves no NUL in the text, so one can stand for a space at which no line may end.
+    joined = _SETTING.sub(lambda found: found[0].replace(" ", "\0"), safe(text))
+    return wrapper.fill(joined).replace("\0", " ")
 
 
 def shorten(text: str, limit: int) -> str:

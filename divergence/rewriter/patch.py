@@ -34,9 +34,11 @@ class Patch:
 
 
 def with_attributes(changes: Mapping[str, Any]) -> NodeEdit:
+    """Set some attributes. One that is changed to None is left out."""
+
     def edit(node: onnx.NodeProto) -> list[onnx.NodeProto]:
         kept = [attribute for attribute in node.attribute if attribute.name not in changes]
-        kept += [helper.make_attribute(name, value) for name, value in changes.items()]
+        kept += [helper.make_attribute(key, new) for key, new in changes.items() if new is not None]
         del node.attribute[:]
         node.attribute.extend(kept)
         return [node]

@@ -7,9 +7,10 @@ from itertools import islice
 import numpy as np
 
 from divergence import budgets
-from divergence.numerics.compare import compare
-from divergence.numerics.dtypes import Array, as_wide, is_float
+from divergence.numerics.compare import compare, errors
+from divergence.numerics.dtypes import Array, as_wide, epsilon, is_float
 from divergence.numerics.tolerances import (
+    DRIFT_ULPS,
     FAR_OFF,
     MOST_OF,
     NOISE_MARGIN,
@@ -81,6 +82,9 @@ def _relative_errors(search: Search, producer: Region, tensors: Tensors) -> Arra
     with np.errstate(all="ignore"):
         gap = np.abs(as_wide(tensors.actual) - expected)
         far = gap > FAR_OFF * tolerance_of(tensors.expected) * np.abs(expected)
+        if len(search.subject.computing(producer.nodes)) == 1:  # several ops round several times
+            drift = DRIFT_ULPS * epsilon(tensors.expected.dtype)
+            far |= errors(tensors.expected, tensors.actual) > drift
         for seed in _SEEDS:
             if not far.any():
                 break

@@ -5,23 +5,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from divergence.backends.backend import Backend, Switch
+from divergence.backends.backend import Backend, Runner, Switch
+from divergence.backends.ort.assignment import ASSIGNMENT, FIRST_RELEASE, cpu_rules
 from divergence.backends.ort.passes import optimizer_names
 from divergence.backends.ort.provider_options import in_effect, is_on
-from divergence.backends.ort.providers import CPU, CUDA, NVIDIA, TENSORRT
-from divergence.backends.ort.session import Session, open_session
+from divergence.backends.ort.providers import CPU, CUDA, NVIDIA, TENSORRT, is_before
+from divergence.backends.ort.session import RECORDS_PLACEMENT, Session, open_session
 from divergence.backends.ort.settings import EXACT_INT8, OPTIMISED, UNOPTIMISED, Settings
 from divergence.graph.model import Model
 from divergence.numerics.arithmetic import Precision
 from divergence.rewriter.uint8_weights import with_unsigned_weights
 
 _TF32_OVERRIDE = "NVIDIA_TF32_OVERRIDE"
-_ASSIGNMENT = "session.name_based_layer_assignment"
 _NARROWING: dict[str, Precision] = {"trt_fp16_enable": "float16", "trt_bf16_enable": "bfloat16"}
 _SESSION_OPTIONS: dict[Switch, dict[str, Any]] = {
     "no memory reuse": {"enable_mem_reuse": False, "enable_mem_pattern": False},
     "deterministic": {"use_deterministic_compute": True},
     "exact int8": {EXACT_INT8: "1"},
+    "placed": {RECORDS_PLACEMENT: "1"},
 }
 
 
@@ -88,13 +89,19 @@ class OrtBackend(Backend):
     def without_passes(self, names: Sequence[str]) -> Backend:
         return self._changed(disabled=(*self.settings.disabled, *names))
 
-    def keeping_on_cpu(self, nodes: Sequence[str]) -> tuple[Backend, str] | None:
-        if self.provider == CPU:
+    def keeping_on_cpu(self, nodes: Sequence[str], model: Model) -> tuple[Backend, str] | None:
+        if self.provider == CPU or is_before(*FIRST_RELEASE, version=self.settings.version):
             return None
-        before = str(self.settings.options.get(_ASSIGNMENT, ""))
-        kept = before[4:-1].split(", ") if before.startswith("cpu(") else []
-        entry = {_ASSIGNMENT: f"cpu({', '.join(dict.fromkeys([*kept, *nodes]))})"}
+        rules = cpu_rules(nodes, (node.name for node in model.nodes))
+        if before := str(self.settings.options.get(ASSIGNMENT, "")):
+            rules = before if rules in before else f"{before};{rules}"
+        entry = {ASSIGNMENT: rules}
         return self._changed(options={**self.settings.options, **entry}), f"session_options={entry}"
+
+    def placement(self, runner: Runner) -> dict[str, bool] | None:
+        if not isinstance(runner, Session) or runner.placement is None:
+            return None
+        return {name: provider != CPU for provider, _, name in runner.placement}
 
     def describe(self) -> str:
         return self.settings.describe()

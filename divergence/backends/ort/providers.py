@@ -42,9 +42,9 @@ def runtime() -> Any:
         ) from error
 
 
-def is_before(major: int, minor: int) -> bool:
-    """Tell whether this interpreter's ONNX Runtime is older than that release."""
-    return tuple(map(int, runtime().__version__.split(".")[:2])) < (major, minor)
+def is_before(major: int, minor: int, *, version: str = "") -> bool:
+    """Tell whether a version of ONNX Runtime, or else this interpreter's, is older than that."""
+    return tuple(map(int, (version or runtime().__version__).split(".")[:2])) < (major, minor)
 
 
 def short_name(provider: str) -> str:

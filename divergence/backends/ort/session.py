@@ -26,6 +26,7 @@ from divergence.graph.one_node import one_node
 from divergence.graph.weights import Weight
 from divergence.progress import tracker
 
+RECORDS_PLACEMENT = "session.record_ep_graph_assignment_info"
 _POLL_SECONDS = 0.1
 _WORTH_KEEPING = 4096  # bytes; a smaller tensor is cheaper to send again than to keep track of
 
@@ -114,7 +115,7 @@ class WorkerSession(Session):
             return number
         pool().flush()
         number, blobs = process.new_number(), list[Any]()
-        is_placed = not self._part and self._settings.provider != CPU
+        is_placed = _records_placement(self._settings, self._config)
         with ExitStack() as stack:
             apart: dict[str, Weight] = {}
             if self._settings.python:  # which shares no file with us
@@ -186,9 +187,13 @@ def _create_here(model: Model, settings: Settings, config: dict[str, Any], part:
             raise failures.run_error(settings.provider, str(error)) from error
     _check_started(model, settings, created.get_providers(), part)
     session = LocalSession(created, settings.provider, may_not_end=model.has_loops)
-    if settings.provider != CPU and not part:
+    if _records_placement(settings, config):
         session.placement = program.placement(created)
     return session
+
+
+def _records_placement(settings: Settings, config: dict[str, Any]) -> bool:
+    return settings.provider != CPU and config["options"].get(RECORDS_PLACEMENT) == "1"
 
 
 def _check_started(
@@ -211,7 +216,7 @@ def _defaults(model: Model, settings: Settings, part: bool, small: bool) -> dict
         if settings.level == UNOPTIMISED and not needs_packing:
             defaults["session.disable_prepacking"] = "1"
     elif settings.provider != CPU:
-        defaults["session.record_ep_graph_assignment_info"] = "1"
+        defaults[RECORDS_PLACEMENT] = "1"
     if small:
         defaults["intra_op_num_threads"] = 1
     return defaults

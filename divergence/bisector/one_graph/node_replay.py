@@ -8,19 +8,16 @@ from collections import Counter
 from itertools import takewhile
 from typing import Any
 
-import numpy as np
-
 from divergence import budgets
 from divergence.errors import CrashError, HangError
 from divergence.numerics.compare import Failure, compare
-from divergence.numerics.dtypes import as_wide, is_float
-from divergence.numerics.tolerances import is_narrow, tolerance_of
+from divergence.numerics.dtypes import is_float
 from divergence.numerics.values import size_of
 from divergence.program.evaluator import Evaluator
 from divergence.program.program import Op
 from divergence.progress import log, tracker
 from divergence.search.drift import Drift
-from divergence.search.finding import Finding, Impact, Kind, LocalError, Region, Tensors
+from divergence.search.finding import Region, Tensors
 from divergence.search.local_error import is_fault, measure_region
 from divergence.search.state import Search
 
@@ -172,29 +169,3 @@ class _Replay:
 def _is_usable(expected: Any, actual: Any) -> bool:
     """Tell whether the nodes after a wrong result can still be judged on it."""
     return is_float(expected) and compare(expected, actual).kind == "values"
-
-
-def find_overflow(search: Search, effect: float) -> None:
-    """Blame the first node whose result is finite in float32 and not in its own type.
-
-    The CPU hides it by running chains of 16-bit ops in float32. Node by node both sides overflow
-    alike, so no comparison of them can see this.
-    """
-    program = search.subject
-    values = Evaluator(program, keep=0)
-    for node in program.live:
-        inputs = values.many(node.inputs)
-        for name, actual in values.step(node, list(inputs.values())).items():
-            narrow = is_float(actual) and is_narrow(actual.dtype)
-            if not narrow or name not in program.input_dependent or np.isfinite(actual).all():
-                continue
-            wide = {key: as_wide(each) if is_float(each) else each for key, each in inputs.items()}
-            expected = search.baseline.result([node], wide, name)
-            local = LocalError(compare(expected, actual), tolerance_of(actual), Kind.OVERFLOWS)
-            if local.difference.kind == "non-finite":
-                given = {n: value for n, value in inputs.items() if n in program.input_dependent}
-                region = Region.in_one_graph([node], name, node)
-                search.add(
-                    Finding(region, local, Tensors(given, given, expected, actual)), Impact(effect)
-                )
-                return

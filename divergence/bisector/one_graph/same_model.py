@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from divergence.bisector.one_graph.fusions import (
     sweep,
     widen_to_patterns,
 )
-from divergence.bisector.one_graph.node_replay import find_overflow, replay
+from divergence.bisector.one_graph.node_replay import replay
 from divergence.bisector.one_graph.passes import name_passes
 from divergence.bisector.one_graph.repeats import find_varying, unrepeatable, variation_note
 from divergence.bisector.one_graph.windows import Windows
@@ -26,9 +27,10 @@ from divergence.graph.dataflow import is_seeded
 from divergence.numerics.tolerances import type_tolerance
 from divergence.program.program import Program, is_quantised
 from divergence.progress import within_time
-from divergence.search.finding import Kind
+from divergence.search.finding import Finding, Kind
 from divergence.search.impact import measure_impacts
 from divergence.search.noise import explains, measure_noise
+from divergence.search.overflow import add_overflows
 from divergence.search.stage_result import StageResult
 from divergence.search.state import Search
 from divergence.search.subgraphs import look_inside
@@ -112,14 +114,18 @@ def _providers(result: StageResult, windows: Windows) -> None:
         if any(each.local.difference.error == math.inf for each in search.findings):
             check_builds_from_path(windows.subject)
         widen_to_patterns(windows)
-    if not (search.findings or result.is_within_rounding) and result.stage.subject.has_16bit_floats:
-        find_overflow(search, result.agreement.relative_rms)
+    add_overflows(result, search, lambda found: _subjects_result(search, found))
     if not (search.findings or result.is_within_rounding):
         # A provider may fuse nodes too, until they are exposed.
         if windows.subject.compiles:
             bisect_in_few_loads(windows)
         else:
             bisect(windows, windows.nodes)
+
+
+def _subjects_result(search: Search, finding: Finding) -> Any:
+    region = finding.region
+    return search.subject.result(region.nodes, search.tensors(finding).subject_inputs, region.value)
 
 
 def _optimisers(result: StageResult, windows: Windows, thorough: bool) -> None:

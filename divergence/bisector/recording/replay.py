@@ -1,6 +1,7 @@
 """The search in a recording: each stretch between recorded values is replayed on those values."""
 
 from dataclasses import replace
+from typing import Any
 
 from divergence.backends.recording.values import Recorded
 from divergence.numerics.compare import Failure
@@ -9,9 +10,10 @@ from divergence.program.program import Op, boundary
 from divergence.progress import tracker, within_time
 from divergence.rewriter.promote import how_to_promote
 from divergence.search.drift import Drift
-from divergence.search.finding import Pair, Region, Tensors
+from divergence.search.finding import Finding, Pair, Region, Tensors
 from divergence.search.impact import measure_impacts
 from divergence.search.local_error import is_fault, measure_region
+from divergence.search.overflow import add_overflows
 from divergence.search.stage_result import StageResult
 from divergence.search.state import Search
 
@@ -39,6 +41,11 @@ class _RecordedSearch(Search):
             inputs, inputs, expected, self.recorded.read(region.value, ours[region.value])
         )
 
+    def recorded_result(self, finding: Finding) -> Any:
+        """Return what was recorded for a finding's value, or None if nothing was."""
+        name = finding.region.value
+        return self.recorded.read(name, self.values.get(name)) if self.has(name) else None
+
     def has(self, name: str) -> bool:
         return name in self.recorded and name in self.baseline.producer
 
@@ -56,6 +63,7 @@ def search_recording(result: StageResult, recorded: Recorded) -> StageResult:
         return _outputs_alone(result, search, nodes)
     with within_time("replaying the recording"):
         _replay(search, made)
+        add_overflows(result, search, search.recorded_result)
         measure_impacts(search)
     notes = [_HIDDEN] if _hides(result, search) else []
     return result.noting(*notes, search=search)

@@ -31,16 +31,6 @@ def precision(case: Case) -> Diagnosis | None:
         words = Evidence("{seen} In float64 those values are right.", seen=magnified_later(case))
         advice = "Use a stable form, such as log_softmax or logsigmoid."
         return Diagnosis("precision", words, advice=advice)
-    if case.local.kind is Kind.OVERFLOWS:
-        template = (
-            "In float32 its values reach {peak:.3g}, which {dtype} cannot hold. The overflow "
-            "starts here; the CPU hides it by computing in float32."
-        )
-        words = Evidence(
-            template, peak=peak(case.tensors.expected), dtype=case.tensors.actual.dtype
-        )
-        advice = "Keep this op in float32, with those after it until the values are small again."
-        return Diagnosis("non-finite", words, advice=advice)
     if case.search.reduced_precision:
         return _fewer_bits(case)
     if step := _one_step_apart(case):

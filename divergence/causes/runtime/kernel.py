@@ -7,6 +7,8 @@ from divergence.causes.cause import Diagnosis, Need, cause
 from divergence.causes.clauses import example, magnified_later
 from divergence.causes.messages import Evidence
 from divergence.causes.remedies import keep_on_cpu
+from divergence.causes.runtime.device_patch import device_patch
+from divergence.causes.runtime.trigger import trigger
 from divergence.causes.second_runtime import third_opinion
 from divergence.errors import CrashError, HangError
 from divergence.numerics.compare import Failure, compare
@@ -16,11 +18,11 @@ from divergence.report.text import listed
 from divergence.search.finding import Kind
 
 _BEFORE, _AFTER = 32, 8  # nodes around a suspect that count as its neighbours
+_REPORT_IT = "Report it with save_reproducer()."
 
 _A_PROVIDER = Need(lambda case: case.stage == "provider", "this is not the provider stage")
 _NOT_NUMERIC = Need(
-    lambda case: case.local.kind not in (Kind.ILL_CONDITIONED, Kind.OVERFLOWS),
-    "it is ill-conditioned or overflows",
+    lambda case: case.local.kind is not Kind.ILL_CONDITIONED, "it is ill-conditioned"
 )
 
 
@@ -28,7 +30,7 @@ _NOT_NUMERIC = Need(
 def kernel(case: Case) -> Diagnosis | None:
     """Run the node again, unless the search did: it has, if it raises or a later op magnifies."""
     if case.finding.amplifier:
-        return Diagnosis("kernel", magnified_later(case), keep_on_cpu(case))
+        return _with_remedies(case, magnified_later(case))
     if case.local.raised:
         return _raises(case)
     if case.search.graphs[1].backend.compiles and (found := _compiled(case)):
@@ -40,22 +42,33 @@ def kernel(case: Case) -> Diagnosis | None:
     return _among_neighbours(case, is_refused) if _recurs_among_neighbours(case) else None
 
 
+def _with_remedies(case: Case, words: Evidence, advice: str = _REPORT_IT) -> Diagnosis:
+    """Offer a patch that stays on the device, and then the CPU."""
+    patching, on_cpu = device_patch(case), keep_on_cpu(case)
+    remedies = (*patching.remedies, *on_cpu)
+    tried = " Keeping it on the CPU did not help." if on_cpu else ""
+    return Diagnosis(
+        "kernel", words, remedies, advice, if_unfixed=tried, if_unpatched=patching.otherwise
+    )
+
+
 def _raises(case: Case) -> Diagnosis:
     failure, verb = case.local.difference.failure, "raises"
     if failure and issubclass(failure.error, CrashError):
         verb = "hangs" if failure.error is HangError else "crashes"
-    words = Evidence("{subject} {verb} on inputs that {baseline} accepts.", verb=verb)
-    advice = ""
-    if case.result.stage.baseline.on_device:
+    template = "{subject} {verb} on inputs that {baseline} accepts.{needs}"
+    if case.result.stage.baseline.on_device and not case.result.stage.subject.on_device:
         advice = "Check the inputs: a GPU does not notice an index out of range."
-    return Diagnosis("kernel", words, keep_on_cpu(case), advice)
+        return Diagnosis("kernel", Evidence(template, verb=verb, needs=None), advice=advice)
+    return _with_remedies(case, Evidence(template, verb=verb, needs=trigger(case)))
 
 
 def _compiled(case: Case) -> Diagnosis | None:
     """Word what the search itself showed, for a runtime on which each further run costs a load."""
     working = case.subject.working(case.nodes)
     if not case.is_leading:
-        return Diagnosis("kernel", Evidence("It differs on the same inputs.{at}", at=example(case)))
+        words = Evidence("It differs on the same inputs.{at}", at=example(case))
+        return Diagnosis("kernel", words, device_patch(case).remedies)
     if len(working) < 2:
         return None
     template = (
@@ -64,19 +77,17 @@ def _compiled(case: Case) -> Diagnosis | None:
     )
     words = Evidence(template, ops=listed([op.op_type for op in working], 8), example=example(case))
     advice = "Write the pattern another way, or report it with save_reproducer()."
-    return Diagnosis("kernel", words, keep_on_cpu(case), advice)
+    return _with_remedies(case, words, advice)
 
 
 def _differs_alone(case: Case) -> Diagnosis:
-    template = "Run alone on the same inputs, it still differs.{example}{opinion}"
-    words = Evidence(template, example=example(case), opinion=third_opinion(case))
-    remedies, advice = keep_on_cpu(case), "Report it with save_reproducer()."
-    tried = " Keeping it on the CPU did not help." if remedies else ""
-    return Diagnosis("kernel", words, remedies, advice, if_unfixed=tried)
+    template = "Run alone on the same inputs, it still differs.{needs}{example}{opinion}"
+    clauses = {"needs": trigger(case), "example": example(case), "opinion": third_opinion(case)}
+    return _with_remedies(case, Evidence(template, **clauses))
 
 
 def _among_neighbours(case: Case, is_refused: bool) -> Diagnosis:
-    template, remedies = "It differs only among its neighbours", keep_on_cpu(case)
+    template = "It differs only among its neighbours"
     template += ", which {subject} may fuse with it or need to take it.{example}"
     if is_refused:
         template = "It differs among its neighbours, and {subject} does not run it alone.{example}"
@@ -85,9 +96,10 @@ def _among_neighbours(case: Case, is_refused: bool) -> Diagnosis:
             "Run alone it agrees. Among its neighbours it gives what a value less than one step "
             "from its 16-bit input would, as if {subject} did not round that input.{example}"
         )
+        words = Evidence(template, example=example(case))
         advice = "Keep the nodes before it in float32, so that both sides round alike."
-        return Diagnosis("precision", Evidence(template, example=example(case)), remedies, advice)
-    return Diagnosis("kernel", Evidence(template, example=example(case)), remedies)
+        return Diagnosis("precision", words, keep_on_cpu(case), advice)
+    return _with_remedies(case, Evidence(template, example=example(case)))
 
 
 def _recurs_among_neighbours(case: Case) -> bool:

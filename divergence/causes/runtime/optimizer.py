@@ -1,9 +1,12 @@
 """`rewrite`: one of the runtime's graph optimisers changes what some nodes compute."""
 
+from functools import partial
+
 from divergence.causes.case import Case
 from divergence.causes.cause import Diagnosis, Need, cause
 from divergence.causes.messages import Evidence
 from divergence.causes.remedies import without_passes
+from divergence.causes.runtime.device_patch import Patching, device_patch
 from divergence.report.text import listed
 
 _ON_AN_EDGE = 1e-3  # the share of values that float32 rounding can carry over a step
@@ -18,11 +21,15 @@ def optimizer(case: Case) -> Diagnosis | None:
         )
         return Diagnosis("amplified", words)
     ops = listed([node.op_type for node in case.nodes if node.op_type != "Constant"], 10)
-    passes, remedies = case.result.passes.get(case.region), (without_passes(case),)
+    passes, patching = case.result.passes.get(case.region), Patching((), "")
+    if case.result.stage.subject.on_device:  # where doing without a fusion may cost much
+        patching = device_patch(case)
+    remedies = (without_passes(case), *patching.remedies)
+    diagnosis = partial(Diagnosis, "rewrite", remedies=remedies, if_unpatched=patching.otherwise)
     if not passes:
         template = "Cut out and run alone, the result of {ops} changes once it is optimised. "
         words = Evidence(template + "No named pass cures it.", ops=ops)
-        return Diagnosis("rewrite", words, remedies)
+        return diagnosis(words)
     template = "{passes} rewrite{s} {ops} into something that "
     template += "fails." if case.local.raised else "computes another result."
     if len(passes) > 1:
@@ -33,7 +40,7 @@ def optimizer(case: Case) -> Diagnosis | None:
         )
     verb_ending = "s" if len(passes) == 1 else ""
     words = Evidence(template, passes=" and ".join(passes), s=verb_ending, ops=ops)
-    return Diagnosis("rewrite", words, remedies)
+    return diagnosis(words)
 
 
 def _only_rounds(case: Case) -> bool:

@@ -8,6 +8,7 @@ from divergence.causes.clauses import example, magnified_later
 from divergence.causes.messages import Evidence
 from divergence.causes.second_runtime import third_opinion
 from divergence.numerics.compare import agree
+from divergence.numerics.dtypes import is_float
 from divergence.program.op_types import LAYOUT
 from divergence.rewriter.promote import how_to_promote
 from divergence.search.finding import Kind
@@ -43,9 +44,8 @@ def recorded(case: Case) -> Diagnosis | None:
     template = (
         "Replayed on the recorded inputs, it gives another result than was recorded.{more}{opinion}"
     )
-    if not graph.backend.recorded.is_of_this_model and not graph.input_dependent.issuperset(
-        nodes[0].inputs if nodes else ()
-    ):
+    has_weights = any(is_float(value) and value.size > 1 for value in case.constants.values())
+    if has_weights and not graph.backend.recorded.is_of_this_model:
         template += " That is its kernel's fault only if that run had the same weights."
     more = Evidence(" {it}", it=magnified_later(case)) if case.finding.amplifier else example(case)
     advice = "To try remedies, run that side through OnnxRuntime(python=...) or CustomRuntime."

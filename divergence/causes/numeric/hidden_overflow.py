@@ -1,0 +1,45 @@
+"""`non-finite`: a 16-bit result overflows on a device, and the CPU hides that."""
+
+from divergence.causes.case import Case, once_per_search
+from divergence.causes.cause import Diagnosis, Need, Remedy, cause
+from divergence.causes.messages import Evidence
+from divergence.causes.runtime.device_patch import as_remedy
+from divergence.numerics.values import peak
+from divergence.report.text import listed
+from divergence.rewriter.equivalents.widening import run_in_float32
+from divergence.safety import attempt
+from divergence.search.finding import Kind
+from divergence.search.overflow import overflows
+
+
+@cause(Need(lambda case: case.local.kind is Kind.OVERFLOWS, "nothing overflows"), cheap=True)
+def hidden_overflow(case: Case) -> Diagnosis:
+    template = (
+        "In float32 its values reach {peak:.3g}, past the range of {dtype}. The overflow starts "
+        "here; the CPU hides it by computing in float32."
+    )
+    words = Evidence(template, peak=peak(case.tensors.expected), dtype=case.tensors.actual.dtype)
+    advice = "Keep this op in float32, with those after it until the values are small again."
+    if case.graph_backend.recorded:
+        return Diagnosis("non-finite", words, advice=advice)
+    if remedy := attempt(lambda: _in_float32(case)):
+        failed = " A patch that does so in float32 failed in the whole model."
+        return Diagnosis("non-finite", words, (remedy,), advice, if_unpatched=failed)
+    failed = " No patch was found: no short run of ops brings the values back into range."
+    return Diagnosis("non-finite", words, advice=advice, if_unpatched=failed)
+
+
+@once_per_search
+def _in_float32(case: Case) -> Remedy | None:
+    """Return the one patch that widens every run of nodes with an overflow."""
+    graph, found = case.search.graphs[1], overflows(case.baseline)
+    if any(each.never_fits for each in found):
+        return None
+    replacements = []
+    for each in found:
+        nodes = [graph.ops[op.index] for op in each.run]
+        narrow = each.tensors.actual.dtype
+        replacements += run_in_float32(nodes, each.types, narrow, graph.model.opset())
+    ops = listed([op.op_type for op in found[0].run], 6)
+    places = f", and likewise in all {len(found)} places" if len(found) > 1 else ""
+    return as_remedy(case.search, f"compute {ops} in float32, between Casts{places}", replacements)

@@ -1,0 +1,197 @@
+"""Looks for another way to write a node, which a provider computes as the baseline does.
+
+A way counts only if, on the node cut out, all of these hold:
+
+1. On the baseline it gives what the node gives, on these inputs and on others.
+2. On the subject it gives the same.
+3. The subject's device takes every new node that handles the data.
+
+It is then a remedy for all the places with that fault, and is checked in the whole model.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from enum import Enum
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+from divergence import budgets
+from divergence.causes.case import Case, once_per_search
+from divergence.causes.cause import Remedy
+from divergence.causes.other_values import is_usable, other_inputs
+from divergence.causes.runtime.sites import site_of
+from divergence.numerics.compare import Failure
+from divergence.numerics.tolerances import is_narrow
+from divergence.program.op_types import sums_its_input
+from divergence.program.program import Op
+from divergence.report.text import counted
+from divergence.rewriter.equivalents.catalogue import FORMS
+from divergence.rewriter.equivalents.site import Form, Replacement, Site, replacement
+from divergence.rewriter.equivalents.widening import IN_FLOAT32, run_in_float32
+from divergence.rewriter.patch import Patch
+from divergence.safety import attempt
+from divergence.search.finding import Finding, Kind
+from divergence.search.specimen import Specimen
+from divergence.search.state import Search
+
+
+class Patching(NamedTuple):
+    """A patch that cured the nodes alone, if any did, and what to say if none becomes a fix."""
+
+    remedies: tuple[Remedy, ...]
+    otherwise: str
+
+
+class _Outcome(Enum):
+    CURES = "cures it"
+    DIFFERS = "went wrong too"
+    ON_THE_CPU = "ran on the CPU"
+    NOT_THE_SAME = "changed what the model computes"
+    CANNOT_RUN = "could not run"
+
+
+class _Proposal(NamedTuple):
+    words: str
+    replacements: Sequence[Replacement]
+    form: Form | None  # if it is one node's, and so may suit others
+
+
+def device_patch(case: Case) -> Patching:
+    """Return the patch for a finding: that of an earlier one with the same fault, or its own."""
+    known = _known(case)
+    if case.finding not in known and case.is_leading:
+        known.update(attempt(lambda: _search(case)) or {case.finding: _none("the search failed")})
+    return known.get(case.finding) or _none("only the leading suspects are tried")
+
+
+def as_remedy(search: Search, words: str, replacements: Sequence[Replacement]) -> Remedy:
+    """Return the remedy that makes these replacements, and keeps their work on the device."""
+    patch = Patch({each.node.path: each.edit for each in replacements})
+    return Remedy(words, patch, on_device=frozenset(_working(search, replacements)))
+
+
+@once_per_search
+def _known(case: Case) -> dict[Finding, Patching]:
+    return {}
+
+
+def _none(reason: str) -> Patching:
+    return Patching((), f" No patch was found: {reason}.")
+
+
+def _search(case: Case) -> dict[Finding, Patching]:
+    specimen, compiles = Specimen.of(case.search, case.finding), case.graph_backend.compiles
+    most = budgets.COMPILED_PATCHES if compiles else budgets.PATCHES
+    proposals, outcomes = list(islice(_proposals(case, specimen), most)), Counter[_Outcome]()
+    if not proposals:
+        return {case.finding: _none("no other way to write it is known")}
+    if not compiles and not specimen.shows_fault:
+        return {case.finding: _none("it does not show in these nodes alone")}
+    for proposal in proposals:
+        outcome = _try(case, specimen, proposal.replacements)
+        if outcome is _Outcome.CURES:
+            return _for_all_places(case, proposal)
+        outcomes[outcome] += 1
+    ways = counted(len(proposals), "other way")
+    results = ", ".join(f"{count} {outcome.value}" for outcome, count in outcomes.items())
+    return {case.finding: _none(f"of {ways} to write it, {results}")}
+
+
+def _proposals(case: Case, specimen: Specimen) -> Iterator[_Proposal]:
+    """Yield the whole run in float32 if it has several nodes, and then each node's forms."""
+    search, lead = case.search, case.region.node
+    nodes = sorted(specimen.nodes, key=lambda node: node is not lead)[: budgets.LAST_OPS]
+    sites = list(filter(None, (site_of(search, node, specimen.feeds) for node in nodes)))
+    types = {name: value.dtype for site in sites for name, value in site.values.items()}
+    narrow = next(filter(is_narrow, types.values()), None)
+    if narrow is not None and len(sites) == len(specimen.nodes) > 1:
+        run = sorted((site.node for site in sites), key=lambda node: node.index)
+        words = f"compute these {len(run)} nodes in float32, between Casts"
+        yield _Proposal(words, run_in_float32(run, types, narrow, sites[0].opset), None)
+    for site in sites:
+        for form in FORMS:
+            if found := attempt(partial(replacement, site, form)):
+                where = "" if len(nodes) == 1 else f"for {site.node.op_type} {site.node.label!r}, "
+                yield _Proposal(where + form.words, [found], form if len(nodes) == 1 else None)
+
+
+def _try(case: Case, specimen: Specimen, replacements: Sequence[Replacement]) -> _Outcome:
+    patched = specimen.edited({each.node: each.edit for each in replacements})
+    if not patched.is_valid:
+        return _Outcome.CANNOT_RUN
+    if not _computes_the_same(case, specimen, patched):
+        return _Outcome.NOT_THE_SAME
+    is_right = specimen.are_alike(specimen.expected, patched.actual)
+    if isinstance(patched.actual[0], Failure):
+        return _Outcome.DIFFERS
+    new = {node.name for each in replacements for node in each.nodes}
+    on_shapes = new - _working(case.search, replacements)
+    old = {node.label for node in case.nodes}
+    if not (on_shapes | old).issuperset(patched.left_to_cpu):
+        return _Outcome.ON_THE_CPU
+    return _Outcome.CURES if is_right else _Outcome.DIFFERS
+
+
+def _computes_the_same(case: Case, specimen: Specimen, patched: Specimen) -> bool:
+    """Compare both on the baseline, also on the first other inputs that the node takes."""
+    if not specimen.are_alike(specimen.expected, patched.expected):
+        return False
+    for inputs in other_inputs(case):
+        changes = {name: value for name, value in inputs.subject.items() if name in specimen.feeds}
+        other = specimen.fed(changes)
+        if other.is_valid and all(map(is_usable, other.expected)):
+            return specimen.are_alike(other.expected, patched.fed(changes).expected)
+    return True
+
+
+def _working(search: Search, replacements: Sequence[Replacement]) -> set[str]:
+    """Return the names of the new nodes that handle the input's data."""
+    data, found = set(search.subject.input_dependent), set[str]()
+    for each in replacements:
+        found |= each.working_on(data)
+        data.update(name for node in each.nodes if node.name in found for name in node.output)
+    return found
+
+
+def _for_all_places(case: Case, proposal: _Proposal) -> dict[Finding, Patching]:
+    findings = {case.finding: proposal.replacements}
+    if proposal.form:
+        findings |= _alike_findings(case, proposal.form)
+    by_node: dict[Op, Replacement] = {each.node: each for its in findings.values() for each in its}
+    if proposal.form is IN_FLOAT32 and sums_its_input(case.region.node.op_type):
+        by_node = _all_narrow_sums(case) | by_node
+    places = len({each.path for each in by_node})
+    words = proposal.words + (f", in all {places} places" if proposal.form and places > 1 else "")
+    remedy = as_remedy(case.search, words, list(by_node.values()))
+    otherwise = f" Cut out, it is cured if you {proposal.words}; in the whole model that failed."
+    return dict.fromkeys(findings, Patching((remedy,), otherwise))
+
+
+def _alike_findings(case: Case, form: Form) -> dict[Finding, Sequence[Replacement]]:
+    """Return the other findings of this op that a form cures. The first few are run to see that."""
+    search, found = case.search, dict[Finding, Sequence[Replacement]]()
+    trials = 0 if case.graph_backend.compiles else budgets.LEADING_FINDINGS
+    for finding in case.result.impacts:
+        is_alike = finding.region.node.op_type == case.region.node.op_type
+        is_open = finding is not case.finding and finding not in _known(case)
+        if not (is_alike and is_open and finding.local.kind is Kind.WRONG):
+            continue
+        specimen = Specimen.of(search, finding)
+        site = site_of(search, finding.region.node, specimen.feeds)
+        new = attempt(partial(replacement, site, form)) if site else None
+        if new is None or len(specimen.nodes) > 1:
+            continue
+        trials -= 1
+        if trials < 0 or _try(Case(case.result, finding), specimen, [new]) is _Outcome.CURES:
+            found[finding] = [new]
+    return found
+
+
+def _all_narrow_sums(case: Case) -> dict[Op, Replacement]:
+    """Widen every such node: one whose sum fits on this input may overflow on the next."""
+    graph, op_type = case.subject, case.region.node.op_type
+    nodes = [node for node in graph.working(graph.live) if node.op_type == op_type]
+    sites: Iterator[Site] = filter(None, (site_of(case.search, node, {}) for node in nodes))
+    widened = (replacement(site, IN_FLOAT32) for site in sites)
+    return {each.node: each for each in widened if each}
