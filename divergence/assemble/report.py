@@ -100,13 +100,13 @@ def _by_impact(found: _Found) -> list[Suspect]:
 def _shown_stages(results: list[StageResult]) -> list[StageResult]:
     """Return the report's steps.
 
-    TF32 is the provider's doing. So its stage is shown only if it has something to say, and then
-    in place of a provider stage that has not.
+    TF32 is the provider's doing, and so is a race on its device. Such a stage is shown only if it
+    has something to say, and then in place of a provider stage that has not.
     """
-    shown = [each for each in results if not each.stage.adds_tf32]
-    for each in results:
-        is_telling = each.account is Account.FAULT or bool(each.notes)
-        if each.stage.adds_tf32 and is_telling:
+    providers = [each for each in results if each.stage.adds_tf32 or each.kind != each.stage.kind]
+    shown = [each for each in results if each not in providers]
+    for each in providers:
+        if each.account is Account.FAULT or each.notes:
             idle = [it for it in shown if it.stage.kind == "provider" and not it.impacts]
             at = shown.index(idle[-1]) if idle else len(shown)
             shown[at : at + 1] = [each]
@@ -120,7 +120,8 @@ def _notes(conclusion: Conclusion) -> Iterator[str]:
         yield from result.notes
     if conclusion.verdict == "match" and run.exact.agreement.exceeds_float64:
         yield COARSER_THAN_FLOAT64
-    if not any(each.stage.adds_tf32 and each.impacts for each in results):
+    is_said = any(each.stage.adds_tf32 and each.impacts for each in results)
+    if not is_said and not _may_vary(conclusion.lead):
         yield movement_note(run)
     yield from conclusion.notes
     blank = sum(each.is_blank for each in conclusion.end_to_end.agreements)
@@ -128,6 +129,13 @@ def _notes(conclusion: Conclusion) -> Iterator[str]:
         yield f"{counted(blank, 'sample')} showed nothing, and did not count in the mean."
     yield _untried_sizes(conclusion)
     yield from _last_notes(run)
+
+
+def _may_vary(searched: Searched) -> bool:
+    """Tell whether two runs may differ by chance, so that no setting can be credited with that."""
+    causes = {diagnosis.cause for diagnosis in searched.diagnoses.values()}
+    has_varied = any(each.varies for each in searched.results)
+    return has_varied or not causes.isdisjoint(("nondeterministic", "unspecified"))
 
 
 def _untried_sizes(conclusion: Conclusion) -> str:
@@ -281,4 +289,4 @@ def _step(result: StageResult) -> Step:
     stage = result.stage
     ends = (stage.subject, stage.baseline) if stage.flipped else (stage.baseline, stage.subject)
     verdict = of_stage(result.account)
-    return Step(stage.kind, verdict, ends[0].label, ends[1].label, result.agreement.error)
+    return Step(result.kind, verdict, ends[0].label, ends[1].label, result.agreement.error)

@@ -123,7 +123,7 @@ def _suspect(
         nodes=tuple(each.name for each in group if isinstance(each, Node)),
         module=place.module,
         source=place.source,
-        stage="post-export" if _was_added_later(result, region, node) else result.stage.kind,
+        stage="post-export" if _was_added_later(result, region, node) else result.kind,
         cause=diagnosis.cause,
         explanation=explanation,
         error=finding.local.difference.error,

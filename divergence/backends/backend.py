@@ -50,6 +50,7 @@ class Backend(ABC):
 
     exposes_values = True  # it runs graphs that are cut out, so any value can be made an output
     on_device = False  # its sessions are dear and scarce, and its tensors far away
+    is_on_cpu = False  # it is known to compute there, in this process or in another
     trust = 0  # of two backends on one graph, the one with more is the baseline
     compiles = False  # a load takes long, fuses across nodes, and may refuse a part that is sound
     precision: Precision | None = None  # if ops run with fewer bits than their tensors have

@@ -11,7 +11,7 @@ from divergence.program.program import is_quantised
 from divergence.progress import tracker
 from divergence.search.drift import makes_choice
 from divergence.search.finding import Finding, Impact, Kind
-from divergence.search.impact import impacts_of, matter_together
+from divergence.search.impact import impact_together, impacts_of
 from divergence.search.noise import explains, find_magnifier, measure_noise
 from divergence.search.stage_result import Account, StageResult
 from divergence.search.state import Search
@@ -79,7 +79,7 @@ def account_for(result: StageResult, search: Search) -> StageResult:
     if explains(result.noise, result.agreement) and (as_rounding := _as_rounding(result, search)):
         return as_rounding
     wrong = [each for each in faults if each.local.kind is not Kind.AMPLIFIES]
-    if len(wrong) > 1 and matter_together(search, wrong):
+    if len(wrong) > 1 and impact_together(search, wrong).matters:
         return replace(result, shown=Account.FAULT)
     return result.noting(_what_was_tried(result))
 

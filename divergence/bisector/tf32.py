@@ -1,6 +1,7 @@
 """The stage that adds TF32 to a side, searched once the sides are known to agree without it.
 
-Moving the outputs is no fault. Changing an answer is one, and so is passing the user's tolerance.
+Moving the outputs a little is no fault. Changing an answer is one, and so is passing the user's
+tolerance, or else ten of TF32's own.
 """
 
 import math
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from divergence.bisector.one_graph.repeats import find_varying, variation
 from divergence.comparison.agreement import Agreement
 from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.stages import Stage
@@ -27,7 +29,7 @@ from divergence.report.text import listed
 from divergence.search.choices import choices_to_cut_at
 from divergence.search.drift import Drift
 from divergence.search.finding import Finding, Impact, LocalError, Region, Tensors
-from divergence.search.impact import impacts_of, measure_impacts
+from divergence.search.impact import impact_together, impacts_of, measure_impacts
 from divergence.search.stage_result import Account, StageResult
 from divergence.search.state import Search
 from divergence.search.subgraphs import look_inside
@@ -45,17 +47,23 @@ def search_tf32(result: StageResult) -> StageResult:
     subject, notes = result.stage.subject, list[str]()
     if subject.is_graph and not _is_due_to_tf32(result, subject):
         return result.noting(subject.unlike_rebuilt)
+    is_far = not result.agreement.is_within_rounding(TF32_TOLERANCE)
+    if (is_far or _passes_tolerance(result.run)) and (race := _search_race(result)):
+        return race
     programs = cache(partial(_programs, result.stage, notes))
     search = _search_choices(result, programs)
     if not search and _changes_answer(result):
         search = _follow(result, *programs(), every_op=True)
-    if not (search and search.findings) and _passes_tolerance(result.run):
-        search = _first_product(*programs())
+    moves_too_far = is_far and not (result.run.acceptance.given or _changes_answer(result))
+    if not (search and search.findings) and (moves_too_far or _passes_tolerance(result.run)):
+        search = _search_products(result, *programs())
     if search and search.findings:
         found = replace(result, search=search, impacts=impacts_of(search))
         return found.noting(*notes, shown=Account.FAULT)
     if _changes_answer(result):
         return result.noting(*notes, "TF32 changes an answer, but no op did so when run again.")
+    if moves_too_far:
+        return result.noting(*notes, "TF32 moves the outputs far, but no product when run again.")
     return replace(result, shown=Account.ROUNDING)
 
 
@@ -92,6 +100,21 @@ def _is_due_to_tf32(result: StageResult, subject: GraphVariant) -> bool:
         result.stage.baseline.outputs, subject.rebuilt_outputs(), result.run.acceptance.default
     )
     return result.agreement.relative_rms <= _UNEVEN * rebuilt.relative_rms
+
+
+def _search_race(result: StageResult) -> StageResult | None:
+    """Blame the nodes that vary without TF32 too. One run without it may have agreed by luck."""
+    subject = result.stage.subject
+    if not subject.is_graph or subject.backend.compiles or not variation(result, subject):
+        return None
+    baseline, program = (each.bare_program() for each in result.stage.graphs)
+    search = Search.in_one_graph(baseline, program, result.agreement, result.tolerance)
+    find_varying(search, baseline.backend)
+    measure_impacts(search)
+    impacts = {finding: impact for finding, impact in impacts_of(search).items() if impact.matters}
+    search.findings = list(impacts)
+    found = replace(result, search=search, impacts=impacts, shown=Account.FAULT, varies=True)
+    return found if impacts else None
 
 
 def _changes_answer(result: StageResult) -> bool:
@@ -132,7 +155,7 @@ def _search_choices(
     """Return the search that found choices which TF32 changes and which count, if there are any."""
     search = _follow(result, *programs())
     moved = {op for op in search.accumulated if op.op_type in CONTROL_FLOW}
-    if moved and search.faulty_nodes <= moved:
+    if moved and (not search.findings or moved & search.faulty_nodes):
         search = look_inside(search, partial(_follow, result), moved)
     caused = math.hypot(*(impact.effect for impact in impacts_of(search).values()))
     counts = caused >= _SHARE * result.agreement.relative_rms or _changes_answer(result)
@@ -171,8 +194,8 @@ def _read_by_python(result: StageResult, program: Program) -> set[Op]:
     return set()
 
 
-def _first_product(baseline: Program, subject: Program) -> Search:
-    """Blame the first product that TF32 rounds: from there on, the error only adds up."""
+def _search_products(result: StageResult, baseline: Program, subject: Program) -> Search:
+    """Blame the product whose rounding does most of the harm; or the first, if it only adds up."""
     search = Search.in_one_graph(baseline, subject)
     for op in filter(may_multiply, baseline.live):
         inputs, name = search.values.many(n for n in op.inputs if n in search.pairs), op.outputs[0]
@@ -182,5 +205,12 @@ def _first_product(baseline: Program, subject: Program) -> Search:
         if is_float(expected) and local.difference.error > FLOAT32_TOLERANCE:
             tensors = Tensors(inputs, inputs, expected, actual)
             search.add(Finding(Region.in_one_graph([op], name, op), local, tensors))
-            break
+    group, whole = search.findings, result.agreement.relative_rms
+    while len(group) > 1:
+        halves = group[: len(group) // 2], group[len(group) // 2 :]
+        effects = [impact_together(search, half).effect for half in halves]
+        group = halves[effects[1] > effects[0]] if max(effects) >= _SHARE * whole else []
+    search.findings = group or search.findings[:1]
+    # Where the errors only add up, the first product stands for them all.
+    search.measured = {each.region: Impact(whole, estimated=not group) for each in search.findings}
     return search

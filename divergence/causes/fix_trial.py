@@ -39,10 +39,14 @@ class Outcome(NamedTuple):
 
 
 class FixTrial:
-    """`runs` are the samples to rerun, the searched one first, and `befores` how they agreed."""
+    """`runs` are the samples to rerun, the searched one first, and `befores` how they agreed.
 
-    def __init__(self, runs: list[SampleRun], befores: list[Agreement]) -> None:
+    `tolerance` is that of the model's ops, if both sides run them in 16 bits.
+    """
+
+    def __init__(self, runs: list[SampleRun], befores: list[Agreement], tolerance: float) -> None:
         self.runs, self.befores, self.before = runs, befores, befores[0]
+        self.tolerance = tolerance
         self._seconds: dict[tuple[int, bool], _Second | None] = {}
 
     def run(self, changes: Changes) -> Outcome | None:
@@ -67,10 +71,10 @@ class FixTrial:
                 continue
             is_no_worse = after.relative_rms <= _NO_WORSE * before.relative_rms
             if before.is_within_rounding() and after.is_within_rounding():
-                found.update([] if self._is_gone(after) else [run.index])
+                found.update([] if self.is_gone(after) else [run.index])
             elif is_no_worse and not before.agrees:
                 found.add(run.index)
-            elif before.agrees or not self._is_gone(after):
+            elif before.agrees or not self.is_gone(after):
                 return None
         return found
 
@@ -91,7 +95,7 @@ class FixTrial:
         if (resized := self._second(changes, resize=True)) is None:
             same_size = self._second(changes, resize=False)
             return "" if same_size and self._holds(same_size, after, left) else None
-        if self._is_gone(after) or is_lower(resized.before, after, left):
+        if self.is_gone(after) or is_lower(resized.before, after, left):
             return ""
         if min(after.error, resized.before.error) < math.inf:
             return None
@@ -102,14 +106,14 @@ class FixTrial:
 
     def _holds(self, second: _Second, after: Agreement, left: float) -> bool:
         """A new input may also meet a tie or a fault of its own, which no remedy here touches."""
-        if self._is_gone(after) or is_lower(second.before, after, left):
+        if self.is_gone(after) or is_lower(second.before, after, left):
             return True
         return after.error < math.inf and math.isclose(
             after.error, second.before.error, rel_tol=_UNMOVED
         )
 
-    def _is_gone(self, after: Agreement) -> bool:
-        return after.resolves(self.before)
+    def is_gone(self, after: Agreement) -> bool:
+        return after.resolves(self.before, self.tolerance)
 
     def _recurs(self, at: int) -> bool:
         """A remedy needs a new session, and being new must not be what resolves the fault."""
@@ -119,7 +123,7 @@ class FixTrial:
             return True
         outputs = [run.reference.outputs, run.candidate.outputs]
         outputs[at] = variant.rebuilt_outputs()
-        return not self._is_gone(Agreement(outputs[0], outputs[1], run.acceptance))
+        return not self.is_gone(Agreement(outputs[0], outputs[1], run.acceptance))
 
     def _second(self, changes: Changes, *, resize: bool) -> _Second | None:
         """Return the first new sample that the side without remedies takes."""

@@ -10,6 +10,8 @@ from divergence.backends.program import OnnxProgram
 from divergence.backends.reference import ReferenceBackend
 from divergence.causes.case import Case, once_per_case, once_per_search
 from divergence.causes.messages import Evidence
+from divergence.comparison.agreement import Agreement
+from divergence.comparison.variants import Variant
 from divergence.numerics.compare import Failure, compare
 from divergence.numerics.dtypes import is_float
 from divergence.numerics.tolerances import MOST_OF
@@ -61,9 +63,24 @@ def third_opinion(case: Case) -> Evidence | None:
         return Evidence(
             " It is not rounding. onnx.reference has faults of its own, so check the op's spec."
         )
-    return Evidence(
-        " onnx.reference, in float64, sides with " + ("{baseline}.", "{subject}.")[nearer]
-    )
+    backed, other = ("{baseline}", "{subject}")[:: -1 if nearer else 1]
+    stage = case.result.stage
+    if witness := _witness_for(case, (stage.subject, stage.baseline)[nearer]):
+        template = f" {{witness}} agrees with {other}. onnx.reference does not, but it has faults "
+        return Evidence(template + "of its own.", witness=witness)
+    if nearer != stage.flipped:
+        template = f" onnx.reference, in float64, is nearer {backed} than {other}. It has "
+        return Evidence(template + "faults of its own, so check the op's spec.")
+    return Evidence(f" onnx.reference, in float64, sides with {backed}.")
+
+
+def _witness_for(case: Case, variant: Variant) -> str:
+    """Name a side of the user's that is built otherwise, and gives one variant's outputs."""
+    for side in case.result.run.variants:
+        seen = Agreement(side.outputs, variant.outputs, case.result.run.acceptance.default)
+        if side.model is not variant.model and seen.is_within_rounding(case.result.tolerance):
+            return side.label if side.model is None else "Your other file"
+    return ""
 
 
 def _inputs(case: Case) -> dict[str, Any]:

@@ -16,10 +16,9 @@ from divergence.causes.cause import Remedy
 from divergence.causes.fix_trial import Changes, FixTrial, Outcome, is_lower, left_by, rerun
 from divergence.causes.last_resort import last_resort
 from divergence.causes.registry import Diagnoses
-from divergence.comparison.agreement import Agreement
 from divergence.comparison.end_to_end import EndToEnd
 from divergence.comparison.sample_run import SampleRun
-from divergence.numerics.tolerances import MOST_OF
+from divergence.numerics.tolerances import FLOAT32_TOLERANCE, MOST_OF
 from divergence.progress import tracker, within_time
 from divergence.report.data import Fix
 from divergence.report.text import counted
@@ -77,9 +76,9 @@ def verify_fixes(
         return known
     tracker().begin("Checking fixes")
     effects = {f.region: impact.effect for each in results for f, impact in each.impacts.items()}
-    adds_tf32 = any(case.result.stage.adds_tf32 for case in cases.values())
+    stages = [case.result for case in cases.values()]
     with within_time("checking fixes"):
-        return _Checker(everyone, run, effects, adds_tf32).fixes(cases, diagnoses)
+        return _Checker(everyone, run, effects, stages).fixes(cases, diagnoses)
     return known
 
 
@@ -91,11 +90,19 @@ class _Checker:
     """Remedies run with TF32 off. So where TF32 is the fault, its remedy need change nothing."""
 
     def __init__(
-        self, everyone: EndToEnd, run: SampleRun, effects: dict[Region, float], adds_tf32: bool
+        self,
+        everyone: EndToEnd,
+        run: SampleRun,
+        effects: dict[Region, float],
+        at_fault: list[StageResult],
     ) -> None:
+        adds_tf32 = any(each.stage.adds_tf32 for each in at_fault)
+        tolerances = [each.tolerance for each in at_fault if each.stage.is_one_graph]
+        narrow = max((each for each in tolerances if each > FLOAT32_TOLERANCE), default=0.0)
         runs = [run, *(each for each in everyone.runs if each.index != run.index)]
         befores = [(each if adds_tf32 else each.exact).agreement for each in runs]
-        self._trial, self._effects = FixTrial([each.exact for each in runs], befores), effects
+        self._trial = FixTrial([each.exact for each in runs], befores, narrow)
+        self._effects = effects
         self._refuted: set[int] = set()
         self._unhelpful: set[int] = set()
         self._with_tf32 = None if adds_tf32 or run.exact is run else run
@@ -155,7 +162,7 @@ class _Checker:
         # With fewer bits by design, keeping every layer wide would be no fix.
         keeps_all_wide = several and any(each.is_narrower for each in everything)
         together = None if keeps_all_wide else self._run(everything)
-        resolves = together and together.after.resolves(self._trial.before)
+        resolves = together and self._trial.is_gone(together.after)
         success = self._confirm(everything, together, 1.0) if together and resolves else None
         if success:
             if several:
@@ -218,7 +225,7 @@ class _Checker:
         if differing is None or reservation is None:
             self._refuted.update(map(id, offers))
             return None
-        words = _result(self._trial.before, outcome, self._where, differing)
+        words = _result(self._trial, outcome, self._where, differing)
         if self._with_tf32:  # the search ran without it, and the user's own side does not
             (after,), _ = rerun([self._with_tf32], changes)
             is_worse = after.relative_rms > 2 * self._with_tf32.agreement.relative_rms
@@ -256,18 +263,18 @@ def _changes(offers: list[_Offer]) -> Changes:
     return first, second
 
 
-def _result(before: Agreement, outcome: Outcome, where: str, differing: set[int]) -> str:
-    after, everyone = outcome.after, [outcome.after, *outcome.others]
-    if after.resolves(before) and differing:
+def _result(trial: FixTrial, outcome: Outcome, where: str, differing: set[int]) -> str:
+    before, after, everyone = trial.before, outcome.after, [outcome.after, *outcome.others]
+    if trial.is_gone(after) and differing:
         others = counted(len(differing), "other sample")
         return f"the outputs then agree for this sample, and for other reasons not for {others}"
     if all(each.agrees for each in everyone) and any(e.needs_users_tolerance for e in everyone):
         limit = "tolerance" if after.acceptance.has_tolerance else "target"
         return f"the outputs then agree within your {limit}{where}"
-    if all(each.resolves(before) for each in everyone):
+    if all(map(trial.is_gone, everyone)):
         error = max(each.error for each in everyone)
         return f"the outputs then agree {f'to {error:.0e}' if error else 'exactly'}{where}"
-    if after.resolves(before):
+    if trial.is_gone(after):
         return "the outputs then agree for this sample, and differ less for the others"
     change = (
         f"goes from {before.relative_rms:.1e} to"

@@ -17,6 +17,7 @@ from divergence.numerics.metrics import MEASURES, Metric, measure
 from divergence.numerics.structure import masked
 from divergence.numerics.tolerances import (
     FLOAT64_ACCUMULATED,
+    MOST_OF,
     RESOLVED,
     ULPS_OF_ONE,
     UNRELATED_RMS,
@@ -207,9 +208,16 @@ class Agreement:
         other.accepted, other.agrees = [True] * len(self.accepted), True
         return other
 
-    def resolves(self, before: Agreement) -> bool:
-        """Tell whether the error that there was before a change is gone, but for rounding."""
-        return self.agrees or (self.is_within_rounding() and self.error < before.error / RESOLVED)
+    def resolves(self, before: Agreement, tolerance: float = 0.0) -> bool:
+        """Tell whether the error that there was before a change is gone, but for rounding.
+
+        `tolerance` is that of the ops, if both sides have 16 bits. A fault may then be only a few
+        times the rounding that stays.
+        """
+        if self.agrees or not self.is_within_rounding(tolerance):
+            return self.agrees
+        has_fallen = self.relative_rms <= MOST_OF * before.relative_rms
+        return self.error < before.error / RESOLVED or (has_fallen and self.error <= 2 * tolerance)
 
     def is_within_rounding(self, tolerance: float = 0.0, *, as_a_whole: bool = False) -> bool:
         """Tell whether rounding could add up to this, in a model whose ops have that tolerance."""

@@ -63,6 +63,7 @@ class ModuleVariant(_Variant):
         self.module, self.given, self._results = module, given, module.run(given)
         self.label = self.description = module.label
         self.has_16bit_floats, self.tf32_switch = module.has_16bit_floats, module.tf32_switch
+        self.is_on_cpu = not module.device or module.device.type == "cpu"
         self.inputs = given.arrays()
         self.nbytes = _bytes_of([*self.inputs.values(), *self._results.values()])
         self.is_fused = False  # only its fused attention path gives these results
@@ -138,6 +139,7 @@ class GraphVariant(_Variant):
         self.label, self.description = backend.label, backend.describe()
         self.has_16bit_floats, self.tf32_switch = model.has_16bit_floats, backend.how_to("no tf32")
         self.on_device, self.exposes_values = backend.on_device, backend.exposes_values
+        self.is_on_cpu = backend.is_on_cpu
         self.inputs = given
         self.nbytes = _bytes_of([*given.values(), *(results or {}).values()])
         self.unlike_rebuilt = ""  # why the search's own sessions may give other results

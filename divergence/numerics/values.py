@@ -9,7 +9,7 @@ from divergence.numerics.dtypes import Array, as_wide, is_float
 from divergence.numerics.structure import tensor_pairs
 
 CHUNK = 1 << 16  # small enough that the temporaries stay in the processor's cache
-_FILL = 9e3  # masks and fills run from 1e4 to the type's largest value, with either sign
+FILL = 9e3  # masks and fills run from 1e4 to the type's largest value, with either sign
 _HUGE = 1e30  # no data is this large
 _APART = 100  # a fill is this many times the rms of the data beside it
 _SAME = 1.01  # a fill has one value, but for what was added to it
@@ -53,18 +53,18 @@ def scale_of(values: Array) -> float:
             part = _real(flat[start : start + CHUNK])
             more = float(np.einsum("i,i->", part, part))
             squares += more
-            if more >= _FILL**2:  # else no value in it can be that large
+            if more >= FILL**2:  # else no value in it can be that large
                 largest = max(largest, -float(part.min()), float(part.max()))
-        if 1 / _HUGE < squares < math.inf and largest < _FILL:
+        if 1 / _HUGE < squares < math.inf and largest < FILL:
             return math.sqrt(squares / flat.size)
         finite = _real(flat)
         return _rms(_without_fills(finite[np.isfinite(finite)]))
 
 
 def _without_fills(values: Array) -> Array:
-    rest = _rms(values[np.abs(values) < _FILL])
+    rest = _rms(values[np.abs(values) < FILL])
     for sign in (-1, 1):
-        is_large = sign * values >= _FILL
+        is_large = sign * values >= FILL
         if is_large.any():
             least, most = (float(f(sign * values[is_large])) for f in (np.min, np.max))
             # Trained models have a few huge activations too, which are data. Masks add up.

@@ -1,6 +1,8 @@
 """Finds the smallest graph that still shows a finding."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from divergence import budgets
@@ -10,7 +12,10 @@ from divergence.numerics.compare import Failure, compare
 from divergence.numerics.tolerances import SOME_OF
 from divergence.program.program import Op, in_order
 from divergence.reproducer.writer import Example, write_reproducer
+from divergence.safety import attempt
 from divergence.search.finding import Finding, Kind
+from divergence.search.shrink import shrink
+from divergence.search.specimen import Specimen
 from divergence.search.state import Search
 
 _RADII = (0, 1, 2, 3, 4, 6, 8, 16, 32)  # how far back from the fault a graph is grown
@@ -53,6 +58,7 @@ def save_reproducer(
         rest = cutter.feeding_end([each for each in nodes if each is not node])
         if node in nodes and (smaller := cutter.example(rest)):
             nodes, example = rest, smaller
+    example = attempt(partial(cutter.shrunk, nodes, example)) or example
     return write_reproducer(example, program.backend, passes, folder, versions)
 
 
@@ -98,3 +104,16 @@ class _Cutter:
         model = program.part(nodes, feeds, [name])
         raw = {each: program.raw(each, value) for each, value in feeds.items()}
         return Example(model, raw, program.raw(name, expected), tolerance)
+
+    def shrunk(self, nodes: list[Op], example: Example) -> Example | None:
+        """Return the example on the smallest inputs that show the fault."""
+        search, local = self._search, self._local
+        is_cheap = not (self._program.backend.compiles or local.ends_the_worker)
+        if not (search.has_one_graph and is_cheap and local.kind is Kind.WRONG):
+            return None
+        clear = replace(local, tolerance=max(local.tolerance, local.difference.share(SOME_OF)))
+        whole = Specimen(search, self.feeding_end(nodes), example.feeds, [self._value], clear)
+        smallest = shrink(whole).specimen
+        if smallest is whole:
+            return None
+        return Example(smallest.model, smallest.feeds, smallest.expected[0], example.tolerance)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from divergence.errors import CrashError
 from divergence.graph.products import is_foreign
 from divergence.numerics.compare import Difference
 from divergence.numerics.dtypes import Array, as_real_pairs
@@ -94,6 +95,12 @@ class LocalError:
     @property
     def raised(self) -> bool:
         return self.difference.kind == "raised"
+
+    @property
+    def ends_the_worker(self) -> bool:
+        """Whether it crashed or hung, so that each further run of it costs a process."""
+        failure = self.difference.failure
+        return failure is not None and issubclass(failure.error, CrashError)
 
     @property
     def by_parts(self) -> bool:

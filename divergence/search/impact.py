@@ -22,6 +22,7 @@ from divergence.numerics.values import shaped_like
 from divergence.program.evaluator import Evaluator
 from divergence.program.program import boundary
 from divergence.progress import log, tracker, within_time
+from divergence.search.fills import harmless_fills
 from divergence.search.finding import Finding, Impact, Kind, Region
 from divergence.search.group_testing import Harm, measure_in_groups
 from divergence.search.state import Search
@@ -70,6 +71,9 @@ def _measure_likeliest(search: Search) -> None:
 def _measure_layers(search: Search) -> None:
     """A layer's own error says little of its impact: trained models have a few huge channels."""
     findings = [each for each in search.findings if each.region not in search.measured]
+    for finding in harmless_fills(search, findings):
+        search.measured[finding.region] = Impact(0.0, matters=False)
+        findings.remove(finding)
     outputs = search.values.many(search.baseline.outputs if findings else ())
     tracker().begin("Ranking layers", len(findings))
     done: set[Finding] = set()
@@ -97,10 +101,9 @@ def _affordable_runs(search: Search) -> int:
     return budgets.RANKING_WORK // (elements + budgets.OP_OVERHEAD * len(baseline.ops) + 1)
 
 
-def matter_together(search: Search, findings: Sequence[Finding]) -> bool:
-    """Tell whether findings that each leave the outputs alone change them in combination."""
-    outputs = search.values.many(search.baseline.outputs)
-    return _measure(search, findings, outputs).matters
+def impact_together(search: Search, findings: Sequence[Finding]) -> Impact:
+    """Measure what some findings do to the outputs in combination."""
+    return _measure(search, findings, search.values.many(search.baseline.outputs))
 
 
 def _shared_out(impact: Impact, group: Sequence[Finding]) -> dict[Region, Impact]:

@@ -14,7 +14,7 @@ from divergence.numerics.dtypes import is_float, is_whole
 from divergence.numerics.tolerances import NOISE_MARGIN, perturb_one_ulp, ulp_of
 from divergence.numerics.values import scale_of
 from divergence.program.evaluator import Evaluator
-from divergence.program.op_types import CHOOSING, FOURIER, LAYOUT, SATURATING
+from divergence.program.op_types import CHOOSING, FOURIER, LAYOUT, RECURRENT, SATURATING
 from divergence.progress import log, tracker
 from divergence.search.drift import Drift
 from divergence.search.finding import Finding, Kind, LocalError
@@ -71,13 +71,17 @@ def _noisy(search: Search, tolerance: float) -> Evaluator:
         for n, pair in search.pairs.items()
         if n in producer
     }
+    # A recurrent op that is no finding may be past the tolerance, by the rounding of its steps.
+    recurrent = {op for op in search.subject.ops if op.op_type in RECURRENT} - search.faulty_nodes
+    stepwise = {pair.target for n, pair in search.pairs.items() if producer.get(n) in recurrent}
 
     def perturb(name: str, value: Any) -> Any:
         op = program.producer.get(name)
         if not is_float(value) or (op and (op.op_type in LAYOUT or op.op_type in CHOOSING)):
             return value
         seen = errors.get(name, 0.0)
-        size = max(_ULPS * ulp_of(0.0), ulp_of(tolerance), seen if seen <= tolerance else 0.0)
+        is_rounding = seen <= tolerance or name in stepwise
+        size = max(_ULPS * ulp_of(0.0), ulp_of(tolerance), seen if is_rounding else 0.0)
         moved = perturb_one_ulp(value, op.index if op else 0, size)
         if op and op.op_type in SATURATING:
             moved = moved + (perturb_one_ulp(np.ones_like(value), op.index) - 1)

@@ -12,7 +12,8 @@ from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.stages import Stage
 from divergence.numerics.tolerances import FLOAT32_TOLERANCE
 from divergence.program.program import NodePath
-from divergence.search.finding import Region
+from divergence.report.data import StageName
+from divergence.search.finding import Kind, Region
 from divergence.search.impact import Impacts, impacts_of
 from divergence.search.state import Search
 
@@ -45,6 +46,7 @@ class StageResult:
     noise: Agreement | None = None  # what rounding does to the baseline's outputs, if measured
     # Nodes whose kernels are wrong in the baseline too. A fusion that replaces one is not at fault.
     left_out: frozenset[NodePath] = frozenset()
+    varies: bool = False  # a variant was seen to give other outputs when it ran again
     notes: tuple[str, ...] = ()
 
     def noting(self, *notes: str, **changes: Any) -> StageResult:
@@ -54,6 +56,17 @@ class StageResult:
     @property
     def account(self) -> Account:
         return Account.AGREES if self.agreement.agrees else self.shown
+
+    @property
+    def is_race(self) -> bool:
+        """Tell whether all its findings vary by themselves, so that its one change did nothing."""
+        return bool(self.impacts) and all(each.local.kind is Kind.VARIES for each in self.impacts)
+
+    @property
+    def kind(self) -> StageName:
+        """The step that the report names. A race on a device is its provider's."""
+        is_on_a_device = self.stage.is_one_graph and not self.stage.subject.is_on_cpu
+        return "provider" if self.is_race and is_on_a_device else self.stage.kind
 
     @property
     def is_within_rounding(self) -> bool:

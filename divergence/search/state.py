@@ -84,6 +84,12 @@ class Search:
         return cast("tuple[OnnxProgram, OnnxProgram]", (self.baseline, self.subject))
 
     @property
+    def has_one_graph(self) -> bool:
+        """Tell whether the two programs are one model, on two backends."""
+        baseline, subject = self.graphs
+        return baseline.can_be_cut and subject.can_be_cut and baseline.model is subject.model
+
+    @property
     def faulty_nodes(self) -> set[Op]:
         """The subject's ops that lie in any finding's region."""
         return {node for each in self.findings for node in each.region.nodes}

@@ -26,7 +26,7 @@ def look_inside(
     chosen = chosen or nodes_with_bodies(search)
     if not chosen:
         return search
-    if _is_one_graph(search):
+    if search.has_one_graph:
         nodes = unroll(baseline, chosen)
         inner = walk(baseline.with_nodes(nodes), subject.with_nodes(nodes))
     else:
@@ -53,11 +53,6 @@ def nodes_with_bodies(search: Search) -> set[Op]:
     return _with_bodies(search.graphs[1], nodes)
 
 
-def _is_one_graph(search: Search) -> bool:
-    baseline, subject = search.graphs
-    return baseline.can_be_cut and baseline.model is subject.model
-
-
 def _goes_once_unrolled(search: Search, finding: Finding) -> bool:
     """Tell whether the subject gets a body's nodes right once the node around them is gone.
 
@@ -66,7 +61,7 @@ def _goes_once_unrolled(search: Search, finding: Finding) -> bool:
     region, local = finding.region, finding.local
     baseline, subject = search.graphs
     may_be_rounding = local.difference.error <= accumulated_rounding(local.tolerance)
-    if not _is_one_graph(search) or local.kind is not Kind.WRONG or may_be_rounding:
+    if not search.has_one_graph or local.kind is not Kind.WRONG or may_be_rounding:
         return False
     if not (chosen := _with_bodies(subject, region.nodes)):
         return False

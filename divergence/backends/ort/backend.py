@@ -30,6 +30,7 @@ class OrtBackend(Backend):
     def __init__(self, settings: Settings) -> None:
         self.settings, (self.provider, self._options) = settings, settings.providers[0]
         self.on_device = self.provider != CPU or bool(settings.python)
+        self.is_on_cpu = self.provider == CPU
         self.may_narrow = self.provider not in (CPU, *NVIDIA)
         self.trust = int(not self.on_device)
         options = in_effect(self.provider, self._options) if self.provider == TENSORRT else {}

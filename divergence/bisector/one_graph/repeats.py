@@ -3,7 +3,7 @@
 Bisection trusts every run, so these must be known, and left out of it, before it starts.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from divergence import budgets
@@ -13,7 +13,7 @@ from divergence.comparison.variants import GraphVariant
 from divergence.numerics.compare import agree, compare
 from divergence.numerics.tolerances import SOME_OF, tolerance_of
 from divergence.numerics.values import size_of
-from divergence.program.program import Op
+from divergence.program.program import NodePath, Op
 from divergence.progress import log, tracker
 from divergence.search.finding import Finding, Kind, LocalError, Region, Tensors
 from divergence.search.stage_result import StageResult
@@ -39,10 +39,10 @@ def variation_note(variant: GraphVariant, error: float) -> str:
     return f"{variant.label} is nondeterministic: two sessions differ by {error:.1e}."
 
 
-def find_varying(search: Search, backend: Backend) -> None:
+def find_varying(search: Search, backend: Backend, left_out: Container[NodePath] = ()) -> None:
     """Add a finding for each node that differs between runs on the same inputs."""
     program = search.graphs[0]
-    nodes = program.without_constants(program.live)
+    nodes = [n for n in program.without_constants(program.live) if n.path[:1] not in left_out]
     tracker().begin("Repeating nodes", len(nodes))
     for done, node in enumerate(nodes):
         tracker().reach(done)

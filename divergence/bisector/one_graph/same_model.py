@@ -49,8 +49,10 @@ def search_same_model(result: StageResult, *, thorough: bool) -> StageResult:
         has_outputs_to_explain = result.needs_explaining and not result.stage.subject.raised
         if result.stage.kind == "optimizer" and has_outputs_to_explain:
             result = replace(result, noise=measure_noise(search, result.tolerance))
-        if obstacle := _check_repeats(result, search):
-            return result.noting(obstacle, search=None)
+        if varying := _unrepeatable(result):
+            result = replace(result, varies=True)
+            if obstacle := _find_what_varies(result, search, *varying):
+                return result.noting(obstacle, search=None)
         search = look_inside(
             _walk(result, search, thorough), partial(_walk_inside, result, thorough)
         )
@@ -67,17 +69,22 @@ def _is_unexplained(result: StageResult, search: Search) -> bool:
     return not (result.is_within_rounding or result.left_out or result.is_explained_by(search))
 
 
-def _check_repeats(result: StageResult, search: Search) -> str:
-    """Find the nodes that vary, if a side does. Say so if it does and none of them can be found."""
+def _unrepeatable(result: StageResult) -> tuple[GraphVariant, float] | None:
+    """Run both variants again, where the error is worth that."""
     is_expensive = result.stage.subject.on_device or explains(result.noise, result.agreement)
     if not result.needs_explaining or (result.is_within_rounding and is_expensive):
-        return ""
-    if (found := unrepeatable(result)) is None:
-        return ""
-    variant, error = found
+        return None
+    return unrepeatable(result)
+
+
+def _find_what_varies(
+    result: StageResult, search: Search, variant: GraphVariant, error: float
+) -> str:
+    """Add the nodes that vary. If none is found, and no earlier stage has one, say so."""
     if not variant.backend.compiles:  # that would take a load for each node
-        find_varying(search, variant.backend)
-    if search.findings or variant.unlike_rebuilt or variant.by_node:  # those two were other runs
+        find_varying(search, variant.backend, result.left_out)
+    were_other_runs = variant.unlike_rebuilt or variant.by_node
+    if search.findings or result.left_out or were_other_runs:
         return ""
     return variation_note(variant, error)
 

@@ -7,8 +7,9 @@ from divergence.causes.cause import ONE_GRAPH, Diagnosis, Need, Remedy, cause
 from divergence.causes.clauses import example, moved_inputs, passed_on
 from divergence.causes.messages import Evidence
 from divergence.numerics.compare import compare
-from divergence.numerics.tolerances import TF32_TOLERANCE, to_tf32
+from divergence.numerics.tolerances import TF32_TOLERANCE, accumulated_rounding, to_tf32
 from divergence.program.program import products
+from divergence.report.text import percent
 from divergence.search.finding import Kind
 
 # Rounding the factors must take away all but this share of the error. It leaves a few thousandths.
@@ -16,22 +17,35 @@ _LEFT = 0.1
 
 
 _HAS_TF32 = Need(lambda case: case.result.stage.subject.tf32_switch, "the subject has no TF32")
+_ADDS_TF32 = Need(
+    lambda case: case.result.stage.adds_tf32 and not case.result.is_race,
+    "this stage does not add TF32, or differs without it too",
+)
 
 
-@cause(Need(lambda case: case.result.stage.adds_tf32, "this stage does not add TF32"), cheap=True)
+@cause(_ADDS_TF32, cheap=True)
 def tf32_rounding(case: Case) -> Diagnosis | None:
     remedies = (Remedy(case.result.run.tf32_switch),)
     if case.local.kind is not Kind.AMPLIFIES:
-        words = Evidence(
-            "It is the first product whose factors TF32 rounds to 10 bits. With the later ones, "
-            "that takes the outputs past your {limit}.",
-            limit="rtol and atol" if case.result.run.acceptance.has_tolerance else "target",
-        )
+        template = "TF32 rounds this product's factors to 10 bits. That does most to take"
+        if case.result.impacts[case.finding].estimated:
+            template = (
+                "It is the first product whose factors TF32 rounds to 10 bits. With the later "
+                "ones, that takes"
+            )
+        words = Evidence(template + " the outputs past {limit}.", limit=_limit(case))
         return Diagnosis("precision", words, remedies)
     moved = moved_inputs(case)
     template = "TF32 moves its inputs{moved}" if moved else "TF32 changes its result"
     template += ". Without TF32 it gives the reference's answer.{after}"
     return Diagnosis("amplified", Evidence(template, moved=moved, after=passed_on(case)), remedies)
+
+
+def _limit(case: Case) -> str:
+    acceptance = case.result.run.acceptance
+    if not acceptance.given:
+        return f"the {percent(accumulated_rounding(TF32_TOLERANCE))} that counts as its rounding"
+    return "your rtol and atol" if acceptance.has_tolerance else "your target"
 
 
 @cause(ONE_GRAPH, _HAS_TF32, cheap=True)

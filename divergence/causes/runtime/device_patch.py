@@ -25,7 +25,6 @@ from divergence.numerics.compare import Failure
 from divergence.numerics.tolerances import is_narrow
 from divergence.program.op_types import sums_its_input
 from divergence.program.program import Op
-from divergence.report.text import counted
 from divergence.rewriter.equivalents.catalogue import FORMS
 from divergence.rewriter.equivalents.site import Form, Replacement, Site, replacement
 from divergence.rewriter.equivalents.widening import IN_FLOAT32, run_in_float32
@@ -47,7 +46,7 @@ class _Outcome(Enum):
     CURES = "cures it"
     DIFFERS = "went wrong too"
     ON_THE_CPU = "ran on the CPU"
-    NOT_THE_SAME = "changed what the model computes"
+    NOT_THE_SAME = "gave another result on the reference"
     CANNOT_RUN = "could not run"
 
 
@@ -82,20 +81,27 @@ def _none(reason: str) -> Patching:
 
 def _search(case: Case) -> dict[Finding, Patching]:
     specimen, compiles = Specimen.of(case.search, case.finding), case.graph_backend.compiles
-    most = budgets.COMPILED_PATCHES if compiles else budgets.PATCHES
+    is_cheap = not (compiles or case.local.ends_the_worker)
+    most = budgets.PATCHES if is_cheap else budgets.COSTLY_PATCHES
     proposals, outcomes = list(islice(_proposals(case, specimen), most)), Counter[_Outcome]()
-    if not proposals:
-        return {case.finding: _none("no other way to write it is known")}
-    if not compiles and not specimen.shows_fault:
+    if proposals and is_cheap and not specimen.shows_fault:
         return {case.finding: _none("it does not show in these nodes alone")}
     for proposal in proposals:
         outcome = _try(case, specimen, proposal.replacements)
         if outcome is _Outcome.CURES:
             return _for_all_places(case, proposal)
         outcomes[outcome] += 1
-    ways = counted(len(proposals), "other way")
-    results = ", ".join(f"{count} {outcome.value}" for outcome, count in outcomes.items())
-    return {case.finding: _none(f"of {ways} to write it, {results}")}
+    del outcomes[_Outcome.CANNOT_RUN]  # the baseline has no kernel for it, so it is no way
+    return {case.finding: _none(_why_none(outcomes))}
+
+
+def _why_none(outcomes: Counter[_Outcome]) -> str:
+    if not outcomes:
+        return "no other way to write it is known"
+    if outcomes.total() == 1:
+        return f"the one other way to write it {next(iter(outcomes)).value}"
+    results = " and ".join(f"{count} {outcome.value}" for outcome, count in outcomes.items())
+    return f"of {outcomes.total()} other ways to write it, {results}"
 
 
 def _proposals(case: Case, specimen: Specimen) -> Iterator[_Proposal]:

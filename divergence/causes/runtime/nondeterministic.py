@@ -1,5 +1,6 @@
 """`nondeterministic`: a side disagrees with itself on identical inputs."""
 
+import re
 from itertools import pairwise
 from typing import Any
 
@@ -16,6 +17,7 @@ from divergence.numerics.compare import Difference, compare
 from divergence.numerics.tolerances import SOME_OF
 from divergence.search.finding import Kind
 
+_WRITES_BY_INDEX = re.compile("[Ss]catter|index_|put")
 _OFTEN = 8  # of those must differ, or their all agreeing under a remedy could be luck
 
 
@@ -58,10 +60,14 @@ def _draws(case: Case) -> Diagnosis | None:
 def _side_varies(case: Case) -> Diagnosis | None:
     if not case.region.ops or case.local.kind is Kind.AMPLIFIES:
         return None
-    for side, name in ((Side.SUBJECT, "{Subject}"), (Side.BASELINE, "{Baseline}")):
+    stage = case.result.stage
+    for side, name, variant in (
+        (Side.SUBJECT, "{Subject}", stage.subject),
+        (Side.BASELINE, "{Baseline}", stage.baseline),
+    ):
         seen = case.control(side).variation
         if _is_part_of_it(case, seen):
-            return _diagnosis(name, seen)
+            return _diagnosis(case, name, variant.is_on_cpu, seen)
     return None
 
 
@@ -84,8 +90,12 @@ def _backend_varies(case: Case) -> Diagnosis | None:
             fixed = backend.switched("deterministic") if program is case.subject else None
             is_sure = len(gaps) >= _OFTEN and fixed and not _gaps(case, _repeated(case, fixed))
             remedies = (switching(case, "deterministic"),) if is_sure else ()
-            return _diagnosis(backend.label, max(gaps, key=lambda seen: seen.error), remedies)
-    return _diagnosis("One side", case.local.difference) if case.local.kind is Kind.VARIES else None
+            worst = max(gaps, key=lambda seen: seen.error)
+            return _diagnosis(case, backend.label, backend.is_on_cpu, worst, remedies)
+    if case.local.kind is Kind.VARIES:
+        is_on_cpu = all(each.backend.is_on_cpu for each in case.search.graphs)
+        return _diagnosis(case, "One side", is_on_cpu, case.local.difference)
+    return None
 
 
 def _repeated(case: Case, backend: Backend) -> list[Any]:
@@ -107,7 +117,13 @@ def _is_part_of_it(case: Case, seen: Difference) -> bool:
     return is_large and not seen.failure
 
 
-def _diagnosis(side: str, seen: Difference, remedies: tuple[Remedy, ...] = ()) -> Diagnosis:
+def _diagnosis(
+    case: Case, side: str, is_on_cpu: bool, seen: Difference, remedies: tuple[Remedy, ...] = ()
+) -> Diagnosis:
     template = side + " disagrees with itself here: between runs on the same inputs, {seen}."
-    advice = "Threads may be racing. Try one thread, or an op without repeated indices."
+    advice = "Its kernel may have a race. Try another way to write it"
+    if is_on_cpu:  # only there can the user choose the number of threads
+        advice = "Threads may be racing. Try one thread"
+    has_indices = any(_WRITES_BY_INDEX.search(op.op_type) for op in case.region.nodes)
+    advice += ", or indices that do not repeat." if has_indices else "."
     return Diagnosis("nondeterministic", Evidence(template, seen=seen.describe()), remedies, advice)

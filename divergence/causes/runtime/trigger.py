@@ -1,6 +1,6 @@
 """Finds what a kernel's fault needs, by taking one thing at a time away from the node cut out."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +10,9 @@ from divergence import budgets
 from divergence.causes.case import Case, once_per_search
 from divergence.causes.messages import Evidence, show
 from divergence.causes.runtime.sites import site_of
-from divergence.errors import CrashError
 from divergence.graph.dataflow import Node
 from divergence.numerics.compare import compare
-from divergence.numerics.dtypes import Array, as_wide, family, is_float, largest
+from divergence.numerics.dtypes import Array, as_wide, is_float, largest
 from divergence.numerics.tolerances import CLEAR_DRIFT, is_narrow
 from divergence.numerics.values import peak
 from divergence.program.op_types import sums_its_input
@@ -39,17 +38,16 @@ class _Values(NamedTuple):
 
 def trigger(case: Case) -> Evidence | None:
     """Say what the fault needs. That is worked out for the first suspect of each op type."""
-    op_type, failure = case.region.node.op_type, case.local.difference.failure
-    ends_the_worker = failure is not None and issubclass(failure.error, CrashError)
-    if not case.is_leading or ends_the_worker or op_type in _explored(case):
+    op_type = case.region.node.op_type
+    if not case.is_leading or case.local.ends_the_worker or op_type in _explored(case):
         return None
     _explored(case).add(op_type)
     needs = attempt(lambda: list(_needs(case, Specimen.of(case.search, case.finding))))
     if not needs:
         return None
-    template = " It needs {needs}: without {which}, the two agree."
-    which = ("that", "either")[len(needs) - 1] if len(needs) < 3 else "any of those"
-    return Evidence(template, needs=", and ".join(needs), which=which)
+    template = " The fault needs {needs}: without {which}, the two agree."
+    which = "any one of those" if len(needs) > 1 else "that"
+    return Evidence(template, needs="; and ".join(needs), which=which)
 
 
 @once_per_search
@@ -175,24 +173,30 @@ def _floats(specimen: Specimen) -> Mapping[str, Array]:
 
 
 def _size(specimen: Specimen) -> Iterator[str]:
-    """Name the lengths at which one position less, whichever that is, makes the fault go."""
     smallest, settled = shrink(specimen)
-    bounds: list[Axis] = []
-    for group in settled:
-        length = length_of(smallest, group[0])
-        shorter = (np.delete(np.arange(length), at) for at in (-1, length // 2, length // 3))
-        if length > _TRIVIAL and all(_goes(smallest, keeping(smallest, group, e)) for e in shorter):
-            bounds.append(group[0])
+    error = compare(smallest.expected, smallest.actual).error
+    grows_slowly = error < CLEAR_DRIFT * smallest.local.tolerance
+    bounds = [group[0] for group in settled if _needs_length(smallest, group, grows_slowly)]
     if not bounds:
         return
     lengths = " by ".join(str(length_of(smallest, each)) for each in bounds)
     axes = " and ".join(str(at) for _, at in bounds)
-    error = compare(smallest.expected, smallest.actual).error
-    about = "about " if error < CLEAR_DRIFT * smallest.local.tolerance else ""  # it grows slowly
+    about = "about " if grows_slowly else ""
     words = f"a size from {about}{lengths} on, along {'axes' if bounds[1:] else 'axis'} {axes}"
     if _floats(smallest) and _passes_range(smallest, terms := _terms(smallest)):
         words += f" (a sum of {terms} values, a count past {_range_of(smallest)})"
     yield words
+
+
+def _needs_length(smallest: Specimen, group: Sequence[Axis], grows_slowly: bool) -> bool:
+    """Tell whether the fault goes on a shorter axis, whichever positions are left out."""
+    length = length_of(smallest, group[0])
+    positions = np.arange(length)
+    shorter = [np.delete(positions, at) for at in (-1, length // 2, length // 3)]
+    if grows_slowly:  # the rounding of one position more or less may then decide
+        shorter = [positions[: length // 2], positions[length // 2 :], positions[::2]]
+    are_right = (_goes(smallest, keeping(smallest, group, kept)) for kept in shorter)
+    return length > _TRIVIAL and all(are_right)
 
 
 def _element_type(case: Case, specimen: Specimen) -> Iterator[str]:
@@ -202,8 +206,7 @@ def _element_type(case: Case, specimen: Specimen) -> Iterator[str]:
         changed = specimen.edited({site.node: widened.edit})
         (kernel,) = (node.name for node in widened.nodes if node.op_type != "Cast")
         if changed.agrees and kernel not in changed.left_to_cpu:
-            kind = "" if family(site.data.dtype) == "float" else "the type "
-            yield f"{kind}{site.data.dtype}"
+            yield f"the type {site.data.dtype}"
             return
 
 

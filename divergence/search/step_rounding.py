@@ -1,0 +1,48 @@
+"""Measures how far a 16-bit recurrent op moves when it rounds at every step.
+
+The CPU runs the whole op in float32 and rounds once. A device rounds its state after each step.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from divergence.graph.dataflow import Node
+from divergence.numerics.compare import Difference, compare, is_close
+from divergence.numerics.dtypes import Array, is_float
+from divergence.numerics.recurrence import run_stepwise
+from divergence.numerics.tolerances import is_narrow
+from divergence.safety import attempt
+from divergence.search.arithmetic import is_as_far
+from divergence.search.finding import Region, Tensors
+from divergence.search.state import Search
+
+_OP_TYPES = ("LSTM", "GRU", "RNN")
+
+
+def is_step_rounding(search: Search, region: Region, tensors: Tensors, seen: Difference) -> bool:
+    """Tell whether a region's 16-bit recurrent ops, rounded so, move about as far as it is off."""
+    nodes = [n for n in region.nodes if isinstance(n, Node) and n.op_type in _OP_TYPES]
+    measured = (attempt(partial(_moved, search, region, tensors, node)) for node in nodes)
+    return any(is_as_far(seen, each) for each in measured if each)
+
+
+def _moved(search: Search, region: Region, tensors: Tensors, node: Node) -> Difference | None:
+    # In one graph the subject may be a recording, which cannot be run.
+    program = search.baseline if region.ops is region.nodes else search.subject
+    values = {n: program.result(region.nodes, tensors.subject_inputs, n) for n in node.inputs}
+    x = values[node.inputs[0]]
+    if not (is_float(x) and is_narrow(x.dtype)):
+        return None
+
+    def rounded(value: Array) -> Array:
+        return value.astype(x.dtype).astype(np.float32)
+
+    inputs = [values.get(name) for name in node.proto.input]
+    name = region.value if region.value in node.outputs else node.outputs[0]
+    at = list(node.proto.output).index(name)
+    exact = run_stepwise(node.op_type, node.attributes, inputs, np.asarray)[at]
+    own = program.run(node, list(values.values()))[node.outputs.index(name)]
+    if not is_close(exact, own):
+        return None  # it has settings that were not modelled
+    return compare(exact, run_stepwise(node.op_type, node.attributes, inputs, rounded)[at])
