@@ -19,6 +19,7 @@ class Device:
     limits_memory: bool
     wrong_op: str
     wrong_by: float
+    racing_op: str
     reverses_ties: bool
     illegal_access_op: str
     crash_op: str
@@ -36,6 +37,7 @@ class Device:
             limits_memory=int(_setting("MEMORY") or 0) > 0,
             wrong_op=wrong_op,
             wrong_by=float(wrong_by or 0.1),
+            racing_op=_setting("RACE"),
             reverses_ties=_choice("TOPK_TIES", "first", "last") == "last",
             illegal_access_op=_setting("ILLEGAL_ACCESS"),
             cudnn=_choice("CUDNN", "works", "missing", "refuses", "keeps_tf32"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import random
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,11 +14,12 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 from cuda_simulation.device import Device
 from cuda_simulation.element_types import FLOATS, Types, subgraphs
 
+RECURRENT = ("LSTM", "GRU", "RNN")
 # The ops that sum products, and which of their inputs are the factors.
 FACTORS = {
     **dict.fromkeys(("Conv", "ConvTranspose", "FusedConv", "Einsum"), (0, 1)),
     **dict.fromkeys(("MatMul", "FusedMatMul", "Gemm", "Attention"), (0, 1)),
-    **dict.fromkeys(("MultiHeadAttention", "LSTM", "GRU", "RNN"), (0, 1, 2)),
+    **dict.fromkeys(("MultiHeadAttention", *RECURRENT), (0, 1, 2)),
 }
 FLOAT32_BITS, TF32_BITS = 24, 11  # of the significand, with the implicit one
 CHANNELS_LAST = "com.ms.internal.nhwc"
@@ -76,7 +78,7 @@ class _Rewriter:
                 if at in FACTORS[node.op_type] and name:
                     inputs[at] = self._round(name, TF32_BITS)
 
-        values = self._implementation(node)(node, inputs)
+        values = self._implementation(node, types)(node, inputs)
 
         for at, (name, value) in enumerate(zip(results, values, strict=True)):
             if not name:
@@ -86,6 +88,11 @@ class _Rewriter:
                 value = self._round(value, FLOAT32_BITS - 1)
             if at == 0 and node.op_type == self._device.wrong_op:
                 value = self._spoil(value, types[name])
+            if at == 0 and node.op_type == self._device.racing_op:
+                is_lost = self._op(
+                    "Less", self._random_like(value), self._constant(0.1, np.float32)
+                )
+                value = self._op("Where", is_lost, self._spoil(value, types[name]), value)
             if types[name] == TensorProto.FLOAT16:
                 # The CPU keeps float32 from node to node, unless two float16 kernels lie between.
                 value = self._op("Identity", value)
@@ -93,7 +100,16 @@ class _Rewriter:
 
     # Ways to compute a node. Each returns the names of its results.
 
-    def _implementation(self, node: NodeProto) -> Callable[[NodeProto, list[str]], list[str]]:
+    def _implementation(
+        self, node: NodeProto, types: Types
+    ) -> Callable[[NodeProto, list[str]], list[str]]:
+        is_half = bool(node.input) and types[node.input[0]] == TensorProto.FLOAT16
+        if node.op_type == "ReduceMean" and is_half and self._opset >= 9:
+            return self._mean_in_float16
+        if node.op_type in RECURRENT and is_half and self._opset >= 13 and _runs_forward(node):
+            return self._step_by_step
+        if node.op_type == "ScatterND" and _attribute(node, "reduction", b"none") == b"none":
+            return self._scatter_in_any_order
         if node.domain == CHANNELS_LAST:
             return self._channels_last
         if node.op_type == "BiasSoftmax":
@@ -137,7 +153,68 @@ class _Rewriter:
         last = self._op("Add", self._op("Gather", self._op("Shape", inputs[0]), axis), minus_one)
         return [values, self._op("Sub", last, indices)]
 
+    def _mean_in_float16(self, node: NodeProto, inputs: list[str]) -> list[str]:
+        """The sum and the count are each infinite once they pass float16's range."""
+        x = self._op("Cast", inputs[0], to=TensorProto.FLOAT)
+        (mean,) = self._as_it_is(node, [x, *inputs[1:]])
+        sizes = (self._op("Cast", self._op("Size", e), to=TensorProto.FLOAT) for e in (x, mean))
+        count = self._op("Div", *sizes)
+        total = self._overflowed(self._op("Mul", mean, count))
+        quotient = self._op("Div", total, self._overflowed(count))
+        return [self._op("Cast", quotient, to=TensorProto.FLOAT16)]
+
+    def _step_by_step(self, node: NodeProto, inputs: list[str]) -> list[str]:
+        """Scan over the sequence, so that the state is rounded to float16 after every step."""
+        x, *weights = [*inputs, ""][:4]
+        count = 2 if node.op_type == "LSTM" else 1
+        given = [*inputs[5:], "", ""][:count]
+        first = [name or self._zero_state(node, x) for name in given]
+        states, step, new = ([next(self._names) for _ in range(n)] for n in (count, 1, count))
+        around, self._nodes = self._nodes, []
+        one = self._op("Unsqueeze", step[0], self._constant([0], np.int64))
+        results = list(node.output)
+        node.input[:], node.output[:] = [one, *weights, "", *states], ["", *new]
+        self._nodes.append(node)
+        ends = [self._op("Identity", name) for name in (*new, new[0])]
+        declared = ([_half(name) for name in names] for names in (states + step, ends))
+        body, self._nodes = helper.make_graph(self._nodes, "step", *declared), around
+        *last, every = outputs = [next(self._names) for _ in ends]
+        scan = helper.make_node("Scan", [*first, x], outputs, body=body, num_scan_inputs=1)
+        self._nodes.append(scan)
+        return [every, *last][: len(results)]
+
+    def _zero_state(self, node: NodeProto, x: str) -> str:
+        batch = self._op("Gather", self._op("Shape", x), self._constant([1], np.int64))
+        one, size = (self._constant([n], np.int64) for n in (1, _attribute(node, "hidden_size", 0)))
+        shape = self._op("Concat", one, batch, size, axis=0)
+        return self._op("Expand", self._constant(0, np.float16), shape)
+
+    def _scatter_in_any_order(self, node: NodeProto, inputs: list[str]) -> list[str]:
+        """Updates land in another order in every run, which shows where indices repeat."""
+        data, indices, updates = inputs
+        depth = self._op("Gather", self._op("Shape", indices), self._constant([-1], np.int64))
+        minus_one, end = self._constant([-1], np.int64), self._constant([2**62], np.int64)
+        row = self._op("Slice", self._op("Shape", data), depth, end)
+        indices, updates = (
+            self._op("Reshape", name, self._op("Concat", minus_one, shape, axis=0))
+            for name, shape in ((indices, depth), (updates, row))
+        )
+        count = self._op("Gather", self._op("Shape", indices), self._constant([0], np.int64))
+        order = next(self._names)
+        keys = self._random_like(self._op("ConstantOfShape", count))
+        self._nodes.append(helper.make_node("TopK", [keys, count], [next(self._names), order]))
+        shuffled = [self._op("Gather", name, order) for name in (indices, updates)]
+        return self._as_it_is(node, [data, *shuffled])
+
     # Changes to a value
+
+    def _overflowed(self, x: str) -> str:
+        is_past = self._op("Greater", self._op("Abs", x), self._constant(65504, np.float32))
+        return self._op("Where", is_past, self._op("Mul", x, self._constant(np.inf, np.float32)), x)
+
+    def _random_like(self, x: str) -> str:
+        seed = float(random.SystemRandom().randrange(2**20))
+        return self._op("RandomUniformLike", x, dtype=TensorProto.FLOAT, seed=seed)
 
     def _round(self, x: str, bits: int) -> str:
         """Round float32 to the nearest number with so many bits, by Veltkamp's splitting."""
@@ -164,6 +241,15 @@ class _Rewriter:
 
     def _constant(self, value: object, dtype: type) -> str:
         return self._op("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
+
+
+def _runs_forward(node: NodeProto) -> bool:
+    has_lengths = any(node.input[4:5])
+    return _attribute(node, "direction", b"forward") == b"forward" and not has_lengths
+
+
+def _half(name: str) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT16, None)
 
 
 def _attribute(node: NodeProto, name: str, default: object) -> object:
