@@ -1,6 +1,7 @@
 """Runs a function in a fork of this process, which is free to crash."""
 
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -47,6 +48,8 @@ def in_fork(function: Callable[[], Any], seconds: int = 0) -> Any:
 
 
 def _become_fork(reader: int, seconds: int) -> None:
+    # Freeing one of the parent's dead sessions would wait for threads that a fork does not have.
+    gc.freeze()
     os.close(reader)
     faulthandler.disable()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)

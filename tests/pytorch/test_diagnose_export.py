@@ -1,16 +1,20 @@
 """When the export itself fails."""
 
+import gc
 import os
 import signal
 import threading
 
+import onnxruntime as ort
 import pytest
 import torch
+from graphs import mlp
 from modules import Op, dense, vision
 from torch import nn
 from torch.nn import functional as F
 
 import divergence as dv
+from divergence.pytorch.fork import in_fork
 
 LEGACY = {"dynamo": False}
 
@@ -120,3 +124,15 @@ def test_module_that_cannot_leave_the_process(monkeypatch):
     module.steps = (step for step in range(3))
     found = dv.diagnose_export(module, torch.randn(2, 8), options=LEGACY)
     assert found.module is None and "exported in this one" in found.explanation
+
+
+def test_fork_does_not_hang_on_a_session_that_awaits_collection():
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    model, feeds = mlp()
+    garbage = [ort.InferenceSession(model.SerializeToString(), options)]
+    garbage[0].run(None, feeds)
+    garbage.append(garbage)
+    del garbage
+    assert in_fork(lambda: gc.collect() >= 0, seconds=20)
