@@ -75,7 +75,7 @@ LITERALS = {
     "Precision": "tf32 float16 bfloat16",
     "CauseName": (
         "training-mode attribute weights frozen-value missing-op extra-op translation tie "
-        "amplified precision non-finite rewrite kernel nondeterministic stored-type "
+        "amplified precision non-finite rewrite kernel unspecified nondeterministic stored-type "
         "preprocessing unknown"
     ),
 }

@@ -17,7 +17,7 @@ from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.second_input import second_samples
 from divergence.comparison.variants import Change, Variant
 from divergence.graph.model import Model
-from divergence.numerics.tolerances import RESOLVED
+from divergence.numerics.tolerances import MOST_OF, RESOLVED
 from divergence.progress import log
 from divergence.rewriter.patch import apply
 from divergence.safety import attempt
@@ -65,7 +65,7 @@ class FixTrial:
 
     def left_differing(self, changes: Changes, outcome: Outcome, share: float) -> set[int] | None:
         """Return the other samples that remedies do not help, or None if they make one worse."""
-        left, found = _allowed(changes, share), set()
+        left, found = self._allowed(changes, share), set()
         for run, before, after in zip(self.runs[1:], self.befores[1:], outcome.others, strict=True):
             if after.agrees or is_lower(before, after, left):
                 continue
@@ -89,7 +89,7 @@ class FixTrial:
 
     def confirm(self, changes: Changes, outcome: Outcome, share: float) -> str | None:
         """Return None unless remedies hold on a second input; else any reservation."""
-        left = _allowed(changes, share)
+        left = self._allowed(changes, share)
         if (after := outcome.second) is None:
             return " No second input could be made."
         if (resized := self._second(changes, resize=True)) is None:
@@ -103,6 +103,21 @@ class FixTrial:
         same_size = self._second(changes, resize=False)
         holds = same_size and self._holds(same_size, rerun([same_size], changes)[0][0], left)
         return " At other sizes the graph fails, with or without it." if holds else None
+
+    def left_by(self, share: float) -> float:
+        """Return the part of an rms error that may stay once this share of it is taken out.
+
+        Independent errors add as squares. Half of what should go must go, and where next to nothing
+        should stay, little may. With 16 bits, much rounding always stays.
+        """
+        left = math.sqrt(max(1 - share**2, 0))
+        return min((1 + left) / 2, max(_SLACK * left, MOST_OF if self.tolerance else _FLOOR))
+
+    def _allowed(self, changes: Changes, share: float) -> float:
+        """Return the part of another sample's rms error that remedies with this share may leave."""
+        if all(remedy.is_general for remedy in chain(*changes)):
+            return _NO_WORSE  # among many layers that round, this one's share may be tiny there
+        return math.sqrt(self.left_by(share))  # laxer: a suspect's share is another in each sample
 
     def _holds(self, second: _Second, after: Agreement, left: float) -> bool:
         """A new input may also meet a tie or a fault of its own, which no remedy here touches."""
@@ -196,23 +211,6 @@ def _rerun_side(
 
     outputs = (outputs_for(each.given) for each in variants if each.is_graph)
     return outputs, model if patches else None
-
-
-def _allowed(changes: Changes, share: float) -> float:
-    """Return the part of another sample's rms error that remedies with this share may leave."""
-    if all(remedy.is_general for remedy in chain(*changes)):
-        return _NO_WORSE  # among many layers that round, this one's share may be tiny there
-    return math.sqrt(left_by(share))  # laxer, as a suspect's share is another in each sample
-
-
-def left_by(share: float) -> float:
-    """Return the part of an rms error that may stay once this share of it is taken out.
-
-    Independent errors add as squares. Half of what should go must go, and where next to nothing
-    should stay, little may.
-    """
-    left = math.sqrt(max(1 - share**2, 0))
-    return min((1 + left) / 2, max(_SLACK * left, _FLOOR))
 
 
 def is_lower(before: Agreement, after: Agreement, left: float) -> bool:

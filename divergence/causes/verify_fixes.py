@@ -13,7 +13,7 @@ from typing import NamedTuple
 from divergence import budgets
 from divergence.causes.case import Case
 from divergence.causes.cause import Remedy
-from divergence.causes.fix_trial import Changes, FixTrial, Outcome, is_lower, left_by, rerun
+from divergence.causes.fix_trial import Changes, FixTrial, Outcome, is_lower, rerun
 from divergence.causes.last_resort import last_resort
 from divergence.causes.registry import Diagnoses
 from divergence.comparison.end_to_end import EndToEnd
@@ -44,6 +44,7 @@ class Fixes:
         return replace(self, checked=checked, refuted=self.refuted | regions)
 
 
+_HELPS = 0.8  # a remedy that leaves less of the rms error has done something, if not enough
 _VISIBLE_SHARE = 0.2  # taking less than this out of the rms error hardly changes it
 
 
@@ -200,8 +201,9 @@ class _Checker:
     ) -> Iterator[tuple[Region, _Success]]:
         """Yield the regions whose remedies took their share of the error away, if not all of it."""
         share = self._share(offers)
-        if not is_lower(self._trial.before, outcome.after, left_by(share)):
-            self._unhelpful.update(map(id, offers.values()))
+        if not is_lower(self._trial.before, outcome.after, self._trial.left_by(share)):
+            if not is_lower(self._trial.before, outcome.after, _HELPS):
+                self._unhelpful.update(map(id, offers.values()))
             return
         if success := self._confirm(list(offers.values()), outcome, share):
             for region in offers:

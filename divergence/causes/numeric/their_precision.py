@@ -52,7 +52,8 @@ def _looks_like(case: Case, precision: Precision) -> bool:
     """A small fault of one kernel is as large as some rounding, so size alone shows nothing."""
     tensors, seen = case.tensors, case.local.difference
     result = simulate(case.baseline, case.region, tensors, precision)
-    if compare(result, tensors.actual).relative_rms <= MOST_OF * seen.relative_rms:
+    left = compare(result, tensors.actual, by_parts=case.local.by_parts)
+    if left.relative_rms <= MOST_OF * seen.relative_rms:
         return True
     simulated = compare(tensors.expected, result)
     faulty = products(case.search.faulty_nodes)

@@ -11,6 +11,7 @@ It is then a remedy for all the places with that fault, and is checked in the wh
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from enum import Enum
 from functools import partial
 from itertools import islice
@@ -21,8 +22,9 @@ from divergence.causes.case import Case, once_per_search
 from divergence.causes.cause import Remedy
 from divergence.causes.other_values import is_usable, other_inputs
 from divergence.causes.runtime.sites import site_of
-from divergence.numerics.compare import Failure
-from divergence.numerics.tolerances import is_narrow
+from divergence.numerics.compare import Failure, compare
+from divergence.numerics.dtypes import is_float
+from divergence.numerics.tolerances import MUCH_OF, NOISE_MARGIN, is_narrow
 from divergence.program.op_types import sums_its_input
 from divergence.program.program import Op
 from divergence.rewriter.equivalents.catalogue import FORMS
@@ -31,6 +33,7 @@ from divergence.rewriter.equivalents.widening import IN_FLOAT32, run_in_float32
 from divergence.rewriter.patch import Patch
 from divergence.safety import attempt
 from divergence.search.finding import Finding, Kind
+from divergence.search.local_error import run_perturbed
 from divergence.search.specimen import Specimen
 from divergence.search.state import Search
 
@@ -80,7 +83,7 @@ def _none(reason: str) -> Patching:
 
 
 def _search(case: Case) -> dict[Finding, Patching]:
-    specimen, compiles = Specimen.of(case.search, case.finding), case.graph_backend.compiles
+    specimen, compiles = _specimen(case), case.graph_backend.compiles
     is_cheap = not (compiles or case.local.ends_the_worker)
     most = budgets.PATCHES if is_cheap else budgets.COSTLY_PATCHES
     proposals, outcomes = list(islice(_proposals(case, specimen), most)), Counter[_Outcome]()
@@ -93,6 +96,18 @@ def _search(case: Case) -> dict[Finding, Patching]:
         outcomes[outcome] += 1
     del outcomes[_Outcome.CANNOT_RUN]  # the baseline has no kernel for it, so it is no way
     return {case.finding: _none(_why_none(outcomes))}
+
+
+def _specimen(case: Case) -> Specimen:
+    """Cut the nodes out. Where they magnify rounding, other ops may round that much otherwise."""
+    specimen = Specimen.of(case.search, case.finding)
+    local, tensors = specimen.local, case.tensors
+    if local.difference.kind != "values" or not is_float(tensors.expected):
+        return specimen
+    moved = run_perturbed(case.search, case.region, tensors)
+    noise = compare(tensors.expected, moved, by_parts=local.by_parts).error
+    allowed = min(NOISE_MARGIN * noise, local.difference.share(MUCH_OF))
+    return replace(specimen, local=replace(local, tolerance=max(local.tolerance, allowed)))
 
 
 def _why_none(outcomes: Counter[_Outcome]) -> str:
@@ -183,13 +198,14 @@ def _alike_findings(case: Case, form: Form) -> dict[Finding, Sequence[Replacemen
         is_open = finding is not case.finding and finding not in _known(case)
         if not (is_alike and is_open and finding.local.kind is Kind.WRONG):
             continue
-        specimen = Specimen.of(search, finding)
+        other = Case(case.result, finding)
+        specimen = _specimen(other)
         site = site_of(search, finding.region.node, specimen.feeds)
         new = attempt(partial(replacement, site, form)) if site else None
         if new is None or len(specimen.nodes) > 1:
             continue
         trials -= 1
-        if trials < 0 or _try(Case(case.result, finding), specimen, [new]) is _Outcome.CURES:
+        if trials < 0 or _try(other, specimen, [new]) is _Outcome.CURES:
             found[finding] = [new]
     return found
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from functools import reduce
 
+import numpy as np
+
 from divergence.numerics.dtypes import is_float
 from divergence.rewriter.equivalents.reductions import REDUCTIONS, reduced_axes
 from divergence.rewriter.equivalents.site import Form, Site, form
@@ -11,6 +13,7 @@ from divergence.rewriter.writer import Writer
 _ACTIVATIONS = """Relu LeakyRelu PRelu Clip Sign Elu Selu Celu HardSigmoid HardSwish Sigmoid Tanh
 Erf Softplus Gelu Max Min"""
 _BROADCASTING = "Add Sub Mul Div Pow Mod Max Min Sum Mean Where PRelu And Or Xor Equal Less Greater"
+_IsNan = Callable[[Writer, str], str]
 _SATURATED = 40  # past this, Tanh and Erf are 1 even in float64
 
 
@@ -28,9 +31,18 @@ def as_comparisons(site: Site, writer: Writer) -> list[str] | None:
     return [x] if low or high else None
 
 
-def _handing_on_nan(is_nan: Callable[[Writer, str], str]) -> Form:
+def _by_is_nan(writer: Writer, x: str) -> str:
+    return writer.add("IsNaN", x)
+
+
+def _by_comparison(writer: Writer, x: str) -> str:
+    """For a provider that has no IsNaN."""
+    return writer.add("Not", writer.add("Equal", x, x))
+
+
+def _handing_on_nan(is_nan: _IsNan) -> Form:
     def write(site: Site, writer: Writer) -> list[str] | None:
-        if not is_float(site.data):
+        if not _has_nan(site):
             return None
         (result,) = writer.copy(site.node.proto, site.inputs)
         if site.node.op_type not in REDUCTIONS:
@@ -45,6 +57,30 @@ def _handing_on_nan(is_nan: Callable[[Writer, str], str]) -> Form:
 
     op_types = (*_ACTIVATIONS.split(), "ReduceMax", "ReduceMin")
     return Form("hand NaN on around it, with a Where", op_types, write)
+
+
+def _ranking_nan_as(rank: float, is_nan: _IsNan) -> Form:
+    """The spec does not say where NaN ranks, so this can settle it as the baseline does."""
+
+    def write(site: Site, writer: Writer) -> list[str] | None:
+        if not _has_nan(site):
+            return None
+        end = writer.constant(rank, site.data.dtype)
+        keys = writer.add("Where", is_nan(writer, site.x), end, site.x)
+        results = writer.copy(site.node.proto, [keys, *site.inputs[1:]])
+        if site.node.op_type == "TopK":
+            axis = site.attribute("axis", -1)
+            results[0] = writer.add("GatherElements", site.x, results[1], axis=axis)
+        return results
+
+    op_types = ("TopK", "ArgMax", "ArgMin", "ReduceMax", "ReduceMin", "MaxPool", "GlobalMaxPool")
+    return Form(f"rank NaN as {rank}, with a Where before it", op_types, write)
+
+
+def _has_nan(site: Site) -> bool:
+    return any(
+        is_float(site.values[n]) and np.isnan(site.values[n]).any() for n in site.node.inputs
+    )
 
 
 @form("clip its input to where the result no longer changes", ("Tanh", "Erf"))
@@ -111,11 +147,11 @@ def multiples(site: Site, writer: Writer) -> list[str]:
     return [writer.add("Add", site.x, writer.add("Mul", positions, site.input(2)))]
 
 
+_NAN_TESTS = (_by_is_nan, _by_comparison)
 FORMS = (
     as_comparisons,
-    _handing_on_nan(lambda writer, x: writer.add("IsNaN", x)),
-    # For a provider that has no IsNaN.
-    _handing_on_nan(lambda writer, x: writer.add("Not", writer.add("Equal", x, x))),
+    *map(_handing_on_nan, _NAN_TESTS),
+    *(_ranking_nan_as(rank, is_nan) for is_nan in _NAN_TESTS for rank in (np.inf, -np.inf)),
     clipped_first,
     stable_softplus,
     as_a_product,

@@ -1,12 +1,16 @@
 """Equivalents that make padding explicit, or apply it in a step of its own."""
 
 import math
+from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
-from divergence.numerics.dtypes import is_float
+from divergence.numerics.dtypes import Array, is_float
 from divergence.rewriter.equivalents.site import Site, form
 from divergence.rewriter.writer import END, Writer
+
+_MOST_SLICES = 49
 
 
 def _window_pads(site: Site) -> list[int] | None:
@@ -54,6 +58,45 @@ def padded_first(site: Site, writer: Writer) -> list[str] | None:
     return [result]
 
 
+@form("combine one Slice for each position in its window", ("MaxPool", "AveragePool"))
+def from_slices(site: Site, writer: Writer) -> list[str] | None:
+    pads, kernel = _window_pads(site), np.array(site.attribute("kernel_shape"))
+    if pads is None or kernel.prod() > _MOST_SLICES or not is_float(site.data):
+        return None
+    rank, dtype, is_max = len(kernel), site.data.dtype, site.node.op_type == "MaxPool"
+    axes = range(2, 2 + rank)
+    strides, dilations = (np.array(site.attribute(n, [1] * rank)) for n in ("strides", "dilations"))
+    span, beyond = (kernel - 1) * dilations, np.zeros(rank, int)
+    if site.attribute("ceil_mode"):  # the last window may then reach past the padding
+        if not set(axes) <= set(site.fixed_axes):
+            return None
+        reach = (np.array(site.result.shape[2:]) - 1) * strides + span + 1
+        beyond = reach - site.data.shape[2:] - pads[:rank] - pads[rank:]
+
+    def padded(x: str, before: Any, after: Any, fill: float) -> str:
+        if not np.any([before, after]):
+            return x
+        widths = writer.constant([0, 0, *before, 0, 0, *after])
+        return writer.add("Pad", x, widths, writer.constant(fill, dtype))
+
+    def pooled(x: str, pad_fill: float, fill: float) -> str:
+        x = padded(padded(x, pads[:rank], pads[rank:], pad_fill), [0] * rank, beyond, fill)
+        parts = []
+        for position in np.ndindex(*kernel):
+            starts = dilations * position
+            ends = [end or END for end in starts - span]
+            parts.append(
+                writer.add("Slice", x, *map(writer.constant, (starts, ends, axes, strides)))
+            )
+        return reduce(partial(writer.add, "Max" if is_max else "Add"), parts)
+
+    if is_max:
+        return [pooled(site.x, -np.inf, -np.inf)]
+    ones = writer.filled(writer.add("Shape", site.x), 1, dtype)
+    count = pooled(ones, site.attribute("count_include_pad", 0), 0)
+    return [writer.add("Div", pooled(site.x, 0, 0), count)]
+
+
 @form("compute it without padding, and crop the result", ["ConvTranspose"])
 def cropped_after(site: Site, writer: Writer) -> list[str] | None:
     rank, mode = site.data.ndim - 2, site.attribute("auto_pad", "NOTSET")
@@ -72,7 +115,7 @@ def cropped_after(site: Site, writer: Writer) -> list[str] | None:
     return [writer.slice(whole, pads[:rank], [-pad or END for pad in pads[rank:]], axes)]
 
 
-def _whole_sizes(site: Site) -> np.ndarray[tuple[int], np.dtype[np.int64]]:
+def _whole_sizes(site: Site) -> Array:
     """Return the spatial sizes of a ConvTranspose's result, before its pads are taken off."""
     sizes, kernel = np.array(site.data.shape[2:]), np.array(site.values[site.input(1)].shape[2:])
     reach = (sizes - 1) * site.attribute("strides", 1) + site.attribute("output_padding", 0)
@@ -107,4 +150,4 @@ def gathered(site: Site, writer: Writer) -> list[str] | None:
     return [x]
 
 
-FORMS = (explicit_pads, padded_first, cropped_after, cropped_first, gathered)
+FORMS = (explicit_pads, padded_first, from_slices, cropped_after, cropped_first, gathered)
