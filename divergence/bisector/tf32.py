@@ -48,7 +48,8 @@ def search_tf32(result: StageResult) -> StageResult:
     if subject.is_graph and not _is_due_to_tf32(result, subject):
         return result.noting(subject.unlike_rebuilt)
     is_far = not result.agreement.is_within_rounding(TF32_TOLERANCE)
-    if (is_far or _passes_tolerance(result.run)) and (race := _search_race(result)):
+    may_be_fault = is_far or _passes_tolerance(result.run)
+    if may_be_fault and (race := _search_race(result)):
         return race
     programs = cache(partial(_programs, result.stage, notes))
     search = _search_choices(result, programs)
@@ -103,13 +104,13 @@ def _is_due_to_tf32(result: StageResult, subject: GraphVariant) -> bool:
 
 
 def _search_race(result: StageResult) -> StageResult | None:
-    """Blame the nodes that vary without TF32 too. One run without it may have agreed by luck."""
+    """Blame the nodes that vary from run to run. The run without TF32 may have agreed by luck."""
     subject = result.stage.subject
     if not subject.is_graph or subject.backend.compiles or not variation(result, subject):
         return None
     baseline, program = (each.bare_program() for each in result.stage.graphs)
     search = Search.in_one_graph(baseline, program, result.agreement, result.tolerance)
-    find_varying(search, baseline.backend)
+    find_varying(search, subject.backend)
     measure_impacts(search)
     impacts = {finding: impact for finding, impact in impacts_of(search).items() if impact.matters}
     search.findings = list(impacts)

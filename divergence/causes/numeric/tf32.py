@@ -19,7 +19,7 @@ _LEFT = 0.1
 _HAS_TF32 = Need(lambda case: case.result.stage.subject.tf32_switch, "the subject has no TF32")
 _ADDS_TF32 = Need(
     lambda case: case.result.stage.adds_tf32 and not case.result.is_race,
-    "this stage does not add TF32, or differs without it too",
+    "this stage does not add TF32, or has a race",
 )
 
 

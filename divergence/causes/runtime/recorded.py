@@ -44,7 +44,7 @@ def recorded(case: Case) -> Diagnosis | None:
     template = (
         "Replayed on the recorded inputs, it gives another result than was recorded.{more}{opinion}"
     )
-    has_weights = any(is_float(value) and value.size > 1 for value in case.constants.values())
+    has_weights = any(map(is_float, case.constants.values()))
     if has_weights and not graph.backend.recorded.is_of_this_model:
         template += " That is its kernel's fault only if that run had the same weights."
     more = Evidence(" {it}", it=magnified_later(case)) if case.finding.amplifier else example(case)

@@ -168,3 +168,41 @@ def test_samples_run_in_rounds(device, monkeypatch):
     report = against_cuda(model, samples=refilled())
     assert (report.sample, report.samples_diverged, report.samples) == (3, 1, 5)
     assert blamed(report) == [("active", "kernel")]
+
+
+def cancelling():
+    """Its second product's terms nearly cancel, so TF32 keeps few of the result's digits."""
+    signs = np.resize(np.float32([1, -1]), (64, 1))
+    return parse(
+        """g (float[8,64] x) => (float[8,4] y) {
+            side = MatMul(x, small)  gaps = MatMul(x, w)
+            both = Add(gaps, side)  y = Tanh(both) }""",
+        small=normal(64, 4, seed=1, scale=1e-5),
+        w=signs * np.float32([1, 2, 3, 4]) / 8,
+    )
+
+
+def test_floats_that_tf32_moves_past_ten_tolerances():
+    model, x = cancelling(), 100 + normal(8, 64, scale=0.1)
+    exact, moved = (run(model, [x], providers=[(CUDA, {"use_tf32": n})])[0] for n in (0, 1))
+    assert np.abs(moved - exact).max() > 0.1 * np.abs(exact).max()
+    report = against_cuda(model, x)
+    assert (report.verdict, blamed(report)) == ("diverged", [("gaps", "precision")])
+    assert OFF in report.first.fix.description and "past the 4%" in report.first.explanation
+    assert against_cuda(model, x, atol=1).verdict == "match"
+
+
+def test_choice_in_a_branch_is_named_beside_one_outside():
+    model = parse(
+        """g (float[2,1] x) => (float[2,1] y, int64[1,1] z) {
+            s = MatMul(x, w)  z = ArgMax(s)
+            y = If(yes) <else_branch = e () => (float[2,1] same) { same = Identity(s) },
+                then_branch = t () => (float[2,1] kept) {
+                    above = Greater(s, edge)  kept = Where(above, s, zero) }> }""",
+        w=np.ones((1, 1), np.float32),
+        edge=np.float32(1.00005),
+        zero=np.float32(0),
+        yes=np.array(True),
+    )
+    report = against_cuda(model, np.float32([[1.0001], [1.0002]]))
+    assert {s.node for s in report.suspects} == {"above", "z"}

@@ -4,6 +4,7 @@
 
 enum { SPACE = 256 };
 
+int cudnnDropoutGetStatesSize(void *handle, size_t *size) { *size = SPACE; return 0; }
 int cudnnGetRNNWeightSpaceSize(void *handle, void *rnn, size_t *size) { *size = SPACE; return 0; }
 
 int cudnnGetRNNTempSpaceSizes(void *handle, void *rnn, int mode, void *x, size_t *work,

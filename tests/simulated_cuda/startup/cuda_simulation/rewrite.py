@@ -88,7 +88,8 @@ class _Rewriter:
                 value = self._round(value, FLOAT32_BITS - 1)
             if at == 0 and node.op_type == self._device.wrong_op:
                 value = self._spoil(value, types[name])
-            if at == 0 and node.op_type == self._device.racing_op:
+            racing = (node.op_type, f"{node.op_type}:tf32")[: 1 + self._tf32]
+            if at == 0 and self._device.racing_op in racing:
                 is_lost = self._op(
                     "Less", self._random_like(value), self._constant(0.1, np.float32)
                 )
