@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
 SHOWN = {
-    "cpu_vs_cuda": ["final result", "reproduce.py"],
+    "cpu_vs_cuda": ["final result", "reproduce.py", "past float16", "fix.model: match"],
     "pytorch_vs_onnx": ["(training-mode)", "MATCH", "'half_pixel'", "'up.0'", "correction=1"],
     "two_releases": ["1.17.3", "LayerNormalization", "FAULT SHOWN", "MATCH"],
     "precision": ["over your target", "Quantisation moves", "TARGET MET", "within your target"],

@@ -39,7 +39,8 @@ def unchecked_nodes(results: list[StageResult], diagnoses: Diagnoses) -> tuple[U
         search = _search_of_nodes(result)
         if search is None:
             continue
-        unreached = [op for op in search.subject.live if op not in search.compared]
+        wanted = [op for op in search.subject.live if op.path[:1] not in result.left_out]
+        unreached = [op for op in wanted if op not in search.compared]
         reasons = dict.fromkeys(unreached, f"the {result.stage.kind} step did not get to it")
         reasons |= _skipped(search)
         reasons |= dict.fromkeys(unmapped_nodes(search, diagnoses), _UNMAPPED)

@@ -16,6 +16,8 @@ from divergence.search.noise import explains, find_magnifier, measure_noise
 from divergence.search.stage_result import Account, StageResult
 from divergence.search.state import Search
 
+_NARROW_MARGIN = 4
+NOT_LOADED = "the runtime does not load it once it is cut out"
 TOO_STRICT = (
     "Every node is within rounding: your rtol and atol, or your target, ask for more than the "
     "types hold."
@@ -88,6 +90,10 @@ def _as_rounding(result: StageResult, search: Search) -> StageResult | None:
     """Account for an error as rounding, unless it changes an answer or the leading digits."""
     assert result.noise is not None
     seen, noise = result.agreement, result.noise
+    # The wide margin that noise is given counts on every op's having been seen to be right.
+    is_clear = search.within_rounding and seen.error <= _NARROW_MARGIN * noise.error
+    if NOT_LOADED in search.unchecked.values() and not is_clear:
+        return None
     if search.within_rounding and seen.exceeds_float64:
         return result.noting(COARSER_THAN_FLOAT64, shown=Account.ROUNDING)
     if search.within_rounding:

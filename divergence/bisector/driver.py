@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from functools import partial
 
-from divergence.bisector.accounts import account_for, is_our_refusal, reportable
+from divergence.bisector.accounts import NOT_LOADED, account_for, is_our_refusal, reportable
 from divergence.bisector.cross_model import measure_cross_model, search_cross_model
 from divergence.bisector.load_failures import (
     add_contradiction,
@@ -154,8 +154,7 @@ def _rank_stage(plan: Plan, result: StageResult, fixed: Container[Region]) -> St
     if not result.stage.is_one_graph:  # in one graph, measuring has already steered the search
         search = measure_cross_model(result, search, fixed, thorough=plan.thorough)
     for finding in (each for each in search.findings if is_our_refusal(result, each)):
-        reason = "the runtime does not load it once it is cut out"
-        search.unchecked.update(dict.fromkeys(finding.region.nodes, reason))
+        search.unchecked.update(dict.fromkeys(finding.region.nodes, NOT_LOADED))
     search.findings = reportable(replace(result, search=search), thorough=plan.thorough)
     result = replace(result, search=search, impacts=impacts_of(search))
     overflows = any(each.local.difference.kind == "non-finite" for each in search.findings)

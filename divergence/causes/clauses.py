@@ -48,7 +48,7 @@ def passed_on(case: Case) -> Evidence | None:
     while (readers := case.subject.consumers.get(value)) and readers[0].op_type in LAYOUT:
         names.append(readers[0].op_type)
         value = readers[0].outputs[0]
-    ops = list(dict.fromkeys(names))[:4]
+    ops = [name for name in dict.fromkeys(names) if name != "Identity"][:4]
     words = " The {ops:join} after it only {verb} the difference on."
     return Evidence(words, ops=ops, verb="passes" if len(ops) == 1 else "pass") if ops else None
 

@@ -99,25 +99,32 @@ class FixTrial:
             return ""
         if min(after.error, resized.before.error) < math.inf:
             return None
-        # The graph does not take that size at all, so only other values can tell.
+        # At that size the graph fails, or meets another fault. So only other values can tell.
         same_size = self._second(changes, resize=False)
         holds = same_size and self._holds(same_size, rerun([same_size], changes)[0][0], left)
-        return " At other sizes the graph fails, with or without it." if holds else None
+        if not holds:
+            return None
+        if any(each.failure or each.kind == "shape" for each in after.differences):
+            return " At other sizes the graph fails, with or without it."
+        return " On an input of another size, the outputs differ with or without it."
 
-    def left_by(self, share: float) -> float:
+    def left_by(self, changes: Changes, share: float) -> float:
         """Return the part of an rms error that may stay once this share of it is taken out.
 
         Independent errors add as squares. Half of what should go must go, and where next to nothing
-        should stay, little may. With 16 bits, much rounding always stays.
+        should stay, little may. But with 16 bits much rounding always stays, and a patch that was
+        seen to cure its node may lay bare another fault.
         """
+        are_proved = all(remedy.on_device for remedy in chain(*changes))
+        floor = MOST_OF if self.tolerance or are_proved else _FLOOR
         left = math.sqrt(max(1 - share**2, 0))
-        return min((1 + left) / 2, max(_SLACK * left, MOST_OF if self.tolerance else _FLOOR))
+        return min((1 + left) / 2, max(_SLACK * left, floor))
 
     def _allowed(self, changes: Changes, share: float) -> float:
         """Return the part of another sample's rms error that remedies with this share may leave."""
         if all(remedy.is_general for remedy in chain(*changes)):
             return _NO_WORSE  # among many layers that round, this one's share may be tiny there
-        return math.sqrt(self.left_by(share))  # laxer: a suspect's share is another in each sample
+        return math.sqrt(self.left_by(changes, share))  # its share is another in each sample
 
     def _holds(self, second: _Second, after: Agreement, left: float) -> bool:
         """A new input may also meet a tie or a fault of its own, which no remedy here touches."""

@@ -110,5 +110,12 @@ def show(value: Any) -> str:
     return f"{value:.7g}" if isinstance(value, float) else repr(value)
 
 
+def everywhere(places: int) -> str:
+    """Return what to add to a remedy that is made in several places."""
+    if places < 2:
+        return ""
+    return ", in both places" if places == 2 else f", in all {places} places"
+
+
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]

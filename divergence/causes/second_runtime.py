@@ -65,7 +65,7 @@ def third_opinion(case: Case) -> Evidence | None:
         )
     backed, other = ("{baseline}", "{subject}")[:: -1 if nearer else 1]
     stage = case.result.stage
-    if witness := _witness_for(case, (stage.subject, stage.baseline)[nearer]):
+    if witness := _witness(case, *(stage.subject, stage.baseline)[:: -1 if nearer else 1]):
         template = f" {{witness}} agrees with {other}. onnx.reference does not, but it has faults "
         return Evidence(template + "of its own.", witness=witness)
     if nearer != stage.flipped:
@@ -74,11 +74,14 @@ def third_opinion(case: Case) -> Evidence | None:
     return Evidence(f" onnx.reference, in float64, sides with {backed}.")
 
 
-def _witness_for(case: Case, variant: Variant) -> str:
-    """Name a side of the user's that is built otherwise, and gives one variant's outputs."""
-    for side in case.result.run.variants:
-        seen = Agreement(side.outputs, variant.outputs, case.result.run.acceptance.default)
-        if side.model is not variant.model and seen.is_within_rounding(case.result.tolerance):
+def _witness(case: Case, variant: Variant, against: Variant) -> str:
+    """Name a side of the user's that is built otherwise, and is clearly nearer one variant."""
+    run = case.result.run
+    for side in (each for each in run.variants if each.model is not variant.model):
+        near, far = (
+            Agreement(side.outputs, e.outputs, run.acceptance.default) for e in (variant, against)
+        )
+        if near.is_within_rounding(case.result.tolerance) and near.error < MOST_OF * far.error:
             return side.label if side.model is None else "Your other file"
     return ""
 

@@ -201,7 +201,8 @@ class _Checker:
     ) -> Iterator[tuple[Region, _Success]]:
         """Yield the regions whose remedies took their share of the error away, if not all of it."""
         share = self._share(offers)
-        if not is_lower(self._trial.before, outcome.after, self._trial.left_by(share)):
+        left = self._trial.left_by(_changes(list(offers.values())), share)
+        if not is_lower(self._trial.before, outcome.after, left):
             if not is_lower(self._trial.before, outcome.after, _HELPS):
                 self._unhelpful.update(map(id, offers.values()))
             return
@@ -283,5 +284,6 @@ def _result(trial: FixTrial, outcome: Outcome, where: str, differing: set[int]) 
         if before.error < math.inf
         else "is finite again, at"
     )
-    agreed = "so they nearly agree" if after.is_within_rounding() else "so they still differ"
+    is_near = after.is_within_rounding(trial.tolerance)
+    agreed = "so they nearly agree" if is_near else "so they still differ"
     return f"the rms error of the outputs then {change} {after.relative_rms:.1e}, {agreed}"

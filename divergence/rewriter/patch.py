@@ -96,7 +96,7 @@ def apply(model: Model, patches: Sequence[Patch]) -> Model:
     weights = dict(model.weights)
     edits: dict[NodePath, NodeEdit] = {}
     for patch in patches:
-        edits.update(patch.edits)
+        edits.update((_in_the_file(skeleton, path), edit) for path, edit in patch.edits.items())
         skeleton.functions.extend(patch.functions)
         domains = {"", "ai.onnx", *(each.domain for each in skeleton.opset_import)}
         for domain in patch.opsets.keys() - domains:
@@ -126,11 +126,18 @@ def _set_weight(graph: onnx.GraphProto, weights: dict[str, Any], name: str, arra
     (graph.initializer.add() if old is None else old).CopyFrom(tensor)
 
 
+def _in_the_file(model: onnx.ModelProto, path: NodePath) -> NodePath:
+    """Start a path at the function that holds its node, which all calls of it have in common."""
+    names = {function.name for function in model.functions}
+    return path[max((at for at, step in enumerate(path) if step in names), default=0) :]
+
+
 def _siblings(model: onnx.ModelProto, path: NodePath) -> Any:
     nodes = model.graph.node
+    if isinstance(path[0], str):
+        nodes, path = next(f.node for f in model.functions if f.name == path[0]), path[1:]
     for at, key in zip(path[:-1:2], path[1::2], strict=True):
-        bodies: dict[Any, Any] = dict(subgraphs(nodes[int(at)]))
-        nodes = (bodies or {function.name: function for function in model.functions})[key].node
+        nodes = dict(subgraphs(nodes[int(at)]))[str(key)].node
     return nodes
 
 

@@ -25,7 +25,7 @@ from divergence.search.arithmetic import is_their_rounding
 from divergence.search.choices import chooses
 from divergence.search.finding import Finding, Kind, LocalError, Region, Tensors
 from divergence.search.state import Search
-from divergence.search.step_rounding import is_step_rounding
+from divergence.search.step_rounding import is_off_from_the_start, is_step_rounding
 
 _EXACT = ("Floor", "Ceil", "Round", "Sign")  # these round nothing, so a narrow type excuses nothing
 _INEXACT = ("exp", "pow", "log", "reciprocal", "rsqrt", "linspace")
@@ -49,6 +49,8 @@ def measure_region(
     precision = search.subject.precision if seen.error > tolerance else None
     if precision and is_their_rounding(search.baseline, region, tensors, precision):
         tolerance = seen.error
+    if seen.error > tolerance and is_off_from_the_start(region, tensors, tolerance):
+        return Finding(region, LocalError(seen, tolerance), tensors)
     if seen.error > tolerance and is_step_rounding(search, region, tensors, seen):
         tolerance = seen.error
     local = LocalError(seen, tolerance)

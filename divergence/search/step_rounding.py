@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from divergence.graph.dataflow import Node
-from divergence.numerics.compare import Difference, compare, is_close
+from divergence.numerics.compare import Difference, compare, errors, is_close
 from divergence.numerics.dtypes import Array, is_float
 from divergence.numerics.recurrence import run_stepwise
 from divergence.numerics.tolerances import is_narrow
@@ -18,6 +18,7 @@ from divergence.search.finding import Region, Tensors
 from divergence.search.state import Search
 
 _OP_TYPES = ("LSTM", "GRU", "RNN")
+_RANK_OF_EVERY_STEP = 4  # step, direction, batch, channel
 
 
 def is_step_rounding(search: Search, region: Region, tensors: Tensors, seen: Difference) -> bool:
@@ -25,6 +26,19 @@ def is_step_rounding(search: Search, region: Region, tensors: Tensors, seen: Dif
     nodes = [n for n in region.nodes if isinstance(n, Node) and n.op_type in _OP_TYPES]
     measured = (attempt(partial(_moved, search, region, tensors, node)) for node in nodes)
     return any(is_as_far(seen, each) for each in measured if each)
+
+
+def is_off_from_the_start(region: Region, tensors: Tensors, tolerance: float) -> bool:
+    """Tell whether a recurrent op is wrong in its first step, before anything could add up."""
+    node = region.node
+    is_every_step = isinstance(node, Node) and region.value == node.proto.output[0]
+    if node.op_type not in _OP_TYPES or not is_every_step:
+        return False
+    shapes = {np.shape(tensors.expected), np.shape(tensors.actual)}
+    if len(shapes) > 1 or np.ndim(tensors.expected) != _RANK_OF_EVERY_STEP:
+        return False
+    ends = errors(tensors.expected, tensors.actual)[[0, -1]]  # it may run either way
+    return bool((ends.max(axis=(2, 3), initial=0).min(axis=0) > tolerance).any())
 
 
 def _moved(search: Search, region: Region, tensors: Tensors, node: Node) -> Difference | None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from graphs import copy, normal, parse
+from graphs import change_weight, copy, normal, parse
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import divergence as dv
@@ -39,3 +39,19 @@ def test_fills_that_are_no_longer_told_apart_are_a_fault():
     mask[0] = [-1e9] * 7 + [-1e6]
     report = compared(mask, 1)
     assert (report.verdict, report.first.node) == ("diverged", "masked0")
+    assert report.first.cause == "precision" and "clamped to" in report.first.explanation
+
+
+def test_note_on_a_mask_is_not_read_backwards_to_fit():
+    model = parse(
+        "g (float[2,6,3] x, float[2,1,6] keep) => (float[2,6,3] y) { y = Mul(x, gain) }",
+        gain=np.ones((2, 6, 1), np.float32),
+    )
+    keep = np.ones((2, 1, 6), np.float32)
+    keep[0, 0, 4:] = 0
+    feeds = {"x": normal(2, 6, 3), "keep": keep}
+    at_real_tokens = change_weight(model, "gain", lambda gain: gain + keep.reshape(2, 6, 1))
+    assert "where=" not in str(dv.find_first_divergence(model, at_real_tokens, feeds))
+    at_padding = change_weight(model, "gain", lambda gain: 2 - keep.reshape(2, 6, 1))
+    notes = dv.find_first_divergence(model, at_padding, feeds).notes
+    assert any("where={'y': (keep == 1.0).reshape(2, 6)}" in note for note in notes)

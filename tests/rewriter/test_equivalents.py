@@ -51,6 +51,7 @@ NODES = [
     ("CumSum<reverse=1>(x, a)", IMAGE, {"a": np.int64(1)}, "last axis"),
     ("LayerNormalization<axis=2>(x, a)", IMAGE, {"a": normal(7, 8)}, "the mean", "defines it by"),
     ("InstanceNormalization(x, a, a)", IMAGE, {"a": normal(4)}, "the mean before", "variance"),
+    ("LogSoftmax<axis=1>(x)", IMAGE, {}, "their sum"),
     ("Elu<alpha=0.3>(x)", ROWS, {}, "defines it by"),
     ('Conv<auto_pad="SAME_LOWER", strides=[2,2]>(x, a)', IMAGE, {"a": KERNEL}, "its pads", "own"),
     ("Conv<pads=[2,0], dilations=[2]>(x, a)", IMAGE[..., 0], {"a": KERNEL[..., 0]}, "two dim"),
@@ -147,10 +148,11 @@ def test_sizes_are_not_written_into_a_graph_that_takes_others():
     assert not list(rewritten(model, ROWS, wanted(["weights"])))
 
 
-def test_axes_are_an_attribute_in_an_old_opset():
-    model = one_node("ReduceLogSumExp<axes=[1], keepdims=0>(x)", ROWS, {}, opset=11)
-    ((_, patched),) = rewritten(model, ROWS, wanted(["subtract the largest"]))
-    np.testing.assert_allclose(run(patched, [ROWS])[0], run(model, [ROWS])[0], 1e-5)
+@pytest.mark.parametrize("call", ["ReduceLogSumExp<axes=[1], keepdims=0>(x)", "Softmax(x)"])
+def test_old_opset(call):
+    model = one_node(call, IMAGE, {}, opset=12)
+    ((_, patched),) = rewritten(model, IMAGE, wanted(["subtract the largest", "their sum"]))
+    np.testing.assert_allclose(run(patched, [IMAGE])[0], run(model, [IMAGE])[0], 1e-5)
 
 
 @pytest.mark.parametrize(

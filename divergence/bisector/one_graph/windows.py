@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from divergence.backends.backend import Backend
+from divergence.graph.arrays import dtype_of
 from divergence.numerics.compare import Difference, Failure, compare
-from divergence.numerics.tolerances import FLOAT32_TOLERANCE, tolerance_of
-from divergence.program.program import Op
+from divergence.numerics.tolerances import FLOAT32_TOLERANCE, tolerance_of, type_tolerance
+from divergence.program.op_types import HALF_TYPES
+from divergence.program.program import Op, results_of
 from divergence.progress import log
 from divergence.search.state import Search
 
@@ -67,6 +69,14 @@ class Windows:
                 del self._probed[next(iter(self._probed))]
         return self._probed[key]
 
+    def _narrowest(self, nodes: Sequence[Op]) -> float:
+        """Return the tolerance of any 16-bit type that the data has inside a window."""
+        model, inner = self.program.model, results_of(self.program.working(nodes))
+        declared = model.types if model.has_16bit_floats else {}
+        types = {declared[name].type.tensor_type.elem_type for name in inner if name in declared}
+        narrow = map(dtype_of, types.intersection(HALF_TYPES))
+        return max(map(type_tolerance, narrow), default=0.0)
+
     def _run(self, nodes: Sequence[Op], exposed: Sequence[str], backend: Backend | None) -> Probe:
         program, leaving = self.program, self.leaving(nodes)
         feeds = self.search.values.many(program.needs(nodes))
@@ -82,7 +92,7 @@ class Windows:
             actual = expected = dict.fromkeys(outputs)
         else:
             self.search.compared.update(program.with_constants(nodes))
-        extra = max(program.backend.rounding, self.subject.rounding)
+        extra = max(program.backend.rounding, self.subject.rounding, self._narrowest(nodes))
         probes = []
         for name in leaving:
             tolerance = tolerance_of(expected[name]) and max(

@@ -2,7 +2,7 @@
 
 from divergence.causes.case import Case, once_per_search
 from divergence.causes.cause import Diagnosis, Need, Remedy, cause
-from divergence.causes.messages import Evidence
+from divergence.causes.messages import Evidence, everywhere
 from divergence.causes.runtime.device_patch import as_remedy
 from divergence.numerics.values import peak
 from divergence.report.text import listed
@@ -23,7 +23,7 @@ def hidden_overflow(case: Case) -> Diagnosis:
     if case.graph_backend.recorded:
         return Diagnosis("non-finite", words, advice=advice)
     if remedy := attempt(lambda: _in_float32(case)):
-        failed = " A patch that does so in float32 failed in the whole model."
+        failed = " A patch that computes it in float32 could not be confirmed in the whole model."
         return Diagnosis("non-finite", words, (remedy,), advice, if_unpatched=failed)
     failed = " No patch was found: no short run of ops brings the values back into range."
     return Diagnosis("non-finite", words, advice=advice, if_unpatched=failed)
@@ -41,5 +41,7 @@ def _in_float32(case: Case) -> Remedy | None:
         narrow = each.tensors.actual.dtype
         replacements += run_in_float32(nodes, each.types, narrow, graph.model.opset())
     ops = listed([op.op_type for op in found[0].run], 6)
-    places = f", and likewise in all {len(found)} places" if len(found) > 1 else ""
-    return as_remedy(case.search, f"compute {ops} in float32, between Casts{places}", replacements)
+    words = f"compute {ops} in float32, between Casts"
+    if len(found) > 1:
+        words = f"compute the ops that overflow in float32, between Casts{everywhere(len(found))}"
+    return as_remedy(case.search, words, replacements)

@@ -1,5 +1,6 @@
 """`precision` and `non-finite`: the subject runs out of bits or of range."""
 
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ from divergence.causes.clauses import magnified_later
 from divergence.causes.messages import Evidence
 from divergence.causes.quantised.keep_float import keep_in_float32
 from divergence.causes.second_runtime import float64_result
-from divergence.numerics.compare import Difference, compare
+from divergence.causes.stored.candidates import weight_candidates
+from divergence.numerics.compare import Difference, agree, compare
 from divergence.numerics.dtypes import epsilon, is_float, largest
 from divergence.numerics.tolerances import MOST_OF, is_narrow
 from divergence.numerics.values import peak, shaped_like
 from divergence.program.op_types import HALF_TYPES, QDQ
-from divergence.program.program import Op, boundary
+from divergence.program.program import Given, Op, boundary
 from divergence.report.data import CauseName
 from divergence.rewriter.patch import edited, with_attributes
 from divergence.search.finding import Kind
@@ -77,8 +79,10 @@ def _one_step_apart(case: Case) -> float | None:
 
 def _fewer_bits(case: Case) -> Diagnosis | None:
     narrow = None if case.is_quantised else _narrow_type(case)
-    if narrow is None or not _is_rounding(case, narrow):
+    if narrow is None:
         return None
+    if not _is_rounding(case, narrow):
+        return _constant_out_of_range(case, narrow)
     if case.local.difference.kind == "non-finite":
         return _keep_wide(case, "non-finite", _overflow(case, narrow), largest(narrow))
     words = Evidence("Rounding to {dtype} moves its result that far.", dtype=narrow)
@@ -97,6 +101,28 @@ def _is_rounding(case: Case, narrow: np.dtype[Any]) -> bool:
     if seen.relative_rms <= step + 2 * compare(case.tensors.expected, moved).relative_rms:
         return True
     return _in_float32(case).relative_rms <= seen.relative_rms / 2
+
+
+def _constant_out_of_range(case: Case, narrow: np.dtype[Any]) -> Diagnosis | None:
+    """Find a constant, such as a mask's fill, that the narrow type cannot hold and was clamped."""
+    too_large = [
+        each.value for each in weight_candidates(case) if peak(each.value) > largest(narrow)
+    ]
+    for (name, stored), right in product(case.constants.items(), too_large):
+        if stored.dtype != narrow or stored.shape != right.shape:
+            continue
+        fits = np.abs(right) < peak(stored)
+        keeps_signs = (np.sign(right) == np.sign(stored))[~fits].all()
+        is_clamped = keeps_signs and agree(right[fits], stored[fits])
+        if is_clamped and _in_float32(case, {name: right}).error <= case.local.tolerance:
+            template = (
+                "{name!r} reaches {right:.3g} in {baseline}, which {dtype} cannot hold, and is "
+                "clamped to {stored:.5g}. With the whole value, in float32, it agrees."
+            )
+            figures = {"right": peak(right), "stored": peak(stored), "dtype": narrow}
+            words = Evidence(template, name=case.subject.weight_name(name) or name, **figures)
+            return _keep_wide(case, "precision", words, largest(narrow))
+    return None
 
 
 def _overflow(case: Case, narrow: np.dtype[Any]) -> Evidence:
@@ -118,7 +144,7 @@ def _narrow_type(case: Case) -> np.dtype[Any] | None:
     return None
 
 
-def _in_float32(case: Case) -> Difference:
+def _in_float32(case: Case, constants: Given = None) -> Difference:
     """Run the subject's own nodes in float32, on the baseline's inputs and without its casts."""
     finding, pairs, tensors = case.finding, case.search.pairs, case.tensors
     given = {}
@@ -128,6 +154,7 @@ def _in_float32(case: Case) -> Difference:
                 tensors.baseline_inputs.get(pairs[name].target, value) if name in pairs else value
             )
             given[name] = clean.reshape(value.shape).astype(np.float32)
+    given.update(constants or {})
     casts: dict[Op, Op] = {
         node: edited(node, with_attributes({"to": TensorProto.FLOAT}))
         for node in case.nodes

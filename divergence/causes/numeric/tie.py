@@ -44,7 +44,7 @@ def tie(case: Case) -> Diagnosis | None:
         if exact or (is_near and case.local.kind is Kind.AMPLIFIES):
             words = _words(case, ours, theirs, ordered, scores)
             tried = dict(_remedies(case, node))
-            working = tuple(filter(None, tried.values()))
+            working = tuple(filter(None, reversed(tried.values())))  # the patch goes first
             unhelpful = f" Tried, and no help: {'; '.join(tried)}." if tried else ""
             return Diagnosis("tie", words, working, _ADVICE, node=node, if_unfixed=unhelpful)
     return None

@@ -20,13 +20,16 @@ from typing import NamedTuple
 from divergence import budgets
 from divergence.causes.case import Case, once_per_search
 from divergence.causes.cause import Remedy
+from divergence.causes.messages import everywhere
 from divergence.causes.other_values import is_usable, other_inputs
 from divergence.causes.runtime.sites import site_of
+from divergence.graph.dataflow import subgraphs
 from divergence.numerics.compare import Failure, compare
 from divergence.numerics.dtypes import is_float
-from divergence.numerics.tolerances import MUCH_OF, NOISE_MARGIN, is_narrow
+from divergence.numerics.tolerances import MUCH_OF, NOISE_MARGIN, accumulated_rounding, is_narrow
 from divergence.program.op_types import sums_its_input
 from divergence.program.program import Op
+from divergence.report.text import counted
 from divergence.rewriter.equivalents.catalogue import FORMS
 from divergence.rewriter.equivalents.site import Form, Replacement, Site, replacement
 from divergence.rewriter.equivalents.widening import IN_FLOAT32, run_in_float32
@@ -86,15 +89,18 @@ def _search(case: Case) -> dict[Finding, Patching]:
     specimen, compiles = _specimen(case), case.graph_backend.compiles
     is_cheap = not (compiles or case.local.ends_the_worker)
     most = budgets.PATCHES if is_cheap else budgets.COSTLY_PATCHES
-    proposals, outcomes = list(islice(_proposals(case, specimen), most)), Counter[_Outcome]()
+    proposals, outcomes = (
+        list(islice(_proposals(case, specimen), most)),
+        list[tuple[str, _Outcome]](),
+    )
     if proposals and is_cheap and not specimen.shows_fault:
         return {case.finding: _none("it does not show in these nodes alone")}
     for proposal in proposals:
         outcome = _try(case, specimen, proposal.replacements)
         if outcome is _Outcome.CURES:
             return _for_all_places(case, proposal)
-        outcomes[outcome] += 1
-    del outcomes[_Outcome.CANNOT_RUN]  # the baseline has no kernel for it, so it is no way
+        if outcome is not _Outcome.CANNOT_RUN:  # the baseline has no kernel for it
+            outcomes.append((proposal.words, outcome))
     return {case.finding: _none(_why_none(outcomes))}
 
 
@@ -106,17 +112,18 @@ def _specimen(case: Case) -> Specimen:
         return specimen
     moved = run_perturbed(case.search, case.region, tensors)
     noise = compare(tensors.expected, moved, by_parts=local.by_parts).error
-    allowed = min(NOISE_MARGIN * noise, local.difference.share(MUCH_OF))
+    allowed = min(NOISE_MARGIN * noise, local.difference.share(MUCH_OF), accumulated_rounding(0.0))
     return replace(specimen, local=replace(local, tolerance=max(local.tolerance, allowed)))
 
 
-def _why_none(outcomes: Counter[_Outcome]) -> str:
+def _why_none(outcomes: list[tuple[str, _Outcome]]) -> str:
     if not outcomes:
         return "no other way to write it is known"
-    if outcomes.total() == 1:
-        return f"the one other way to write it {next(iter(outcomes)).value}"
-    results = " and ".join(f"{count} {outcome.value}" for outcome, count in outcomes.items())
-    return f"of {outcomes.total()} other ways to write it, {results}"
+    if len(outcomes) == 1:
+        return f"the one other way ({outcomes[0][0]}) {outcomes[0][1].value}"
+    counts = Counter(outcome.value for _, outcome in outcomes)
+    results = " and ".join(f"{count} {words}" for words, count in counts.items())
+    return f"of {len(outcomes)} other ways to write it, {results}"
 
 
 def _proposals(case: Case, specimen: Specimen) -> Iterator[_Proposal]:
@@ -182,11 +189,27 @@ def _for_all_places(case: Case, proposal: _Proposal) -> dict[Finding, Patching]:
     by_node: dict[Op, Replacement] = {each.node: each for its in findings.values() for each in its}
     if proposal.form is IN_FLOAT32 and sums_its_input(case.region.node.op_type):
         by_node = _all_narrow_sums(case) | by_node
-    places = len({each.path for each in by_node})
-    words = proposal.words + (f", in all {places} places" if proposal.form and places > 1 else "")
+    words = proposal.words
+    if proposal.form:
+        words += everywhere(len({each.path for each in by_node})) + _in_other_branches(case)
     remedy = as_remedy(case.search, words, list(by_node.values()))
-    otherwise = f" Cut out, it is cured if you {proposal.words}; in the whole model that failed."
+    otherwise = (
+        f" Cut out, it is cured if you {proposal.words}. That could not be confirmed in the whole "
+        "model."
+    )
     return dict.fromkeys(findings, Patching((remedy,), otherwise))
+
+
+def _in_other_branches(case: Case) -> str:
+    """Say so if the file has this op in a body that was not searched, and so is not patched."""
+    graph, op_type = case.search.graphs[1], case.region.node.op_type
+    searched = {op.path for op in graph.ops}
+    pending, count = [(node.path, node.proto) for node in graph.model.nodes], 0
+    for path, node in pending:
+        count += node.op_type == op_type and path not in searched
+        for key, body in subgraphs(node):
+            pending += [((*path, key, at), inner) for at, inner in enumerate(body.node)]
+    return f" (not the {counted(count, op_type)} in other branches or loops)" if count else ""
 
 
 def _alike_findings(case: Case, form: Form) -> dict[Finding, Sequence[Replacement]]:

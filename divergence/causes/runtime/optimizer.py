@@ -24,7 +24,7 @@ def optimizer(case: Case) -> Diagnosis | None:
     passes, patching = case.result.passes.get(case.region), Patching((), "")
     if case.result.stage.subject.on_device:  # where doing without a fusion may cost much
         patching = device_patch(case)
-    remedies = (without_passes(case), *patching.remedies)
+    remedies = (*patching.remedies, without_passes(case))
     diagnosis = partial(Diagnosis, "rewrite", remedies=remedies, if_unpatched=patching.otherwise)
     if not passes:
         template = "Cut out and run alone, the result of {ops} changes once it is optimised. "

@@ -25,6 +25,7 @@ from divergence.search.specimen import Specimen
 
 _LARGE = 16  # values from here on may be what a fault needs
 _FAR_FROM_ZERO = 16  # spreads
+_LOOKED_AT = 256  # results
 _TRIVIAL = 4  # up to this length, many ops have nothing to do that could go wrong
 
 
@@ -126,9 +127,11 @@ def _range_of(specimen: Specimen) -> str:
 
 
 def _large_values(specimen: Specimen) -> str:
-    is_mean = specimen.nodes[-1].op_type in ("ReduceMean", "GlobalAveragePool")
-    total, top = peak(specimen.expected[0]) * _terms(specimen), peak(_lead(specimen))
-    if is_mean and _passes_range(specimen, total):
+    op_type, top = specimen.nodes[-1].op_type, peak(_lead(specimen))
+    result = peak(specimen.expected[0])
+    means = dict.fromkeys(("ReduceMean", "GlobalAveragePool"), result * _terms(specimen))
+    total = {**means, "ReduceL2": result**2}.get(op_type, 0.0)
+    if _passes_range(specimen, total):
         return f"a sum ({total:.3g}) past {_range_of(specimen)}"
     if _passes_range(specimen, top * top):
         return f"values (up to {top:.3g}) whose squares pass {_range_of(specimen)}"
@@ -159,10 +162,18 @@ def _needs_values(specimen: Specimen, kind: _Values) -> bool:
 def _goes_without(specimen: Specimen, kind: _Values) -> bool:
     changes = {}
     for name, value in _floats(specimen).items():
-        changed = np.asarray(kind.remove(as_wide(value))).astype(value.dtype)
-        if changed.tobytes() != value.tobytes():
-            changes[name] = changed
-    return bool(changes) and _goes(specimen, specimen.fed(changes))
+        new = np.asarray(kind.remove(as_wide(value))).astype(value.dtype)
+        if new.tobytes() != value.tobytes():
+            changes[name] = new
+    changed = specimen.fed(changes)
+    if not changes or not _goes(specimen, changed):
+        return False
+    # Where nearly all results have become one value, there was nothing left to get wrong.
+    return kind.is_rare or 2 * _variety(changed) >= _variety(specimen)
+
+
+def _variety(specimen: Specimen) -> int:
+    return len(np.unique(np.ravel(specimen.expected[0])[:_LOOKED_AT]))
 
 
 def _floats(specimen: Specimen) -> Mapping[str, Array]:

@@ -9,7 +9,7 @@ import numpy as np
 from divergence.causes.case import Case, once_per_search
 from divergence.causes.cause import A_RESULT, Diagnosis, Need, Remedy, cause
 from divergence.causes.clauses import example
-from divergence.causes.messages import Evidence, sentence
+from divergence.causes.messages import Evidence, everywhere, sentence
 from divergence.causes.runtime.sites import site_of
 from divergence.numerics.compare import agree
 from divergence.numerics.dtypes import Array, as_wide, family, is_float
@@ -135,10 +135,23 @@ def _open_site(case: Case, finding: Finding) -> Site | None:
     if not set(case.search.graphs[1].needs([node])) <= set(tensors.subject_inputs):
         return None  # it is the last of several nodes, whose values in between are not known
     site = site_of(case.search, node, tensors.subject_inputs)
-    if site is None or _is_tie(site, *results):
+    if site is None or _is_tie(site, *results) or not _belong_together(case, finding, site):
         return None
     own = site.values[finding.region.value]
     return site if all(_RULES[node.op_type].allows(site, own, e) for e in results) else None
+
+
+def _belong_together(case: Case, finding: Finding, site: Site) -> bool:
+    """Tell whether the subject's TopK gave the very values that its indices point at."""
+    if site.node.op_type != "TopK" or not set(site.node.outputs) <= case.search.pairs.keys():
+        return True
+    results = dict(site.values)  # a result that has no finding is the baseline's
+    for each in (finding, *finding.repeats):
+        results[each.region.value] = case.search.tensors(each).actual
+    values, indices = (results[name] for name in site.node.outputs)
+    axis = site.attribute("axis", -1)
+    is_in_range = ((indices >= 0) & (indices < site.data.shape[axis])).all()
+    return is_in_range and agree(np.take_along_axis(site.data, indices, axis), values)
 
 
 def _is_tie(site: Site, expected: Array, actual: Array) -> bool:
@@ -174,9 +187,10 @@ def _patch_of(case: Case, rule: _Rule) -> Remedy | None:
             found[finding] = new
     if not _settles(case, rule, found[case.finding]):
         return None
-    places = f", in all {len(found)} places" if len(found) > 1 else ""
     patch = Patch({each.node.path: each.edit for each in found.values()})
-    return Remedy(f"{rule.form.words}{places}, for both sides", patch, is_for_both=True)
+    return Remedy(
+        f"{rule.form.words}{everywhere(len(found))}, for both sides", patch, is_for_both=True
+    )
 
 
 def _settles(case: Case, rule: _Rule, new: Replacement) -> bool:

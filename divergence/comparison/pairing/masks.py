@@ -65,9 +65,12 @@ def masked_input_note(run: SampleRun) -> str:
         if not _is_mask(value):
             continue
         kept = np.asarray(value == value.max())  # of 0 and 1, or of a huge negative value and 0
-        for mask, how in ((kept, f"{name} == {value.max()}"), (~kept, f"{name} != {value.max()}")):
+        readings = [(kept, f"{name} == {value.max()}")]
+        if kept.mean() <= 0.5:  # few positions may agree by chance, whichever way the mask is meant
+            readings.append((~kept, f"{name} != {value.max()}"))
+        for mask, how in readings:
             if cured := _outputs_cured_by(run, mask):
-                where = ", ".join(f"{output!r}: {how}" for output in cured)
+                where = ", ".join(f"{output!r}: {_as(how, mask, its)}" for output, its in cured)
                 return (
                     f"The sides differ only at positions that input {name!r} masks. If nothing "
                     f"reads those, pass where={{{where}}}."
@@ -75,15 +78,21 @@ def masked_input_note(run: SampleRun) -> str:
     return ""
 
 
-def _outputs_cured_by(run: SampleRun, mask: Array) -> list[str]:
-    """Name the outputs that differ, if the sides agree once this mask is put over them."""
+def _as(expression: str, mask: Array, shaped: Array) -> str:
+    return expression if shaped.shape == mask.shape else f"({expression}).reshape{shaped.shape}"
+
+
+def _outputs_cured_by(run: SampleRun, mask: Array) -> list[tuple[str, Array]]:
+    """Return the outputs that differ, each with this mask in its shape, if they agree under it."""
     expected, actual, masks = run.reference.outputs, run.candidate.outputs, {}
     for at, accepted in enumerate(run.agreement.accepted):
         shaped = None if accepted else _over(mask, expected[at])
         if shaped is not None:
             masks[at] = shaped
     after = Agreement(expected, actual, replace(run.acceptance, masks=masks))
-    return [run.output_names[at] for at in masks] if after.is_within_rounding() else []
+    if not after.is_within_rounding():
+        return []
+    return [(run.output_names[at], shaped) for at, shaped in masks.items()]
 
 
 def _is_mask(value: Any) -> bool:

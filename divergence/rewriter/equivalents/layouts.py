@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from divergence.rewriter.equivalents.reductions import SOFTMAX_ALONG_ONE_AXIS
 from divergence.rewriter.equivalents.site import Site, form
 from divergence.rewriter.writer import Writer
 
@@ -10,7 +11,6 @@ _ALONG_AN_AXIS = {
     **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax", "TopK", "LpNormalization"), -1),
     **dict.fromkeys(("ArgMax", "ArgMin", "GatherElements", "ScatterElements", "CumSum"), 0),
 }
-_SOFTMAX_ALONG_ONE_AXIS = 13  # before that opset, it ran over all axes from that one on
 WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool")
 # What each attribute of a window is on a new axis of length 1.
 _ON_A_NEW_AXIS = {"kernel_shape": 1, "strides": 1, "dilations": 1, "output_padding": 0}
@@ -33,7 +33,7 @@ def along_the_last_axis(site: Site, writer: Writer) -> list[str] | None:
     axis = site.attribute("axis", _ALONG_AN_AXIS[op_type])
     if op_type == "CumSum":
         axis = None if (given := site.constant(1)) is None else given.item()
-    is_over_many_axes = op_type.endswith("max") and site.opset < _SOFTMAX_ALONG_ONE_AXIS
+    is_over_many_axes = op_type.endswith("max") and site.opset < SOFTMAX_ALONG_ONE_AXIS
     if axis in (None, -1, rank - 1) or is_over_many_axes:
         return None
     moved = site.inputs if op_type.endswith("Elements") else [site.x]

@@ -9,6 +9,7 @@ from divergence.rewriter.writer import Writer
 _KINDS = ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "LogSum", "LogSumExp", "SumSquare")
 REDUCTIONS = tuple(f"Reduce{kind}" for kind in _KINDS)
 _EXTREMES = ("ReduceMax", "ReduceMin")
+SOFTMAX_ALONG_ONE_AXIS = 13  # before that opset, it ran over all axes from that one on
 _EPSILON = 1e-5  # the default of both norms
 
 
@@ -71,6 +72,19 @@ def shifted_by_the_largest(site: Site, writer: Writer) -> list[str] | None:
     return [total if site.attribute("keepdims", 1) else writer.along("Squeeze", total, axes)]
 
 
+@form("write out its exponentials and their sum", ("Softmax", "LogSoftmax"))
+def softmax_written_out(site: Site, writer: Writer) -> list[str]:
+    axes = [site.attribute("axis", -1)]
+    if site.opset < SOFTMAX_ALONG_ONE_AXIS:
+        axes = list(range(site.attribute("axis", 1) % site.data.ndim, site.data.ndim))
+    shifted = writer.add("Sub", site.x, writer.along("ReduceMax", site.x, axes))
+    powers = writer.add("Exp", shifted)
+    total = writer.along("ReduceSum", powers, axes)
+    if site.node.op_type == "Softmax":
+        return [writer.add("Div", powers, total)]
+    return [writer.add("Sub", shifted, writer.add("Log", total))]
+
+
 @form("give infinity itself where every value is infinite", _EXTREMES)
 def all_infinite(site: Site, writer: Writer) -> list[str] | None:
     if not (axes := reduced_axes(site)) or not is_float(site.data):
@@ -124,6 +138,7 @@ def written_out(site: Site, writer: Writer) -> list[str] | None:
 FORMS = (
     over_a_new_axis,
     shifted_by_the_largest,
+    softmax_written_out,
     all_infinite,
     position_of_the_extreme,
     centred_first,

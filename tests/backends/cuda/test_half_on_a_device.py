@@ -51,3 +51,17 @@ def test_recurrent_op_is_allowed_the_rounding_of_its_steps():
 def test_wrong_recurrent_kernel_is_still_found(device):
     device.set(wrong_kernel="GRU:0.3")
     assert blamed(against_cuda(*slow_gru())) == [("y", "kernel")]
+
+
+@pytest.mark.simulated
+def test_chaotic_recurrent_op_that_is_wrong_at_once_is_not_excused(device):
+    model = parse(
+        "g (float16[300,2,8] x) => (float16[300,1,2,32] y) { y = RNN<hidden_size=32>(x, w, r) }",
+        w=normal(1, 32, 8, seed=1, scale=0.3).astype(np.float16),
+        r=normal(1, 32, 32, seed=2, scale=0.4).astype(np.float16),
+    )
+    x = normal(300, 2, 8).astype(np.float16)
+    assert blamed(against_cuda(model, x)) == [("y", "precision")]
+    device.set(wrong_kernel="RNN")
+    first = against_cuda(model, x).first
+    assert first.cause == "kernel" and not first.fix.is_patch

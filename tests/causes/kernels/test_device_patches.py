@@ -36,7 +36,7 @@ def test_one_patch_holds_every_place_and_stays_on_the_device(webgpu):
     report = against(webgpu, model, WITH_NAN)
     assert {s.node for s in report.suspects} == {"a", "z"}
     for suspect in report.suspects:
-        assert "in all 2 places" in suspect.fix.description
+        assert "in both places" in suspect.fix.description
         assert agrees(webgpu, suspect.fix.model, model, np.tile(-WITH_NAN, (3, 1)))
     assert not left_to_cpu(webgpu, report.first.fix.model)
 
@@ -122,7 +122,7 @@ def test_sum_past_the_range_is_named_and_every_mean_is_widened(provider):
     x = (60 + normal(2, 2000, scale=10)).astype(np.float16)
     first = against(provider, model, x).first
     assert "a sum (1.2e+05) past float16's range" in first.explanation
-    assert "in all 2 places" in first.fix.description
+    assert "in both places" in first.fix.description
     longer = [np.tile(x, 40)]
     assert np.allclose(run(model, longer), run_on(provider, first.fix.model, longer), rtol=2e-3)
 
@@ -167,3 +167,83 @@ def test_third_opinion_does_not_back_a_side_against_the_reference():
     recording = dv.Recording(case.model, H100 / "range_float_drifts.npz")
     explanation = dv.find_first_divergence(case.model, recording).first.explanation
     assert "sides with" not in explanation and "faults of its own" in explanation
+
+
+def test_function_that_is_called_twice_is_patched_once(webgpu):
+    model = parse(
+        """g (float[4,6] x) => (float[4,6] y) { a = local.F(x)  b = Neg(a)  y = local.F(b) }
+        <domain: "local", opset_import: ["" : 18]>
+        F (v) => (w) { total = ReduceLogSumExp(v)  w = Sub(v, total) }"""
+    )
+    x = normal(4, 6, scale=200)
+    assert agrees(webgpu, against(webgpu, model, x).first.fix.model, model, x)
+
+
+def test_branch_that_did_not_run_is_said_to_be_unpatched(webgpu):
+    model = parse(
+        """g (float[4,6] x, bool flag) => (float[4,6] y) {
+            y = If(flag) <then_branch = t () => (float[4,6] a) { a = Relu(x) },
+                else_branch = e () => (float[4,6] c) { b = Neg(x)  c = Relu(b) }> }"""
+    )
+    fix = against(webgpu, model, {"x": WITH_NAN, "flag": np.array(True)}).first.fix
+    assert "not the 1 Relu in other branches" in fix.description
+
+
+def test_patched_model_holds_a_fusions_patch_and_a_kernels(webgpu):
+    model = parse(
+        """g (float[2,5,16] x, float[4,6] holes) => (float[2,5,16] y, float[4,6] z) {
+            mean = ReduceMean<axes=[-1]>(x)  centred = Sub(x, mean)  squares = Pow(centred, two)
+            variance = ReduceMean<axes=[-1]>(squares)  safe = Add(variance, tiny)
+            spread = Sqrt(safe)  unit = Div(centred, spread)  scaled = Mul(unit, gain)
+            y = Add(scaled, gain)  z = Relu(holes) }""",
+        opset=13,
+        two=np.float32(2),
+        tiny=np.float32(1e-5),
+        gain=normal(16),
+    )
+    feeds = {"x": normal(2, 5, 16) + 1000, "holes": WITH_NAN}
+    report = against(webgpu, model, feeds)
+    assert {s.cause for s in report.suspects} == {"rewrite", "kernel"}
+    for suspect in report.suspects:
+        results = zip(run(model, feeds), run_on(webgpu, suspect.fix.model, feeds), strict=True)
+        assert all(np.allclose(a, b, atol=1e-3, equal_nan=True) for a, b in results)
+
+
+def test_third_opinion_stands_where_the_float_file_is_no_witness(webgpu):
+    """WebGPU's float16 Erf is off by less than a whole model's rounding could be."""
+    wide = parse("g (float[n] x) => (float[n] y) { y = Erf(x) }")
+    half = parse(
+        "g (float[n] x) => (float[n] y) { a = Cast<to=10>(x) e = Erf(a) y = Cast<to=1>(e) }"
+    )
+    report = dv.find_first_divergence(wide, dv.OnnxRuntime(half, webgpu), normal(1500, scale=0.08))
+    assert "sides with CPU" in report.first.explanation
+
+
+def spoilt(model, before=lambda feeds: feeds, after=lambda results: results):
+    def load(path):
+        return lambda feeds: after(run(path, before(feeds)))
+
+    return dv.CustomRuntime(model, load)
+
+
+def test_values_are_no_trigger_if_scaling_them_only_leaves_nothing_to_get_wrong():
+    model = parse("g (float[3,4] x) => (int32[3,4] y) { y = Cast<to=6>(x) }")
+    x = normal(3, 4, scale=10)
+    x[0, 0] = 1e12
+    rounding = spoilt(model, before=lambda feeds: {n: np.rint(v) for n, v in feeds.items()})
+    first = dv.find_first_divergence(model, rounding, x).first
+    assert first.cause == "kernel" and "needs" not in first.explanation
+
+
+@pytest.mark.parametrize(("turned", "cause"), [((0, 1), "unspecified"), ((1,), "kernel")])
+def test_unsorted_indices_must_still_belong_to_their_values(turned, cause):
+    model = parse(
+        "g (float[2,50] x) => (float[2,8] v, int64[2,8] i) { v, i = TopK<sorted=0>(x, k) }",
+        k=np.array([8]),
+    )
+
+    def turn(results):
+        return [e[:, ::-1].copy() if int(e.dtype == np.int64) in turned else e for e in results]
+
+    report = dv.find_first_divergence(model, spoilt(model, after=turn), normal(2, 50))
+    assert report.first.cause == cause
