@@ -107,6 +107,10 @@ class Specimen:
     def agrees(self) -> bool:
         return self.is_valid and self.are_alike(self.expected, self.actual)
 
+    def is_cured_in(self, changed: Specimen) -> bool:
+        """Tell whether the sides agree once it is changed, and no more of it runs on the CPU."""
+        return changed.agrees and len(changed.left_to_cpu) <= len(self.left_to_cpu)
+
     def are_alike(self, expected: Sequence[Any], actual: Sequence[Any]) -> bool:
         for ours, theirs in zip(expected, actual, strict=True):
             tolerance = tolerance_of(ours) and (self.local.tolerance or tolerance_of(ours))

@@ -1,10 +1,11 @@
 """A patch that makes a ranking op put the first of equal scores first, on any provider."""
 
+import numpy as np
 import onnx
-from onnx import TensorProto, helper
 
 from divergence.graph.dataflow import Node
 from divergence.rewriter.patch import NodeEdit
+from divergence.rewriter.writer import Writer
 
 PATCHABLE = ("TopK", "ArgMax", "ArgMin")
 FIRST_OPSET = 12  # for CumSum, GatherElements, and Clip in float64
@@ -23,14 +24,14 @@ def stable_ranking(node: Node) -> NodeEdit:
     lowers_later = bool(takes_largest) != bool(fields.get("select_last_index", 0))
 
     def edit(old: onnx.NodeProto) -> list[onnx.NodeProto]:
-        scores, graph = old.input[0], _Nodes(f"{old.output[0] or old.output[-1]}/stable/")
-        wide = graph.add("Cast", scores, to=TensorProto.DOUBLE)
-        wide = graph.add("Clip", wide, graph.constant(-_HUGE), graph.constant(_HUGE))
-        step = helper.make_tensor("", TensorProto.DOUBLE, [1], [_STEP])
-        steps = graph.add("ConstantOfShape", graph.add("Shape", scores), value=step)
-        places = graph.add("CumSum", steps, graph.constant(axis, TensorProto.INT64))
+        scores = old.input[0]
+        graph = Writer(f"{old.output[0] or old.output[-1]}/stable/", FIRST_OPSET)
+        ends = (graph.constant(end, np.float64) for end in (-_HUGE, _HUGE))
+        wide = graph.add("Clip", graph.cast(scores, np.float64), *ends)
+        steps = graph.filled(graph.add("Shape", scores), _STEP, np.float64)
+        places = graph.add("CumSum", steps, graph.constant(axis))
         # Not an Add: the optimiser takes so small a term for zero, and deletes it.
-        size = graph.add("Max", graph.add("Abs", wide), graph.constant(_TINY))
+        size = graph.add("Max", graph.add("Abs", wide), graph.constant(_TINY, np.float64))
         shift = graph.add("Mul", size, places)
         old.input[0] = graph.add("Sub" if lowers_later else "Add", wide, shift)
         graph.nodes.append(old)
@@ -41,17 +42,3 @@ def stable_ranking(node: Node) -> NodeEdit:
         return graph.nodes
 
     return edit
-
-
-class _Nodes:
-    def __init__(self, prefix: str) -> None:
-        self.prefix = prefix
-        self.nodes: list[onnx.NodeProto] = []
-
-    def add(self, op_type: str, *inputs: str, **attributes: object) -> str:
-        name = f"{self.prefix}{op_type}_{len(self.nodes)}"
-        self.nodes.append(helper.make_node(op_type, inputs, [name], name, **attributes))  # type: ignore[arg-type]
-        return name
-
-    def constant(self, value: float, element_type: int = TensorProto.DOUBLE) -> str:
-        return self.add("Constant", value=helper.make_tensor("", element_type, [], [value]))

@@ -1,18 +1,10 @@
 """Looks for another way to write a node, which a provider computes as the baseline does.
 
-A way counts only if, on the node cut out, all of these hold:
-
-1. On the baseline it gives what the node gives, on these inputs and on others.
-2. On the subject it gives the same.
-3. The subject's device takes every new node that handles the data.
-
-It is then a remedy for all the places with that fault, and is checked in the whole model.
+The first that cures it alone becomes a remedy for all the places with that fault.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from enum import Enum
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -21,12 +13,10 @@ from divergence import budgets
 from divergence.causes.case import Case, once_per_search
 from divergence.causes.cause import Remedy
 from divergence.causes.messages import everywhere
-from divergence.causes.other_values import is_usable, other_inputs
+from divergence.causes.runtime.patch_trial import Outcome, cut_out, try_patch, working_nodes
 from divergence.causes.runtime.sites import site_of
 from divergence.graph.dataflow import subgraphs
-from divergence.numerics.compare import Failure, compare
-from divergence.numerics.dtypes import is_float
-from divergence.numerics.tolerances import MUCH_OF, NOISE_MARGIN, accumulated_rounding, is_narrow
+from divergence.numerics.tolerances import is_narrow
 from divergence.program.op_types import sums_its_input
 from divergence.program.program import Op
 from divergence.report.text import counted
@@ -36,7 +26,6 @@ from divergence.rewriter.equivalents.widening import IN_FLOAT32, run_in_float32
 from divergence.rewriter.patch import Patch
 from divergence.safety import attempt
 from divergence.search.finding import Finding, Kind
-from divergence.search.local_error import run_perturbed
 from divergence.search.specimen import Specimen
 from divergence.search.state import Search
 
@@ -46,14 +35,6 @@ class Patching(NamedTuple):
 
     remedies: tuple[Remedy, ...]
     otherwise: str
-
-
-class _Outcome(Enum):
-    CURES = "cures it"
-    DIFFERS = "went wrong too"
-    ON_THE_CPU = "ran on the CPU"
-    NOT_THE_SAME = "gave another result on the reference"
-    CANNOT_RUN = "could not run"
 
 
 class _Proposal(NamedTuple):
@@ -73,7 +54,7 @@ def device_patch(case: Case) -> Patching:
 def as_remedy(search: Search, words: str, replacements: Sequence[Replacement]) -> Remedy:
     """Return the remedy that makes these replacements, and keeps their work on the device."""
     patch = Patch({each.node.path: each.edit for each in replacements})
-    return Remedy(words, patch, on_device=frozenset(_working(search, replacements)))
+    return Remedy(words, patch, on_device=frozenset(working_nodes(search, replacements)))
 
 
 @once_per_search
@@ -86,37 +67,23 @@ def _none(reason: str) -> Patching:
 
 
 def _search(case: Case) -> dict[Finding, Patching]:
-    specimen, compiles = _specimen(case), case.graph_backend.compiles
+    specimen, compiles = cut_out(case), case.graph_backend.compiles
     is_cheap = not (compiles or case.local.ends_the_worker)
     most = budgets.PATCHES if is_cheap else budgets.COSTLY_PATCHES
-    proposals, outcomes = (
-        list(islice(_proposals(case, specimen), most)),
-        list[tuple[str, _Outcome]](),
-    )
+    proposals = list(islice(_proposals(case, specimen), most))
+    outcomes: list[tuple[str, Outcome]] = []
     if proposals and is_cheap and not specimen.shows_fault:
         return {case.finding: _none("it does not show in these nodes alone")}
     for proposal in proposals:
-        outcome = _try(case, specimen, proposal.replacements)
-        if outcome is _Outcome.CURES:
+        outcome = try_patch(case, specimen, proposal.replacements)
+        if outcome is Outcome.CURES:
             return _for_all_places(case, proposal)
-        if outcome is not _Outcome.CANNOT_RUN:  # the baseline has no kernel for it
+        if outcome is not Outcome.CANNOT_RUN:  # the baseline has no kernel for it
             outcomes.append((proposal.words, outcome))
     return {case.finding: _none(_why_none(outcomes))}
 
 
-def _specimen(case: Case) -> Specimen:
-    """Cut the nodes out. Where they magnify rounding, other ops may round that much otherwise."""
-    specimen = Specimen.of(case.search, case.finding)
-    local, tensors = specimen.local, case.tensors
-    if local.difference.kind != "values" or not is_float(tensors.expected):
-        return specimen
-    moved = run_perturbed(case.search, case.region, tensors)
-    noise = compare(tensors.expected, moved, by_parts=local.by_parts).error
-    allowed = min(NOISE_MARGIN * noise, local.difference.share(MUCH_OF), accumulated_rounding(0.0))
-    return replace(specimen, local=replace(local, tolerance=max(local.tolerance, allowed)))
-
-
-def _why_none(outcomes: list[tuple[str, _Outcome]]) -> str:
+def _why_none(outcomes: list[tuple[str, Outcome]]) -> str:
     if not outcomes:
         return "no other way to write it is known"
     if len(outcomes) == 1:
@@ -142,44 +109,6 @@ def _proposals(case: Case, specimen: Specimen) -> Iterator[_Proposal]:
             if found := attempt(partial(replacement, site, form)):
                 where = "" if len(nodes) == 1 else f"for {site.node.op_type} {site.node.label!r}, "
                 yield _Proposal(where + form.words, [found], form if len(nodes) == 1 else None)
-
-
-def _try(case: Case, specimen: Specimen, replacements: Sequence[Replacement]) -> _Outcome:
-    patched = specimen.edited({each.node: each.edit for each in replacements})
-    if not patched.is_valid:
-        return _Outcome.CANNOT_RUN
-    if not _computes_the_same(case, specimen, patched):
-        return _Outcome.NOT_THE_SAME
-    is_right = specimen.are_alike(specimen.expected, patched.actual)
-    if isinstance(patched.actual[0], Failure):
-        return _Outcome.DIFFERS
-    new = {node.name for each in replacements for node in each.nodes}
-    on_shapes = new - _working(case.search, replacements)
-    old = {node.label for node in case.nodes}
-    if not (on_shapes | old).issuperset(patched.left_to_cpu):
-        return _Outcome.ON_THE_CPU
-    return _Outcome.CURES if is_right else _Outcome.DIFFERS
-
-
-def _computes_the_same(case: Case, specimen: Specimen, patched: Specimen) -> bool:
-    """Compare both on the baseline, also on the first other inputs that the node takes."""
-    if not specimen.are_alike(specimen.expected, patched.expected):
-        return False
-    for inputs in other_inputs(case):
-        changes = {name: value for name, value in inputs.subject.items() if name in specimen.feeds}
-        other = specimen.fed(changes)
-        if other.is_valid and all(map(is_usable, other.expected)):
-            return specimen.are_alike(other.expected, patched.fed(changes).expected)
-    return True
-
-
-def _working(search: Search, replacements: Sequence[Replacement]) -> set[str]:
-    """Return the names of the new nodes that handle the input's data."""
-    data, found = set(search.subject.input_dependent), set[str]()
-    for each in replacements:
-        found |= each.working_on(data)
-        data.update(name for node in each.nodes if node.name in found for name in node.output)
-    return found
 
 
 def _for_all_places(case: Case, proposal: _Proposal) -> dict[Finding, Patching]:
@@ -222,13 +151,13 @@ def _alike_findings(case: Case, form: Form) -> dict[Finding, Sequence[Replacemen
         if not (is_alike and is_open and finding.local.kind is Kind.WRONG):
             continue
         other = Case(case.result, finding)
-        specimen = _specimen(other)
+        specimen = cut_out(other) if trials > 0 else Specimen.of(search, finding)
         site = site_of(search, finding.region.node, specimen.feeds)
         new = attempt(partial(replacement, site, form)) if site else None
         if new is None or len(specimen.nodes) > 1:
             continue
         trials -= 1
-        if trials < 0 or _try(other, specimen, [new]) is _Outcome.CURES:
+        if trials < 0 or try_patch(other, specimen, [new]) is Outcome.CURES:
             found[finding] = [new]
     return found
 
