@@ -14,6 +14,7 @@ import tempfile
 import time
 import traceback
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -170,11 +171,15 @@ def run_here(name, jobs):
             print(report, flush=True)
 
 
-def run_in_child(name, jobs, log):
-    command = [sys.executable, __file__, name, "--child", "--jobs", *jobs]
-    output = subprocess.run(
+def run_in_child(name, jobs, log, seconds):
+    command = [sys.executable, "-u", __file__, name, "--child", "--jobs", *jobs]
+    with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ).stdout
+    ) as child:
+        with suppress(subprocess.TimeoutExpired):
+            child.communicate(timeout=seconds)
+        child.kill()
+        output = child.communicate()[0]
     with log.open("a") as file:
         file.write(output)
     lines = [line.removeprefix(RESULT) for line in output.splitlines() if line.startswith(RESULT)]
@@ -190,13 +195,14 @@ def main():
     parser.add_argument(
         "--log", type=Path, default=Path(tempfile.gettempdir(), "divergence-gpu.log")
     )
+    parser.add_argument("--seconds", type=int, default=600, help="for each model")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:
         return run_here(*arguments.models, arguments.jobs)
     lines = []
     for name in arguments.models:
-        lines += run_in_child(name, arguments.jobs, arguments.log)
+        lines += run_in_child(name, arguments.jobs, arguments.log, arguments.seconds)
     right = sum(line.startswith("ok") for line in lines)
     print(f"{right} of {len(lines)} right, with torch on {DEVICE} and ONNX Runtime on {PROVIDER}.")
     print(f"The reports are in {arguments.log}.")

@@ -46,4 +46,5 @@ def keep_on_cpu(case: Case) -> tuple[Remedy, ...]:
 
     them = "it" if len(together) == 1 else f"these {len(together)} suspects"
     words = f"keep {them} on the CPU with {moved[1]}"
-    return (Remedy(words, setting=setting, moved_to_cpu=frozenset(names)),)
+    gist = "keep it on the CPU"
+    return (Remedy(words, setting=setting, gist=gist, moved_to_cpu=frozenset(names)),)
