@@ -14,10 +14,15 @@ import numpy as np
 from divergence import budgets
 from divergence.numerics.compare import Failure, compare, is_close
 from divergence.numerics.dtypes import as_wide, is_float, largest
-from divergence.numerics.tolerances import is_narrow, tolerance_of
+from divergence.numerics.tolerances import (
+    accumulated_rounding,
+    is_narrow,
+    tolerance_of,
+    type_tolerance,
+)
 from divergence.numerics.values import arrays, peak
 from divergence.program.evaluator import Evaluator
-from divergence.program.program import Op, Program, in_order
+from divergence.program.program import Op, Program, in_order, results_of
 from divergence.search.finding import Finding, Impact, Kind, LocalError, Region, Tensors
 from divergence.search.stage_result import StageResult
 from divergence.search.state import Search
@@ -55,7 +60,8 @@ def add_overflows(result: StageResult, search: Search, own: Callable[[Finding], 
         seen = compare(each.tensors.expected, each.tensors.actual)
         local = LocalError(seen, tolerance_of(each.tensors.actual), Kind.OVERFLOWS)
         finding = Finding(each.region, local, each.tensors)
-        if compare(each.tensors.expected, own(finding)).kind == "non-finite":
+        is_the_subjects = compare(each.tensors.expected, own(finding)).kind == "non-finite"
+        if is_the_subjects and _is_hidden(result, search, each.region.value):
             found.append(finding)
     later = set(search.baseline.descendants(each.region.value for each in found))
     search.findings = [
@@ -65,6 +71,16 @@ def add_overflows(result: StageResult, search: Search, own: Callable[[Finding], 
     ]
     for finding in found:
         search.add(finding, Impact(effect / math.sqrt(len(found)), estimated=len(found) > 1))
+
+
+def _is_hidden(result: StageResult, search: Search, name: str) -> bool:
+    """Tell whether the baseline, run whole, gives other outputs after a value than node by node."""
+    program = search.baseline
+    later = set(results_of(program.descendants([name])))
+    whole = dict(zip(program.outputs, result.stage.baseline.outputs, strict=True))
+    stepwise = search.values.many(each for each in program.outputs if each in later)
+    errors = (compare(whole[n], value, by_parts=True).error for n, value in stepwise.items())
+    return max(errors, default=0.0) > accumulated_rounding(type_tolerance(np.dtype(np.float16)))
 
 
 def _has_finite_inputs(tensors: Tensors) -> bool:

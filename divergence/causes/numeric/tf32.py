@@ -27,7 +27,7 @@ _ADDS_TF32 = Need(
 def tf32_rounding(case: Case) -> Diagnosis | None:
     remedies = (Remedy(case.result.run.tf32_switch),)
     if case.local.kind is not Kind.AMPLIFIES:
-        template = "TF32 rounds this product's factors to 10 bits, which is most of what takes"
+        template = "TF32 rounds this product's factors to 10 bits, which is much of what takes"
         if case.result.impacts[case.finding].estimated:
             template = (
                 "It is the first product whose factors TF32 rounds to 10 bits. With the later "

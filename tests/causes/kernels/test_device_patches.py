@@ -161,6 +161,18 @@ def test_overflows_get_one_patch_and_a_harmless_one_is_passed_over(provider):
     assert gap(run(model, [x]), run_on(provider, report.first.fix.model, [x])) < 5e-3
 
 
+def test_overflow_that_the_cpu_has_too_is_no_suspect(webgpu):
+    """The CPU has a float16 kernel for Concat, and so rounds before it."""
+    model = parse(
+        """g (float16[4] x, float[4,6] holes) => (float16[4] y, float[4,6] z) {
+            grown = Exp(x)  twice = Concat<axis=0>(grown, grown)
+            once, other = Split<num_outputs=2>(twice)  y = Log(once)  z = Relu(holes) }"""
+    )
+    feeds = {"x": np.float16([12, 13, 1, 2]), "holes": WITH_NAN}
+    assert np.isinf(run(model, feeds)[0]).any()
+    assert [s.node for s in against(webgpu, model, feeds).suspects] == ["z"]
+
+
 def test_third_opinion_does_not_back_a_side_against_the_reference():
     """onnx.reference multiplies the step, as the H100 does. The CPU adds it up."""
     case = CASES["range_float_drifts"]()
