@@ -11,7 +11,8 @@ NEEDS = {
         test_fault_inside_control_flow[Scan""",
     ("onnxruntime", "1.24", "it has no such type, kernel or quantiser"): """
         test_awkward_graph_is_searched_by_path test_a_table_in_four_bits
-        test_mixture_is_what_the_real_tool_gives[Vision-dynamic]""",
+        test_mixture_is_what_the_real_tool_gives[Vision-dynamic]
+        test_as_an_h100_computed_it[reduce_l1_noop]""",
     ("onnxruntime", "1.24", "its passes have other names"): """
         test_each_wrong_fusion_is_found_with_its_pass
         test_session_is_a_side_with_its_own_settings""",

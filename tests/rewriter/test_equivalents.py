@@ -25,7 +25,8 @@ WINDOW = "kernel_shape=[3,2], strides=[2,3], pads=[1,0,1,1]"
 NODES = [
     ("Softmax<axis=1>(x)", IMAGE.astype(np.float16), {}, "float32", "last axis"),
     ("Abs(x)", np.int8([[-3, 5]] * 4), {}, "int32", "in float32"),
-    ("ReduceMean(x, a)", np.int32([[7, 8], [-9, 2]]), {"a": ONE}, "int64", "float64", "the count"),
+    ("ReduceMean(x, a)", np.int32([[7, 8], [-9, 2]]), {"a": ONE}, "the count"),
+    ("Mul(x, x)", np.int32([[7, 8], [-9, 2]]), {}, "int64", "float64"),
     ("Relu(x)", HOLED, {}, "comparisons", "around it"),
     ("Clip(x, a, b)", HOLED, {"a": np.float32(-1), "b": np.float32(0.5)}, "comparisons"),
     ("TopK(x, a)", HOLED, {"a": ONE + 1}, "rank NaN as inf"),
@@ -42,7 +43,7 @@ NODES = [
         "sum",
         "position",
     ),
-    ("ReduceL1<noop_with_empty_axes=1>(x)", ROWS, {}, "a new axis"),
+    ("ReduceSum<noop_with_empty_axes=1>(x)", ROWS, {}, "a new axis"),
     ("ReduceLogSumExp<keepdims=0>(x, a)", ROWS + 100, {"a": -ONE}, "subtract the largest"),
     ("ReduceMax(x, a)", MASKED, {"a": ONE}, "infinity itself"),
     ("ReduceProd<keepdims=0>(x, a)", IMAGE, {"a": np.array([1, -1])}, "one axis at a time"),
@@ -57,7 +58,7 @@ NODES = [
     ("Conv<pads=[2,0], dilations=[2]>(x, a)", IMAGE[..., 0], {"a": KERNEL[..., 0]}, "two dim"),
     (f"MaxPool<{WINDOW}, dilations=[1,2]>(x)", IMAGE - 9, {}, "its own", "one Slice", "nothing"),
     (f"AveragePool<{WINDOW}>(x)", IMAGE, {}, "its own", "one Slice"),
-    (f"AveragePool<{WINDOW}, ceil_mode=1>(x)", IMAGE, {}, "one Slice"),
+    ("AveragePool<kernel_shape=[2,3], strides=[2,2], ceil_mode=1>(x)", IMAGE, {}, "one Slice"),
     ("ConvTranspose<strides=[2,2], output_shape=[14,16]>(x, a)", IMAGE, {"a": KERNEL}, "crop"),
     ("ConvTranspose<pads=[1,0,0,2]>(x, a)", IMAGE, {"a": KERNEL}, "crop"),
     (
@@ -127,7 +128,9 @@ def test_equivalent(case):
     assert all(any(each in form.words for form, _ in found) for each in words)
     tolerance = 2e-3 if x.dtype == np.float16 else 1e-5
     for form, patched in found:
-        for given in [x, np.concatenate([x, x[:1] * 2])] if x.ndim else [x, np.asarray(x - 3)]:
+        for given in (
+            [x, np.concatenate([x, x[:1] * 2])] if x.ndim else [x, np.asarray(x - 3, x.dtype)]
+        ):
             expected, actual = run(model, [given])[0], run(patched, [given])[0]
             assert (expected.dtype, expected.shape) == (actual.dtype, actual.shape), form.words
             np.testing.assert_allclose(actual, expected, tolerance, tolerance, err_msg=form.words)
