@@ -43,7 +43,7 @@ NODES = [
         "sum",
         "position",
     ),
-    ("ReduceSum<noop_with_empty_axes=1>(x)", ROWS, {}, "a new axis"),
+    ("ReduceSum<noop_with_empty_axes=1>(x, a)", ROWS, {"a": ONE[:0]}, "a new axis"),
     ("ReduceLogSumExp<keepdims=0>(x, a)", ROWS + 100, {"a": -ONE}, "subtract the largest"),
     ("ReduceMax(x, a)", MASKED, {"a": ONE}, "infinity itself"),
     ("ReduceProd<keepdims=0>(x, a)", IMAGE, {"a": np.array([1, -1])}, "one axis at a time"),
