@@ -10,7 +10,7 @@ _LISTED = 32  # nodes, past which one line with all their names would fill the s
 
 def switching(case: Case, switch: Switch, leaves: float = 0.0) -> Remedy:
     """Return the remedy that is one of the backend's switches."""
-    how = case.search.graphs[1].backend.how_to(switch) + case.for_reference
+    how = case.graph_backend.how_to(switch) + case.for_reference
     return Remedy(how, setting=lambda backend: backend.switched(switch) or backend, leaves=leaves)
 
 

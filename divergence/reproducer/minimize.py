@@ -108,12 +108,11 @@ class _Cutter:
     def shrunk(self, nodes: list[Op], example: Example) -> Example | None:
         """Return the example on the smallest inputs that show the fault."""
         search, local = self._search, self._local
-        is_cheap = not (self._program.backend.compiles or local.ends_the_worker)
-        if not (search.has_one_graph and is_cheap and local.kind is Kind.WRONG):
+        if not (search.has_one_graph and local.kind is Kind.WRONG):
             return None
         clear = replace(local, tolerance=max(local.tolerance, local.difference.share(SOME_OF)))
         whole = Specimen(search, self.feeding_end(nodes), example.feeds, [self._value], clear)
-        smallest = shrink(whole).specimen
+        smallest = shrink(whole).specimen if whole.is_cheap else whole
         if smallest is whole:
             return None
         return Example(smallest.model, smallest.feeds, smallest.expected[0], example.tolerance)

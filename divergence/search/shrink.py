@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from divergence import budgets
+from divergence.graph.model import Axis
 from divergence.numerics.values import size_of
 from divergence.search.specimen import Specimen
 
-Axis = tuple[str, int]  # an input's name, and a position in its shape
 _LONGEST_SHAPE = 8  # a vector of integers up to this length may be a shape, and is left whole
 
 

@@ -88,6 +88,11 @@ class Specimen:
         return [name for name, is_on_device in (self.placement or {}).items() if not is_on_device]
 
     @property
+    def is_cheap(self) -> bool:
+        """Tell whether it can be run many times: no load compiles, and no run ends the worker."""
+        return not (self.search.graphs[1].backend.compiles or self.local.ends_the_worker)
+
+    @property
     def is_valid(self) -> bool:
         """Tell whether the baseline takes it, and gives something to compare."""
         if any(isinstance(each, Failure) for each in self.expected):

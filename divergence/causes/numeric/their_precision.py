@@ -11,7 +11,7 @@ from divergence.search.arithmetic import is_as_far, simulate
 from divergence.search.finding import Kind
 
 _MAY_NARROW = Need(
-    lambda case: case.search.graphs[1].backend.may_narrow or case.subject.precision,
+    lambda case: case.graph_backend.may_narrow or case.subject.precision,
     "this runtime's arithmetic is known",
 )
 

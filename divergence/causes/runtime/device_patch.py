@@ -67,12 +67,11 @@ def _none(reason: str) -> Patching:
 
 
 def _search(case: Case) -> dict[Finding, Patching]:
-    specimen, compiles = cut_out(case), case.graph_backend.compiles
-    is_cheap = not (compiles or case.local.ends_the_worker)
-    most = budgets.PATCHES if is_cheap else budgets.COSTLY_PATCHES
+    specimen = cut_out(case)
+    most = budgets.PATCHES if specimen.is_cheap else budgets.COSTLY_PATCHES
     proposals = list(islice(_proposals(case, specimen), most))
     outcomes: list[tuple[str, Outcome]] = []
-    if proposals and is_cheap and not specimen.shows_fault:
+    if proposals and specimen.is_cheap and not specimen.shows_fault:
         return {case.finding: _none("it does not show in these nodes alone")}
     for proposal in proposals:
         outcome = try_patch(case, specimen, proposal.replacements)

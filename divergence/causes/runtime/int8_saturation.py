@@ -20,7 +20,7 @@ _INT8_PRODUCT = Need(
 @cause(_INT8_PRODUCT, cheap=True)
 def int8_saturation(case: Case) -> Diagnosis | None:
     """The stage decides the cause's name. This gives the reason under it, and a cheaper remedy."""
-    backend, before = case.search.graphs[1].backend, case.local.difference.relative_rms
+    backend, before = case.graph_backend, case.local.difference.relative_rms
     remedies: tuple[Remedy, ...] = ()
     after = _error_if_halved(
         case, backend.switched("full optimizer"), backend.switched("exact int8")

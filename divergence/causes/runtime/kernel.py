@@ -33,7 +33,7 @@ def kernel(case: Case) -> Diagnosis | None:
         return _with_remedies(case, magnified_later(case))
     if case.local.raised:
         return _raises(case)
-    if case.search.graphs[1].backend.compiles and (found := _compiled(case)):
+    if case.graph_backend.compiles and (found := _compiled(case)):
         return found
     alone = case.run_subject()
     is_refused = isinstance(alone, Failure) and alone.error is not CrashError

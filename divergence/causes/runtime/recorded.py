@@ -14,7 +14,7 @@ from divergence.rewriter.promote import how_to_promote
 from divergence.search.finding import Kind
 from divergence.search.locations import unrecorded_inputs
 
-_A_RECORDING = Need(lambda case: case.search.graphs[1].backend.recorded, "this side can be run")
+_A_RECORDING = Need(lambda case: case.graph_backend.recorded, "this side can be run")
 
 
 @cause(ONE_GRAPH, _A_RECORDING, cheap=True)

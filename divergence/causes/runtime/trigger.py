@@ -11,13 +11,14 @@ from divergence.causes.messages import Evidence, show
 from divergence.causes.runtime.sites import site_of
 from divergence.causes.runtime.trigger_values import count_past_range, needed_values
 from divergence.graph.dataflow import Node
+from divergence.graph.model import Axis
 from divergence.numerics.compare import compare
 from divergence.numerics.tolerances import CLEAR_DRIFT
 from divergence.rewriter.equivalents.site import replacement
 from divergence.rewriter.equivalents.widening import WIDER
 from divergence.rewriter.patch import with_attributes
 from divergence.safety import attempt
-from divergence.search.shrink import Axis, keeping, length_of, shrink
+from divergence.search.shrink import keeping, length_of, shrink
 from divergence.search.specimen import Specimen
 
 _TRIVIAL = 4  # up to this length, many ops have nothing to do that could go wrong

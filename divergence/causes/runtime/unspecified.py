@@ -1,6 +1,6 @@
 """`unspecified`: ONNX's spec allows both results of a node, so the model is what must change."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -119,7 +119,7 @@ def unspecified(case: Case) -> Diagnosis | None:
     rule = _RULES[site.node.op_type]
     template = "{rule}. Both results are right, so it is the model that must change.{example}"
     words = Evidence(template, rule=rule.words, example=example(case))
-    remedy = None if case.graph_backend.recorded else _remedy(case, rule)
+    remedy = None if case.graph_backend.recorded else _remedy(case, rule, site)
     advice = f"{sentence(rule.form.words)}."
     return Diagnosis("unspecified", words, (remedy,) if remedy else (), advice)
 
@@ -170,22 +170,23 @@ def _remedies(case: Case) -> dict[Form, Remedy | None]:
     return {}
 
 
-def _remedy(case: Case, rule: _Rule) -> Remedy | None:
+def _remedy(case: Case, rule: _Rule, site: Site) -> Remedy | None:
     """Return the one patch for all the places where a rule applies, if it settles this one."""
     known = _remedies(case)
     if rule.form not in known:
-        known[rule.form] = attempt(lambda: _patch_of(case, rule))
+        known[rule.form] = attempt(lambda: _patch_of(case, rule, site))
     return known[rule.form]
 
 
-def _patch_of(case: Case, rule: _Rule) -> Remedy | None:
+def _patch_of(case: Case, rule: _Rule, own: Site) -> Remedy | None:
     found: dict[Finding, Replacement] = {}
     for finding in case.result.impacts:
-        has_rule = _RULES.get(finding.region.node.op_type) is rule
-        site = _open_site(case, finding) if has_rule else None
+        if _RULES.get(finding.region.node.op_type) is not rule:
+            continue
+        site = own if finding is case.finding else _open_site(case, finding)
         if site and (new := replacement(site, rule.form)):
             found[finding] = new
-    if not _settles(case, rule, found[case.finding]):
+    if not _settles(case, rule, own, found[case.finding]):
         return None
     patch = Patch({each.node.path: each.edit for each in found.values()})
     return Remedy(
@@ -193,11 +194,9 @@ def _patch_of(case: Case, rule: _Rule) -> Remedy | None:
     )
 
 
-def _settles(case: Case, rule: _Rule, new: Replacement) -> bool:
+def _settles(case: Case, rule: _Rule, site: Site, new: Replacement) -> bool:
     """Tell whether both sides then give one result, which the spec allows for the old node."""
-    site, name = _open_site(case, case.finding), case.region.value
-    assert site is not None
+    name = case.region.value
     specimen = replace(Specimen.of(case.search, case.finding), outputs=[name])
     patched = specimen.edited({new.node: new.edit})
-    results: Sequence[Any] = patched.expected
-    return patched.agrees and rule.allows(site, site.values[name], results[0])
+    return patched.agrees and rule.allows(site, site.values[name], patched.expected[0])
