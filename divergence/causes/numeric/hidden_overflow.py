@@ -1,9 +1,9 @@
 """`non-finite`: a 16-bit result overflows on a device, and the CPU hides that."""
 
 from divergence.causes.case import Case, once_per_search
-from divergence.causes.cause import Diagnosis, Need, Remedy, cause
+from divergence.causes.cause import Diagnosis, Need, cause
 from divergence.causes.messages import Evidence, everywhere
-from divergence.causes.runtime.device_patch import as_remedy
+from divergence.causes.runtime.device_patch import Patching, as_remedy, no_patch
 from divergence.numerics.values import peak
 from divergence.report.text import listed
 from divergence.rewriter.equivalents.widening import run_in_float32
@@ -22,19 +22,18 @@ def hidden_overflow(case: Case) -> Diagnosis:
     advice = "Keep this op in float32, with those after it until the values are small again."
     if case.graph_backend.recorded:
         return Diagnosis("non-finite", words, advice=advice)
-    if remedy := attempt(lambda: _in_float32(case)):
-        failed = " A patch that computes it in float32 could not be confirmed in the whole model."
-        return Diagnosis("non-finite", words, (remedy,), advice, if_unpatched=failed)
-    failed = " No patch was found: no short run of ops brings the values back into range."
-    return Diagnosis("non-finite", words, advice=advice, if_unpatched=failed)
+    patching = attempt(lambda: _in_float32(case)) or no_patch("the search failed")
+    return Diagnosis(
+        "non-finite", words, patching.remedies, advice, if_unpatched=patching.otherwise
+    )
 
 
 @once_per_search
-def _in_float32(case: Case) -> Remedy | None:
+def _in_float32(case: Case) -> Patching:
     """Return the one patch that widens every run of nodes with an overflow."""
     graph, found = case.search.graphs[1], overflows(case.baseline)
     if any(each.never_fits for each in found):
-        return None
+        return no_patch("no short run of ops brings the values back into range")
     replacements = []
     for each in found:
         nodes = [graph.ops[op.index] for op in each.run]
@@ -44,4 +43,5 @@ def _in_float32(case: Case) -> Remedy | None:
     words = f"compute {ops} in float32, between Casts"
     if len(found) > 1:
         words = f"compute the ops that overflow in float32, between Casts{everywhere(len(found))}"
-    return as_remedy(case.search, words, replacements)
+    failed = " A patch that computes it in float32 could not be confirmed in the whole model."
+    return Patching((as_remedy(case.search, words, replacements),), failed)

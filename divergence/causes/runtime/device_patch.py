@@ -47,8 +47,10 @@ def device_patch(case: Case) -> Patching:
     """Return the patch for a finding: that of an earlier one with the same fault, or its own."""
     known = _known(case)
     if case.finding not in known and case.is_leading:
-        known.update(attempt(lambda: _search(case)) or {case.finding: _none("the search failed")})
-    return known.get(case.finding) or _none("only the leading suspects are tried")
+        known.update(
+            attempt(lambda: _search(case)) or {case.finding: no_patch("the search failed")}
+        )
+    return known.get(case.finding) or no_patch("only the leading suspects are tried")
 
 
 def as_remedy(search: Search, words: str, replacements: Sequence[Replacement]) -> Remedy:
@@ -62,7 +64,7 @@ def _known(case: Case) -> dict[Finding, Patching]:
     return {}
 
 
-def _none(reason: str) -> Patching:
+def no_patch(reason: str) -> Patching:
     return Patching((), f" No patch was found: {reason}.")
 
 
@@ -72,14 +74,14 @@ def _search(case: Case) -> dict[Finding, Patching]:
     proposals = list(islice(_proposals(case, specimen), most))
     outcomes: list[tuple[str, Outcome]] = []
     if proposals and specimen.is_cheap and not specimen.shows_fault:
-        return {case.finding: _none("it does not show in these nodes alone")}
+        return {case.finding: no_patch("it does not show in these nodes alone")}
     for proposal in proposals:
         outcome = try_patch(case, specimen, proposal.replacements)
         if outcome is Outcome.CURES:
             return _for_all_places(case, proposal)
         if outcome is not Outcome.CANNOT_RUN:  # the baseline has no kernel for it
             outcomes.append((proposal.words, outcome))
-    return {case.finding: _none(_why_none(outcomes))}
+    return {case.finding: no_patch(_why_none(outcomes))}
 
 
 def _why_none(outcomes: list[tuple[str, Outcome]]) -> str:
