@@ -130,12 +130,13 @@ class Logits(models.First):
         return self.model(x, torch.ones_like(x), use_cache=False).logits
 
 
-def smol_lm():
+def smol_lm(text):
+    """Return the module, its export, and the first 64 tokens of a text."""
     hub = "HuggingFaceTB/SmolLM2-135M-Instruct"
     options = {"attn_implementation": "eager", "dtype": torch.float32}
     module = Logits(transformers.AutoModelForCausalLM.from_pretrained(hub, **options))
-    ids = transformers.AutoTokenizer.from_pretrained(hub)(prose(), return_tensors="pt").input_ids
-    return export(module, ids[:, :64]), {"x": ids[:, :64].numpy()}
+    ids = transformers.AutoTokenizer.from_pretrained(hub)(text, return_tensors="pt").input_ids
+    return module, export(module, ids[:, :64]), {"x": ids[:, :64].numpy()}
 
 
 def harm_of_each_layer(model, small, feeds, exact):

@@ -25,6 +25,17 @@ import divergence as dv
 from divergence.numerics.metrics import measure
 
 TOP = 10
+# The prompt, and each call: its label, whether the reference is the module, and its options.
+RANKINGS = {
+    "ranking": (
+        narrow_models.prose(),
+        [("the default call", False, {}), ('`metric="kl"`', False, {"metric": "kl"})],
+    ),
+    "short-ranking": (
+        "The capital of France is a city that",
+        [("file against file", False, {}), ("module against file", True, {})],
+    ),
+}
 
 
 def planned(job):
@@ -55,10 +66,11 @@ def contest(name):
     return rows
 
 
-def ranking(_):
+def ranking(name):
     """The truth comes from quantising each of SmolLM2's layers alone."""
-    model, feeds = narrow_models.smol_lm()
-    paths = [models.CACHE / name for name in ("smol.onnx", "smol-int4.onnx")]
+    text, calls = RANKINGS[name]
+    module, model, feeds = narrow_models.smol_lm(text)
+    paths = [models.CACHE / file for file in ("smol.onnx", "smol-int4.onnx")]
     for path, each in zip(paths, (model, small := narrow("int4", model)), strict=True):
         path.write_bytes(each.SerializeToString())
     start = time.perf_counter()
@@ -71,9 +83,9 @@ def ranking(_):
         return f"{measure('kl', exact, session.run(None, feeds)[0]):.3f}"
 
     rows = [["None", f"{measure('kl', exact, before):.3f}", ""]]
-    for label, options in (("the default call", {}), ('`metric="kl"`', {"metric": "kl"})):
-        start = time.perf_counter()
-        report = dv.find_first_divergence(*paths, feeds, **options)
+    for label, is_module, options in calls:
+        start, reference = time.perf_counter(), module if is_module else paths[0]
+        report = dv.find_first_divergence(reference, paths[1], feeds["x"], **options)
         cost = f"{(time.perf_counter() - start) / plain:.0f} plain loads and runs"
         names = [each.node.removesuffix("_Q4") for each in report.suspects[:TOP]]
         rows.append([f"The top ten of {label}", recovery(names), cost])
@@ -86,16 +98,17 @@ def ranking(_):
 def main(only):
     models.CACHE.mkdir(exist_ok=True)
     cache = models.CACHE / "precision.json"
-    jobs = dict.fromkeys(narrow_models.JOBS, contest) | {"ranking": ranking}
+    jobs = dict.fromkeys(narrow_models.JOBS, contest) | dict.fromkeys(RANKINGS, ranking)
     for name in only or jobs:
         print(*(rows := jobs[name](name)), sep="\n", flush=True)
         results = json.loads(cache.read_text()) if cache.exists() else {}
         cache.write_text(json.dumps(results := results | {name: rows}))
     header = ["Model", "Tool", "Nodes kept", "Score, seen", "Score, unseen", "Time"]
-    sections = {
-        "plans": table(header, [row for n in narrow_models.JOBS for row in results.get(n, ())]),
-        "ranking": table(["Kept in float", "KL divergence", "Cost"], results.get("ranking", ())),
-    }
+    sections = {}
+    if plans := [row for name in narrow_models.JOBS for row in results.get(name, ())]:
+        sections["plans"] = table(header, plans)
+    for name in RANKINGS.keys() & results.keys():
+        sections[name] = table(["Kept in float", "KL divergence", "Cost"], results[name])
     fill(Path(__file__).parents[1] / "docs" / "benchmarks.md", sections)
 
 

@@ -80,7 +80,7 @@ def find_first_divergence(
         time_limit: Seconds, after which the report says what was found and what was not reached.
         metric: What suspects are ranked by, and `target` is for: "rms" (relative), "cosine" (one
             minus it), "kl", "top1" (the share that differ), or a function of the reference's and
-            the candidate's outputs, each a mapping by name.
+            the candidate's outputs, each a mapping by name, and of the sample if it takes a third.
         target: The sides match if the metric's mean over the samples is at most this.
 
     Returns:
@@ -335,7 +335,7 @@ def diagnose_export(
 ) -> ExportDiagnosis:
     """Find the smallest module that `torch.onnx.export(module, inputs, **options)` fails on.
 
-    No file is written, and an exporter that crashes does so in another process.
+    No file is left behind, and an exporter that crashes does so in another process.
 
     Args:
         module: An `nn.Module`, or an `Eager`.

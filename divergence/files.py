@@ -1,6 +1,7 @@
 """Writes files so that a failure leaves nothing behind and loses nothing."""
 
 import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -15,12 +16,17 @@ def refuse_existing(path: Path) -> None:
         raise DivergenceError(f"{path} exists and will not be overwritten. Use a new name.")
 
 
+def refuse_folder(path: Path) -> None:
+    if path.is_dir():
+        raise DivergenceError(f"{path} is a folder. Name the file to write.")
+
+
 def refuse_same(path: Path, protected: Iterable[Path]) -> None:
     """Raise if a path is, under any name, one of the files that were compared."""
     for file in protected:
         with suppress(OSError):  # one of them does not exist
             if path.samefile(file):
-                raise DivergenceError(f"{path} is part of a model under test. Use another name.")
+                raise DivergenceError(f"{path} is one of the files under test. Use another name.")
 
 
 def temporary_folder() -> "tempfile.TemporaryDirectory[str]":
@@ -38,10 +44,15 @@ def atomically(path: Path) -> Iterator[Path]:
     """
     try:
         target = path.resolve()  # write through a link, as `open` does
-        with tempfile.TemporaryDirectory(prefix=".divergence-", dir=target.parent) as folder:
-            yield (draft := Path(folder, target.name))
-            for each in sorted(draft.parent.iterdir(), key=draft.__eq__):
+        # Not `tempfile`'s: on Windows, files would keep its folder's private access list.
+        folder = target.with_name(f".divergence-{secrets.token_hex(8)}")
+        try:
+            folder.mkdir()
+            yield (draft := folder / target.name)
+            for each in sorted(folder.iterdir(), key=draft.__eq__):
                 _move(each, target.with_name(each.name))
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
     except OSError as error:
         raise cannot_write(path, error) from error
 

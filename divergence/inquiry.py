@@ -132,12 +132,18 @@ class _Inquiry:
     def _evidence(self, index: int) -> SampleEvidence:
         agreement, lead = self._all.agreements[index], self._lead
         return SampleEvidence(
-            is_accepted=agreement.agrees,
+            is_accepted=agreement.agrees and not self._hides_a_fault(index),
             allows_rounding=not agreement.acceptance.given,
             has_same_inputs=not self._screen.doubt,
             was_fed_otherwise=bool(lead and lead.run.index == index and lead.mismatch),
             stages=self._stages.get(index, ()),
         )
+
+    def _hides_a_fault(self, index: int) -> bool:
+        """Tell whether a sample has a fault that only the width of a 16-bit tolerance covers."""
+        faults = self._lead.faults() if self._lead and self._lead.run.index == index else ()
+        is_given = self._all.agreements[index].acceptance.given
+        return not is_given and any(finding.local.exceeds for finding, _ in faults)
 
     def _severity(self, searched: Searched) -> int:
         return _SEVERITY[verdict.of_sample(self._evidence(searched.run.index))]

@@ -11,6 +11,7 @@ from numbers import Real
 from typing import Any
 
 from divergence.errors import DivergenceError, OutOfTime
+from divergence.interrupts import raise_if_interrupted
 
 log = logging.getLogger("divergence")
 
@@ -37,6 +38,8 @@ class Tracker:
         self._deadline = math.inf
 
     def check_time(self) -> None:
+        """Raise if the work must stop: the time limit has passed, or Ctrl-C was pressed."""
+        raise_if_interrupted()
         if self.is_out_of_time:
             raise OutOfTime
 

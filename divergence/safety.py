@@ -1,36 +1,35 @@
 """What every public call promises: it undoes its changes, and raises no error but its own."""
 
 import logging
+import re
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from divergence.errors import DivergenceError, MachineError, OutOfTime, first_line
+from divergence.interrupts import hearing_interrupts
 
 Undo = Callable[[], object]
 _T = TypeVar("_T")
 
 
-@dataclass
-class _Call:
-    pending: list[Undo] = field(default_factory=list)
-    users_errors: list[Exception] = field(default_factory=list)
-
-
-_current: ContextVar[_Call | None] = ContextVar("call", default=None)
+_pending: ContextVar[list[Undo]] = ContextVar("pending")  # what the running call has yet to undo
+_USERS_MARK = "_raised_by_users_code"
 
 
 @contextmanager
 def public_call() -> Iterator[None]:
     """Finish any undoing that Ctrl-C cut short, and turn every stray error into one of ours."""
-    token = _current.set(call := _Call())
+    pending: list[Undo] = []
+    token = _pending.set(pending)
     try:
-        yield
+        with hearing_interrupts():
+            yield
     except OutOfTime:
         raise DivergenceError(
             "The time limit passed before both sides had run once, so there is no verdict. Raise "
@@ -39,22 +38,22 @@ def public_call() -> Iterator[None]:
     except MemoryError as error:
         raise MachineError("The process ran out of memory. Use smaller inputs.") from error
     except Exception as error:
-        if isinstance(error, DivergenceError) or error in call.users_errors:
+        if isinstance(error, DivergenceError) or is_users_error(error):
             raise
         raise DivergenceError(
             f"These sides or inputs could not be handled: {describe_error(error)}. Try plain dense "
             "tensors, and please report this with its traceback."
         ) from error
     finally:
-        while call.pending:
-            call.pending.pop()()
-        _current.reset(token)
+        while pending:
+            pending.pop()()
+        _pending.reset(token)
 
 
 @contextmanager
 def undoing(undo: Undo) -> Iterator[None]:
     """Run `undo` after the block. It runs again if it is interrupted, so that must be harmless."""
-    pending, entry = (_current.get() or _Call()).pending, partial(undo)
+    pending, entry = _pending.get([]), partial(undo)
     pending.append(entry)
     try:
         yield
@@ -66,7 +65,7 @@ def undoing(undo: Undo) -> Iterator[None]:
 
 
 def undo_at_end(undo: Undo) -> None:
-    (_current.get() or _Call()).pending.append(undo)
+    _pending.get([]).append(undo)
 
 
 @contextmanager
@@ -75,15 +74,42 @@ def users_code() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        (_current.get() or _Call()).users_errors.append(error)
+        vars(error)[_USERS_MARK] = True
         raise
 
 
+def is_users_error(error: BaseException) -> bool:
+    return _USERS_MARK in vars(error)
+
+
 @contextmanager
-def ignoring_warnings() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+def ignoring_warnings(pattern: str = "") -> Iterator[None]:
+    """Ignore this thread's warnings, or those that start with a pattern.
+
+    `warnings.catch_warnings` would put back the whole list, and so undo other threads' changes.
+    """
+    filters, matcher = cast("list[Any]", warnings.filters), _InThisThread(pattern)
+    entry = "ignore", matcher, Warning, None, 0
+
+    def remove() -> None:
+        matcher.thread = None  # another thread's `catch_warnings` may have copied the entry
+        with suppress(ValueError):
+            filters.remove(entry)
+
+    with undoing(remove):
+        filters.insert(0, entry)
         yield
+
+
+class _InThisThread:
+    """Stands in a warning filter where the pattern for its message would."""
+
+    def __init__(self, pattern: str) -> None:
+        self.pattern = pattern
+        self.thread: int | None = threading.get_ident()
+
+    def match(self, message: str) -> bool:
+        return threading.get_ident() == self.thread and bool(re.match(self.pattern, message))
 
 
 def module_command(name: str) -> list[str]:

@@ -13,6 +13,8 @@ NEEDS = {
         test_awkward_graph_is_searched_by_path test_a_table_in_four_bits
         test_mixture_is_what_the_real_tool_gives[Vision-dynamic]
         test_as_an_h100_computed_it[reduce_l1_noop]""",
+    ("onnxruntime", "1.24", "its root of an infinity is NaN"): """
+        test_overflow_that_later_ops_make_finite""",
     ("onnxruntime", "1.24", "its passes have other names"): """
         test_each_wrong_fusion_is_found_with_its_pass
         test_session_is_a_side_with_its_own_settings""",

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import types
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -147,6 +148,34 @@ def test_ctrl_c_ends_a_loop_that_never_does():
         signal.signal(signal.SIGINT, previous)
 
 
+def test_ctrl_c_that_a_finaliser_swallows_ends_the_call():
+    class Garbage:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    def forward(x):
+        Garbage()
+        return x
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with (
+            pytest.raises(KeyboardInterrupt),
+            mock.patch.object(sys, "unraisablehook", lambda _: None),
+        ):
+            dv.find_first_divergence(Op(forward), Op(torch.clone), torch.ones(2))
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def test_time_limit_stops_a_worker():
+    there = dv.OnnxRuntime(parse(ENDLESS), python=sys.executable)
+    plain = parse("g (float[2] x) => (float[2] y) { y = Tanh(x) }")
+    with pytest.raises(dv.DivergenceError, match="time limit"):
+        dv.find_first_divergence(plain, there, normal(2), time_limit=2)
+
+
 def test_time_limit_ends_it_too(tmp_path):
     onnx.save(parse(ENDLESS), tmp_path / "m.onnx")
     command = [
@@ -221,6 +250,32 @@ def test_no_save_overwrites_the_model(saved, tmp_path, name):
         with pytest.raises(dv.DivergenceError):
             save(tmp_path / name)
     assert contents(tmp_path) == before
+
+
+def test_recording_replaces_only_a_recording(tmp_path):
+    model, feeds = mlp()
+    onnx.save(model, tmp_path / "other.onnx")
+    before = contents(tmp_path)
+    with pytest.raises(dv.DivergenceError, match="no recording"):
+        dv.record(model, feeds, tmp_path / "other.onnx")
+    assert contents(tmp_path) == before
+    assert dv.record(model, feeds, dv.record(model, feeds, tmp_path / "run")).exists()
+
+
+def test_reproducer_holds_only_its_own_functions_and_no_source(tmp_path):
+    def with_op(op):
+        model = parse(f"""g (float[4] x) => (float[4] y) {{ a = local.Act(x)  y = local.Head(a) }}
+            <domain: "local", opset_import: ["" : 18]> Act (i) => (o) {{ o = {op}(i) }}
+            <domain: "local", opset_import: ["" : 18]> Head (i) => (o) {{
+                secret = Constant<value = float[4] {{1, 2, 3, 4}}>()  o = Mul(i, secret) }}""")
+        for each in [*model.functions, *(node for f in model.functions for node in f.node)]:
+            each.doc_string = "private.py:7"
+        return model
+
+    first = dv.find_first_divergence(with_op("Relu"), with_op("Abs"), normal(4)).first
+    first.save_reproducer(tmp_path / "bug")
+    shared = (tmp_path / "bug/model.onnx").read_bytes()
+    assert b"Abs" in shared and b"secret" not in shared and b"private" not in shared
 
 
 @pytest.mark.parametrize("name", ["r.json", "r.html", "fix.onnx", "bug"])

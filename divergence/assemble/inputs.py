@@ -6,6 +6,7 @@ from pathlib import Path
 from divergence.bisector.recording.preprocessing import OBSTACLE, Mismatch
 from divergence.errors import DivergenceError
 from divergence.numerics.compare import compare
+from divergence.numerics.dtypes import Array, family
 from divergence.numerics.picture import picture
 from divergence.report.data import Step, Suspect, Values
 from divergence.report.report import Report
@@ -54,13 +55,13 @@ def with_mismatch(report: Report, found: Mismatch) -> Report:
 
 def _explanation(found: Mismatch) -> str:
     slips, error = "; and ".join(found.slips), found.after.error
-    resized = "Check how it is decoded, resized and cropped."
+    advice = _what_to_check(found.ours)
     if not slips:
-        how = f"No usual slip explains it. {resized}"
+        how = f"No usual slip explains it. {advice}"
     elif found.share < 1:
         how = (
             f"{found.share:.0%} of that difference (in rms) is as if, in the recorded run, "
-            f"{slips}. No usual slip explains the rest. {resized}"
+            f"{slips}. No usual slip explains the rest. {advice}"
         )
     else:
         how = f"In the recorded run, {slips}."
@@ -70,3 +71,19 @@ def _explanation(found: Mismatch) -> str:
         f"{how} Even fed that run's input, the model's outputs are off by {error:.1e}: to search "
         "for that too, compare without inputs."
     )
+
+
+def _what_to_check(value: Array) -> str:
+    """Return advice that suits the kind of input."""
+    if _is_image(value):
+        return "Check how it is decoded, resized and cropped."
+    if family(value.dtype) != "float":
+        return "Check how these ids, positions or flags are made and padded."
+    return "Check how it is computed and scaled."
+
+
+def _is_image(value: Array) -> bool:
+    """Tell whether an input may be pixels. Three axes with no colour are likelier a sequence."""
+    holds_pixels = family(value.dtype) == "float" or value.dtype.name == "uint8"
+    has_colours = value.ndim == 3 and 3 in (value.shape[0], value.shape[-1])
+    return holds_pixels and (value.ndim == 4 or has_colours)

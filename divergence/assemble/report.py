@@ -53,7 +53,7 @@ def assemble(conclusion: Conclusion, fallback: tuple[str, ...], notes: list[str]
     for searched, new in conclusion.further:
         others = [item for item in _suspects_of(searched) if item[0] in new]
         ranked += [replace(each, sample=searched.run.index) for each in _by_impact(others)]
-    labels, models = _labels(run), (run.reference.model, run.candidate.model)
+    labels = _labels(run)
     report = Report(
         verdict=conclusion.verdict,
         reference=labels[0],
@@ -76,7 +76,7 @@ def assemble(conclusion: Conclusion, fallback: tuple[str, ...], notes: list[str]
         sessions=tracker().sessions,
         figures=tuple(rows(steps)),
         caveats=_caveats(conclusion),
-        _model_files=tuple(file for each in models if each for file in each.files),
+        _model_files=_users_files(run),
         _annotate=partial(save_annotated, _annotated(run, steps)),
     )
     return with_mismatch(report, lead.mismatch) if lead.mismatch else report
@@ -200,10 +200,11 @@ def _first(found: _Found, reduced_precision: bool) -> Suspect | None:
     def rank(item: tuple[Finding, Impact, Suspect]) -> tuple[bool, bool, float]:
         finding, impact, suspect = item
         if not reduced_precision:
-            return not impact.matters, finding.local.kind is Kind.ROUNDS, 0.0
+            return not impact.matters, finding.local.kind in (Kind.ROUNDS, Kind.NARROWS), 0.0
         if finding in clips and is_minor:
             return not impact.matters, True, 0.0
-        is_slight = suspect.cause == "unknown" and finding.local.difference.relative_rms < INT8_RMS
+        is_slight = finding.local.difference.relative_rms < INT8_RMS and not finding.local.exceeds
+        is_slight &= suspect.cause == "unknown"
         is_rounding = finding.local.kind is Kind.ROUNDS or is_slight or suspect.cause in _ROUNDING
         return not impact.matters, is_rounding, -suspect.impact * is_rounding
 
@@ -290,3 +291,13 @@ def _step(result: StageResult) -> Step:
     ends = (stage.subject, stage.baseline) if stage.flipped else (stage.baseline, stage.subject)
     verdict = of_stage(result.account)
     return Step(result.kind, verdict, ends[0].label, ends[1].label, result.agreement.error)
+
+
+def _users_files(run: SampleRun) -> tuple[Path, ...]:
+    """Return the files of both sides' models and recordings, which no report may replace."""
+    files: list[Path] = []
+    for side in (run.reference, run.candidate):
+        if side.is_graph:
+            recorded = side.backend.recorded
+            files += [*side.model.files, *(recorded.files.values() if recorded else ())]
+    return tuple(dict.fromkeys(files))

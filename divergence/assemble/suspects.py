@@ -107,8 +107,10 @@ def _suspect(
         if were_tried and impact.matters and not result.agreement.agrees:
             explanation += diagnosis.if_unfixed
         explanation += _advice(diagnosis)
-    if diagnosis.also_try:
-        explanation += f" Another way, unchecked: {diagnosis.also_try}"
+    # A patch mends this file. The advice mends the next export too.
+    lasting = diagnosis.advice if fix and fix.is_patch and result.stage.kind == "export" else ""
+    if also_try := diagnosis.also_try or lasting:
+        explanation += f" Another way, unchecked: {also_try}"
     computing = search.subject.computing(group)
     is_inner = (
         any(op is not node and op.index < node.index for op in computing) and not diagnosis.node

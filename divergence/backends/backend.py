@@ -67,6 +67,11 @@ class Backend(ABC):
         """Tell whether a script that is started here cannot run like this."""
         return False
 
+    @property
+    def may_use_fewer_threads(self) -> bool:
+        """Tell whether it computes in several threads, whose number the user can choose."""
+        return False
+
     def switched(self, switch: Switch) -> Backend | None:
         """Return this backend with one thing changed, or None if it has no such switch."""
         return None

@@ -10,7 +10,7 @@ from onnx import helper
 from divergence.errors import DivergenceError
 from divergence.graph.arrays import dtype_of
 from divergence.graph.model import Model
-from divergence.numerics.dtypes import Array, as_real_pairs, family
+from divergence.numerics.dtypes import Array, as_real_pairs, as_text, family
 
 
 def signature(value: onnx.ValueInfoProto) -> tuple[np.dtype[Any] | None, list[int | str] | None]:
@@ -79,9 +79,11 @@ def conform(value: onnx.ValueInfoProto, given: Any, notes: list[str]) -> Any:
         )
     if not array.flags.c_contiguous:
         notes.append(f"Input {value.name!r} is not contiguous; a contiguous copy was fed.")
+    if family(array.dtype) == family(dtype) == "text":
+        return _decoded(value.name, array)
     if array.dtype != dtype:
         converted = _convert(value.name, array, dtype, typed)
-        if typed and family(dtype) != "text":
+        if typed:
             notes.append(f"Input {value.name!r} was converted from {array.dtype} to {dtype}.")
         array = converted
     return np.asarray(array, order="C")
@@ -113,10 +115,17 @@ def as_array(name: str, given: Any, notes: list[str]) -> Array:
     return array
 
 
+def _decoded(name: str, array: Array) -> Array:
+    try:
+        return as_text(array)
+    except UnicodeDecodeError as error:
+        raise DivergenceError(
+            f"Input {name!r} has bytes that are not UTF-8. Decode them."
+        ) from error
+
+
 def _convert(name: str, array: Array, dtype: np.dtype[Any], typed: bool) -> Array:
     have, want = family(array.dtype), family(dtype)
-    if have == want == "text":
-        return array.astype(str).astype(object)
     # A Python number has no type of its own, so 2 may stand for 2.0.
     is_number = not typed and (have, want) == ("int", "float")
     if is_number or (have == want and array.dtype.kind != "c"):

@@ -23,11 +23,11 @@ from divergence.graph.products import may_multiply
 from divergence.graph.provenance import place_of
 from divergence.numerics.compare import Failure
 from divergence.numerics.values import size_of
-from divergence.program.op_types import RANDOM
+from divergence.program.op_types import HALF_TYPES, RANDOM
 from divergence.program.program import Feeds, Fetch, Op, Place, Program, boundary, in_order
 from divergence.progress import tracker
 from divergence.rewriter.extract import extract
-from divergence.rewriter.patch import Patch, apply
+from divergence.rewriter.patch import Patch, apply, edited, with_attributes
 
 _KEPT_SESSIONS = 128  # a model seldom has more kinds of node
 _KEPT_ON_DEVICE = 8  # each has its own streams, library handles and memory arena there
@@ -97,6 +97,11 @@ class OnnxProgram(Program):
     def rounding(self, op: Op) -> float:
         is_exact = self.backend.precision == "tf32" and not may_multiply(op)
         return 0.0 if is_exact else self.backend.rounding
+
+    def widened(self, op: Node) -> Op:
+        if op.op_type == "Cast" and op.attributes["to"] in HALF_TYPES:
+            return edited(op, with_attributes({"to": onnx.TensorProto.FLOAT}))
+        return op
 
     def release(self) -> None:
         self._sessions.clear()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -55,6 +55,9 @@ class GraphSide:
     def prepare(self, other: GraphSide | None) -> list[str]:
         """Get ready to be compared, and return what the user should know about that."""
         return []
+
+    def check_on(self, feeds: Mapping[str, Any]) -> None:
+        """Raise if the first sample shows that this side cannot be run as the user has it."""
 
     def load(self) -> Loaded:
         return Loaded(try_loading(self.model, self.backend))

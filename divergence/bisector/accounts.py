@@ -23,9 +23,9 @@ TOO_STRICT = (
     "types hold."
 )
 COARSER_THAN_FLOAT64 = (
-    "A float64 output differs by more than that type's rounding usually explains. Ops are judged "
-    "only to float32's precision, so the reason is not known. It may be a Cast to float32, a "
-    "constant stored in it, or an op that magnifies rounding."
+    "A float64 output differs by more than that type's rounding usually explains, though only as "
+    "far as float32's goes. No node was seen to compute in float32. It may be a constant that is "
+    "stored in it, as exporters store scalars, or an op that magnifies rounding."
 )
 
 
@@ -46,7 +46,8 @@ def reportable(result: StageResult, *, thorough: bool) -> list[Finding]:
         is_expected = search.reduced_precision or is_random or (amplifies and not thorough)
         return (is_expected and not matters) or is_our_refusal(result, finding)
 
-    return [f for f, impact in impacts_of(search).items() if not is_harmless(f, impact.matters)]
+    impacts = impacts_of(search).items()
+    return [f for f, impact in impacts if impact.is_hidden or not is_harmless(f, impact.matters)]
 
 
 def is_our_refusal(result: StageResult, finding: Finding) -> bool:
@@ -61,7 +62,10 @@ def is_our_refusal(result: StageResult, finding: Finding) -> bool:
 def account_for(result: StageResult, search: Search) -> StageResult:
     """Return a ranked stage with what its search has `shown`, or else a note of what was tried."""
     if result.agreement.agrees:
-        return result
+        # A 16-bit output's tolerance is wide enough to hold a fault, so it acquits no op.
+        exceeds = any(each.local.exceeds and it.matters for each, it in result.impacts.items())
+        is_fault = exceeds and not result.run.acceptance.given
+        return replace(result, shown=Account.FAULT) if is_fault else result
     faults = list(result.impacts)
     if result.is_within_rounding:
         faults = [each for each in faults if each.local.kind is not Kind.ROUNDS]

@@ -5,10 +5,13 @@ from dataclasses import replace
 
 from divergence.comparison.stages import Stage
 from divergence.mapper.align import align
+from divergence.numerics.compare import compare, is_close
+from divergence.numerics.tolerances import FLOAT32_TOLERANCE, UNRELATED_RMS
 from divergence.program.program import Program, is_quantised
 from divergence.progress import tracker, within_time
 from divergence.search.drift import Drift
 from divergence.search.finding import Impact, Region
+from divergence.search.float32_nodes import add_float32_nodes
 from divergence.search.impact import impacts_of, measure_impacts
 from divergence.search.stage_result import StageResult
 from divergence.search.state import Search
@@ -62,6 +65,10 @@ def _aligned(
     with within_time("comparing the nodes"):
         align(search, inputs, thorough=thorough)
         search.compared.update(subject.live)
+        if search.acceptance.holds_float64 and not reduced:
+            if _is_only_past_float64(result) and not thorough:
+                search.findings.clear()  # none of them can have reached the outputs
+            add_float32_nodes(search)
     search.compared.update(subject.ancestors(search.pairs))  # as far as the time limit let it go
     _discount_uncompiled(result.stage, search)
     # Each pair's error in the two free runs, estimated from their fingerprints.
@@ -70,6 +77,11 @@ def _aligned(
         if ours and theirs and name in subject.producer:
             search.accumulated[subject.producer[name]] = theirs.distance(ours)
     return search
+
+
+def _is_only_past_float64(result: StageResult) -> bool:
+    seen = result.agreement
+    return seen.exceeds_float64 and seen.error <= FLOAT32_TOLERANCE and not seen.acceptance.given
 
 
 def _discount_uncompiled(stage: Stage, search: Search) -> None:
@@ -82,7 +94,8 @@ def _discount_uncompiled(stage: Stage, search: Search) -> None:
 
 
 def _measured(result: StageResult, search: Search) -> Search:
-    measure_impacts(search)
+    measure_impacts(search, result.stage.subject.outputs)
+    _measure_other_shapes(search)
     if not search.reduced_precision and not result.is_explained_by(search):
         tracker().begin("Following rounding errors", len(search.subject.ops))
         free = search.corrected(each.region.value for each in search.findings)
@@ -90,3 +103,19 @@ def _measured(result: StageResult, search: Search) -> Search:
             search.add(finding)
         measure_impacts(search)
     return search
+
+
+def _measure_other_shapes(search: Search) -> None:
+    """Measure in the subject each wrong shape that the baseline's own reshapes would undo."""
+    for finding in search.findings:
+        impact = search.measured.get(finding.region)
+        if finding.local.difference.kind != "shape" or impact is None or impact.matters:
+            continue
+        others = [each.region.value for each in search.findings if each is not finding]
+        ours = search.corrected(others).many(search.subject.outputs)
+        theirs = search.values.many(search.baseline.outputs)
+        outputs = zip(search.baseline.outputs, search.subject.outputs, strict=True)
+        seen = [compare(theirs[a], ours[b]) for a, b in outputs if not is_close(theirs[a], ours[b])]
+        if seen:
+            effect = min(max(each.relative_rms for each in seen), UNRELATED_RMS)
+            search.measured[finding.region] = Impact(effect)

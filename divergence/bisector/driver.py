@@ -8,9 +8,9 @@ from functools import partial
 from divergence.bisector.accounts import NOT_LOADED, account_for, is_our_refusal, reportable
 from divergence.bisector.cross_model import measure_cross_model, search_cross_model
 from divergence.bisector.load_failures import (
-    add_contradiction,
-    blocking_contradiction,
+    add_obstacle,
     follows_from,
+    obstacle_to_loading,
 )
 from divergence.bisector.one_graph.same_model import search_same_model
 from divergence.bisector.recording.replay import search_recording
@@ -126,9 +126,9 @@ def _search_stage(plan: Plan, stage: Stage, done: list[StageResult]) -> StageRes
 
 
 def _search_nodes(result: StageResult, done: list[StageResult], *, thorough: bool) -> StageResult:
-    """Compare a stage's nodes, and add a stored shape or type that keeps its file from loading."""
+    """Compare a stage's nodes, and add a shape or type that keeps its file from loading."""
     stage, subject = result.stage, result.stage.subject
-    found = blocking_contradiction(subject)
+    found = obstacle_to_loading(subject)
     same_file = [each for each in done if each.stage.subject.model is subject.model]
     if found and follows_from(found, [each.search for each in same_file if each.search]):
         return result
@@ -140,7 +140,7 @@ def _search_nodes(result: StageResult, done: list[StageResult], *, thorough: boo
     else:
         result = search_same_model(result, thorough=thorough)
     if found and result.search and not follows_from(found, [result.search]):
-        add_contradiction(result.search, found, subject.failure)
+        add_obstacle(result.search, found, subject.failure)
         return replace(result, impacts=impacts_of(result.search))
     return result
 

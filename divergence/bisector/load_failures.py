@@ -1,31 +1,46 @@
-"""Finds the wrong stored shape or type that keeps a file from loading."""
+"""Finds what keeps a file from loading: a wrong stored shape or type, or inputs that mix types."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 
-from divergence.comparison.variants import Variant
+from divergence.comparison.variants import GraphVariant, Variant
 from divergence.errors import LoadError
+from divergence.graph.mixed_types import Mismatch, mismatches
+from divergence.graph.model import Model
 from divergence.graph.stored_types import Contradiction, first_contradiction, with_inferred_types
 from divergence.numerics.compare import Failure, compare
 from divergence.numerics.tolerances import UNRELATED_RMS
-from divergence.search.finding import Finding, Impact, LocalError, Region, Tensors
+from divergence.rewriter.casts import with_casts
+from divergence.rewriter.patch import apply
+from divergence.search.finding import Finding, Impact, Kind, LocalError, Region, Tensors
 from divergence.search.state import Search
 
+Obstacle = Contradiction | Mismatch
 
-def blocking_contradiction(subject: Variant) -> Contradiction | None:
-    """Return the first contradiction, if the side does not load with it and does without."""
+
+def obstacle_to_loading(subject: Variant) -> Obstacle | None:
+    """Return the first obstacle, if the side does not load with it and does once it is cured."""
     if not (subject.is_graph and subject.failure and subject.failure.error is LoadError):
         return None
-    if (found := first_contradiction(subject.model)) is None:
-        return None
-    failure = subject.varied(model=with_inferred_types(subject.model)).failure
-    return None if failure and failure.error is LoadError else found
+    found = first_contradiction(subject.model)
+    if found and _loads(subject, with_inferred_types(subject.model)):
+        return found
+    mixed = mismatches(subject.model)
+    return (
+        mixed[0] if mixed and _loads(subject, apply(subject.model, [with_casts(mixed)])) else None
+    )
 
 
-def follows_from(found: Contradiction, searches: Iterable[Search]) -> bool:
-    """Tell whether a node that is wrong anyway gives the shape or type that is not as stored."""
+def _loads(subject: GraphVariant, model: Model) -> bool:
+    failure = subject.varied(model=model).failure
+    return not (failure and failure.error is LoadError)
+
+
+def follows_from(found: Obstacle, searches: Iterable[Search]) -> bool:
+    """Tell whether a node that is wrong anyway gives the shape or type that is in the way."""
     for search in searches:
-        regions = [finding.region for finding in search.findings]
+        faults = [each for each in search.findings if not _only_shows(found, each)]
+        regions = [finding.region for finding in faults]
         nodes = search.subject.descendants(region.value for region in regions)
         nodes += [node for region in regions for node in region.nodes]
         if any(node.path[:1] == found.node.path for node in nodes):
@@ -33,12 +48,20 @@ def follows_from(found: Contradiction, searches: Iterable[Search]) -> bool:
     return False
 
 
-def add_contradiction(search: Search, found: Contradiction, failure: Failure | None) -> None:
+def add_obstacle(search: Search, found: Obstacle, failure: Failure | None) -> None:
     region = Region([found.node], [], found.value, "", found.node, None)
+    holders = [each.region for each in search.findings if found.node in each.region.nodes]
     if pair := search.pairs.get(found.value):  # which gives it a module and a source line
-        region = replace(
-            search.region(found.value, pair.target), nodes=region.nodes, node=region.node
-        )
+        holders = [search.region(found.value, pair.target)]
+    if holders:
+        region = replace(holders[0], nodes=region.nodes, node=region.node)
     finding = Finding(region, LocalError(compare(None, failure)), Tensors({}, {}, None, failure))
+    search.findings = [each for each in search.findings if not _only_shows(found, each)]
     search.compared.add(found.node)
     search.add(finding, Impact(UNRELATED_RMS))
+
+
+def _only_shows(found: Obstacle, finding: Finding) -> bool:
+    """Where types are mixed, nodes raise for that reason, and the narrower ones round."""
+    is_no_fault = finding.local.raised or finding.local.kind is Kind.ROUNDS
+    return isinstance(found, Mismatch) and is_no_fault

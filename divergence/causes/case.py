@@ -16,9 +16,9 @@ from divergence.graph.dataflow import Node
 from divergence.graph.model import dynamic_axes
 from divergence.numerics.compare import Difference, compare
 from divergence.numerics.dtypes import Array
-from divergence.numerics.tolerances import INT8_RMS, MOST_OF, MUCH_OF
+from divergence.numerics.tolerances import MOST_OF, MUCH_OF, quantised_remainder
 from divergence.numerics.values import shaped_like
-from divergence.program.op_types import quantises
+from divergence.program.op_types import IN_FOUR_BITS
 from divergence.program.program import Given, Op, Program, Read, boundary
 from divergence.search.finding import Finding, Tensors
 from divergence.search.stage_result import StageResult
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
     from divergence.pytorch.tracing.ops import EagerOp
 
 
-# A quantised region's rounding stays, so a change may leave this much of its rms error.
-_QUANTISED_SHARE = 0.2
 _T = TypeVar("_T")
 
 
@@ -60,7 +58,8 @@ class Case:
         self.graph = self.search.graphs[1] if self.subject.can_be_cut else None
         self.nodes = cast("list[Node]", self.region.nodes) if self.graph else []
         self.torch_ops = torch_ops_of(self.baseline, self.region.ops)
-        self.is_quantised = any(quantises(node.op_type) for node in self.region.nodes)
+        self.is_quantised = self.region.is_quantised
+        self.has_four_bits = any(node.op_type in IN_FOUR_BITS for node in self.region.nodes)
         self._controls: dict[Side, Control] = {}
 
     @cached_property
@@ -82,8 +81,11 @@ class Case:
         seen, tolerance = self.local.difference, self.local.tolerance
         value = value if seen.kind == "shape" else shaped_like(value, wanted)
         if self.is_quantised and self.search.reduced_precision and seen.kind == "values":
-            left = min(_QUANTISED_SHARE * seen.relative_rms, INT8_RMS)
+            left = quantised_remainder(seen.relative_rms, has_four_bits=self.has_four_bits)
             return compare(wanted, value).relative_rms <= left
+        if allowed := self.local.exceeds:  # its rounding stays, and may be a third of the fault
+            after = compare(wanted, value, by_parts=self.local.by_parts)
+            return allowed.covers(after) and after.error <= tolerance and _has_halved(seen, after)
         # An error near the tolerance must really go, not just slip under it.
         left = max(MOST_OF * seen.error, MUCH_OF * tolerance)
         return compare(wanted, value, by_parts=self.local.by_parts).error <= min(tolerance, left)
@@ -122,7 +124,10 @@ class Case:
         if side not in self._controls:
             before = self.tensors.actual if side is Side.SUBJECT else self.tensors.expected
             again = self.run(side)
+            # The first result was put on the subject's grid, where that holds integers.
+            on_grid = self.subject.rounded(self.region.value, shaped_like(again, before))
             variation = compare(before, shaped_like(again, before))
+            variation = min(variation, compare(before, on_grid), key=lambda each: each.error)
             self._controls[side] = Control(variation, not self.gives_others_result(side, again))
         return self._controls[side]
 
@@ -189,6 +194,10 @@ class Case:
     def may_hold_sizes(self) -> bool:
         """Tell whether the module's code looks at sizes that the export could have frozen."""
         return self.baseline.reads_sizes and self.has_dynamic_axes
+
+
+def _has_halved(before: Difference, after: Difference) -> bool:
+    return after.relative_rms <= before.relative_rms / 2 or after.error <= before.error / 2
 
 
 def once_per_search(work: Callable[[Case], _T]) -> Callable[[Case], _T]:

@@ -30,6 +30,7 @@ class Remedy:
     gist: str = ""  # the description without this suspect's own names, if it has any
     is_general: bool = False  # it gives the op more bits, so its error goes whatever the input
     is_for_both: bool = False  # it settles what the spec leaves open, so both sides need the patch
+    may_hold_sizes: bool = False  # it was traced with this sample, so it must pass at another size
     on_device: frozenset[str] = frozenset()  # new nodes, none of which may be left to the CPU
     moved_to_cpu: frozenset[str] = frozenset()  # what its setting must move, and nothing else
 
@@ -49,6 +50,7 @@ class Diagnosis:
     if_unpatched: str = ""  # why there is no patched model, to say if there is none
     beside: tuple[Op, ...] = ()  # nodes outside the region that are as much at fault
     blames_baseline: bool = False  # the subject is right, so no remedy may copy the baseline
+    holds_for_any_input: bool = False  # no branch was frozen, so the module's ops may be exported
 
 
 class Need(NamedTuple):

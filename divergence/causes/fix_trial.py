@@ -95,9 +95,12 @@ class FixTrial:
         if (resized := self._second(changes, resize=True)) is None:
             same_size = self._second(changes, resize=False)
             return "" if same_size and self._holds(same_size, after, left) else None
-        if self.is_gone(after) or is_lower(resized.before, after, left):
+        # Any numbers beat a wrong shape, so a remedy that cured that must cure it here too.
+        must_be_gone = resized.before.error == math.inf and self.is_gone(outcome.after)
+        if self.is_gone(after) or (is_lower(resized.before, after, left) and not must_be_gone):
             return ""
-        if min(after.error, resized.before.error) < math.inf:
+        may_hold_sizes = any(remedy.may_hold_sizes for remedy in chain(*changes))
+        if may_hold_sizes or min(after.error, resized.before.error) < math.inf:
             return None
         # At that size the graph fails, or meets another fault. So only other values can tell.
         same_size = self._second(changes, resize=False)
@@ -172,7 +175,7 @@ class _Second:
         sides = attempt(lambda: (run.reference.on(given[0]), run.candidate.on(given[1])))
         if sides is None or sides[trusted].raised:  # the model refuses it
             return None
-        return cls(*sides, run.acceptance)
+        return cls(*sides, run.acceptance.without_sample)
 
     @cached_property
     def before(self) -> Agreement:

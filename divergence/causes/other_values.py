@@ -1,6 +1,7 @@
 """Makes other inputs for a region, to tell what holds for any input from what suits this one."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from divergence.causes.case import Case
 from divergence.numerics.dtypes import Array, as_wide, is_float
 from divergence.numerics.values import scale_of
 
+_BOX = 4  # coordinates
 _PERIOD = 4099  # a prime, so that the pattern never falls in with an axis
 
 _Change = Callable[[Array], Array]
@@ -32,6 +34,8 @@ def other_inputs(case: Case, also_read: Mapping[str, Any] | None = None) -> Iter
     if any(map(is_float, [*ours.values(), *theirs.values()])):
         # A quantised region clips whatever leaves the range that it was calibrated on.
         changes = [_shrunk, _rotated] if case.is_quantised else [_shifted, _shrunk, _rotated]
+    if any(node.op_type == "NonMaxSuppression" for node in case.region.nodes):
+        changes = [partial(_rotated, places=_BOX)]  # any other would turn boxes inside out
     for change in changes:
         yield _changed_alike(case, ours, theirs, change)
 
@@ -92,6 +96,6 @@ def _shrunk(value: Array) -> Array:
     return np.asarray(as_wide(value) * (0.85 + 0.15 * _wave(value))).astype(value.dtype, copy=False)
 
 
-def _rotated(value: Array) -> Array:
-    """Move each element one place on, which keeps indices and masks valid."""
-    return np.roll(value, 1)
+def _rotated(value: Array, places: int = 1) -> Array:
+    """Move each element on, which keeps indices and masks valid."""
+    return np.roll(value, places)

@@ -9,6 +9,7 @@ from divergence.causes.case import Case
 from divergence.causes.cause import Cause, Diagnosis
 from divergence.causes.messages import Evidence
 from divergence.causes.numeric.precision import precision
+from divergence.causes.quantised.lost_clamp import lost_clamp
 from divergence.causes.quantised.quantisation import coarse_quantisation, quantisation
 from divergence.causes.runner import CouldNotRunError
 from divergence.causes.unknown import unknown
@@ -21,6 +22,7 @@ from divergence.search.stage_result import StageResult
 _ORDER = (
     # These account for any difference in the region, so no later experiment would mean anything.
     "model.stored_type:stored_type",
+    "numeric.float32_node:float32_node",
     "numeric.tf32:tf32_rounding",
     "numeric.tf32:tf32_stays_on",
     "model.training_mode:training_mode",
@@ -29,6 +31,7 @@ _ORDER = (
     "model.fast_path:fast_path",
     "numeric.hidden_overflow:hidden_overflow",
     "runtime.unspecified:unspecified",  # which holds for a race between repeated indices too
+    "runtime.recorded:few_decimals",
     "numeric.their_precision:their_precision",
     "runtime.nondeterministic:nondeterministic",
     # The op is right on identical inputs. A tie is such a case too, but has remedies of its own.
@@ -40,6 +43,7 @@ _ORDER = (
     "runtime.int8_saturation:int8_saturation",
     "runtime.optimizer:optimizer",
     "runtime.kernel:kernel",
+    "quantised.lost_clamp:lost_clamp",
     "quantised.quantisation:quantisation",
     "numeric.precision:precision",
     # A frozen value looks like a wrong weight or attribute, whose patch would suit one input only.
@@ -47,6 +51,7 @@ _ORDER = (
     "tracing.branches:frozen_branch",
     "tracing.constants:frozen_number",
     "tracing.constants:frozen_result",
+    "stored.extents:other_extent",  # it rules that out by axis, where two sizes may be equal
     "tracing.sizes:frozen_size",
     "tracing.branches:frozen_index",
     "tracing.tensors:frozen_tensor",
@@ -62,8 +67,10 @@ _ORDER = (
     # It costs a run of the module, and what it finds would pass for any of those below.
     "tracing.export_only:export_only",
     "stored.constants:lost_constant",
+    "model.translation:ignored_statistics",
     "model.translation:ignored_argument",
     "model.missing_op:absent_bias",
+    "model.absent_factor:absent_factor",
     "model.missing_op:missing_op",
     "model.missing_op:lost_bias",
     "model.extra_op:extra_op",
@@ -74,12 +81,16 @@ _ORDER = (
     "model.wrong_op:wrong_op",
     "stored.constants:wrong_constant",  # after the op: a Div for a Mul is also a wrong factor
     "stored.constants:wrong_position",
+    "stored.numbers:other_numbers",
+    "stored.numbers:scale_falls_short",
+    "stored.factors:misapplied_factor",
     "stored.constants:fitted_constant",
     "model.translation:special_values",  # on which runtimes may differ, and neither be wrong
     "runtime.cpu_kernel:cpu_kernel",
     "model.translation:translation",  # the least specific
 )
 CAUSES: tuple[Cause, ...] = tuple(resolve_name(f"{__package__}.{name}") for name in _ORDER)
+_OF_FEWER_BITS = (lost_clamp, quantisation, precision, coarse_quantisation)
 
 Diagnoses = dict[Region, Diagnosis]
 _Seen = dict[Cause, set[str]]  # the types of the ops that each cause was found for
@@ -108,12 +119,24 @@ def _explain_stage(result: StageResult, known: Diagnoses) -> Diagnoses:
         diagnosis = known.get(finding.region)
         found[finding.region] = diagnosis or _first_to_succeed(Case(result, finding), CAUSES, seen)
         tracker().reach(len(found))
-    followers = set(ranked[: budgets.FOLLOWING_FINDINGS])
-    for finding in filterfalse(leading.__contains__, impacts):
+    followers, spare = set(ranked[: budgets.FOLLOWING_FINDINGS]), budgets.LEADING_FINDINGS
+    for finding in filterfalse(leading.__contains__, ranked):
         case = Case(result, finding, is_leading=False)
-        found[finding.region] = _follow(case, seen if finding in followers else {})
+        diagnosis = _as_rounding(case)
+        # Among many layers that round, a fault need not be one of the costliest.
+        if diagnosis is None and case.search.reduced_precision and spare:
+            diagnosis, spare = _first_to_succeed(Case(result, finding), CAUSES, seen), spare - 1
+        found[finding.region] = diagnosis or _follow(case, seen if finding in followers else {})
         tracker().reach(len(found))
     return found
+
+
+def _as_rounding(case: Case) -> Diagnosis | None:
+    """Return a diagnosis if the subject has fewer bits, and those explain this finding."""
+    if not case.search.reduced_precision:
+        return None
+    diagnosis = _first_to_succeed(case, _OF_FEWER_BITS, {})
+    return None if diagnosis.cause == "unknown" else diagnosis
 
 
 def _follow(case: Case, seen: _Seen) -> Diagnosis:
@@ -122,8 +145,6 @@ def _follow(case: Case, seen: _Seen) -> Diagnosis:
     likely = {each for each in seen if each.cheap or op_type in seen[each]}
     if case.local.kind is Kind.ROUNDS:
         likely = set()
-    if case.search.reduced_precision:  # where any layer may round
-        likely |= {quantisation, coarse_quantisation, precision}
     diagnosis = _first_to_succeed(case, [each for each in CAUSES if each in likely], {})
     if diagnosis.cause != "unknown":
         return diagnosis

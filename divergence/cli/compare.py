@@ -1,11 +1,9 @@
 """Turns the flags of `divergence compare`, `plan` and `record` into calls."""
 
 import argparse
-import importlib
 import os
 import re
 import shlex
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,10 +14,11 @@ from divergence.backends.ort.side import OnnxRuntime
 from divergence.backends.recording.archive import is_archive
 from divergence.backends.recording.side import Recording
 from divergence.cli import samples
-from divergence.errors import DivergenceError, first_line
+from divergence.cli.user_module import load_module
+from divergence.errors import DivergenceError
 from divergence.graph.load import load_model
 from divergence.graph.model import Model
-from divergence.pytorch.side import Eager, is_module
+from divergence.graph.polygraphy import is_polygraphy
 from divergence.report.plan import PrecisionPlan
 from divergence.report.report import Report
 
@@ -47,8 +46,11 @@ def run(options: argparse.Namespace) -> Report:
     is_second_file = options.other and not is_recording
     reference: Any = model if is_second_file else OnnxRuntime(model, optimize=False)
     given = [None] if is_recording and not options.inputs else _samples(model, options, notes)
+    if is_recording and len(given) > 1 and all(is_polygraphy(Path(p)) for p in options.inputs):
+        notes.append(f"--inputs holds {len(given)} iterations; the first was used.")
+        given = given[:1]
     report = find_first_divergence(
-        _module(options.module) if options.module else reference,
+        load_module(options.module) if options.module else reference,
         candidate,
         thorough=options.thorough,
         rtol=options.rtol,
@@ -88,24 +90,29 @@ def run_and_record(options: argparse.Namespace) -> list[str]:
 
 
 def _is_recording(path: Path) -> bool:
-    by_name = path.is_dir() or path.suffix.lower() in (
-        ".recording",
-        ".npz",
-        ".safetensors",
-        ".json",
-    )
-    return by_name or (path.is_file() and is_archive(path))
+    """A .json may as well be a model in that text form."""
+    by_name = path.is_dir() or path.suffix.lower() in (".recording", ".npz", ".safetensors")
+    return by_name or is_polygraphy(path) or (path.is_file() and is_archive(path))
 
 
 def _runtime(model: Model, options: argparse.Namespace) -> OnnxRuntime:
     settings = dict(_split(each, "--provider-option") for each in options.provider_option)
-    python = options.python
-    python = (
-        shlex.split(python) if python and not os.path.exists(os.path.expanduser(python)) else python
-    )
+    python = _command(options.python)
     return OnnxRuntime(
         model, options.provider, optimize=options.optimize, provider_options=settings, python=python
     )
+
+
+def _command(text: str | None) -> str | list[str] | None:
+    """Return --python as an interpreter's path, or as the words of a command."""
+    if not text or os.path.exists(os.path.expanduser(text)):
+        return text
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise DivergenceError(
+            f"--python {text!r} is neither a path nor a command: {error}. Check its quotes."
+        ) from error
 
 
 def _samples(model: Model, options: argparse.Namespace, notes: list[str]) -> list[Any]:
@@ -139,25 +146,3 @@ def _outputs(names: list[str] | None) -> Any:
     if names and any("=" in name for name in names):
         return dict(_split(name, "--outputs") if "=" in name else (name, name) for name in names)
     return names
-
-
-def _module(spec: str) -> Any:
-    where, colon, name = spec.rpartition(":")
-    if not colon or not where:
-        raise DivergenceError(f"--module {spec!r} names no factory. Write package.file:factory.")
-    sys.path.insert(0, os.getcwd())
-    if where.endswith(".py"):
-        sys.path.insert(0, str(Path(where).absolute().parent))
-        where = Path(where).stem
-    try:
-        found = getattr(importlib.import_module(where), name)
-    except (ImportError, AttributeError) as error:
-        raise DivergenceError(
-            f"Cannot load --module {spec}: {first_line(error)}. Run from the folder that holds it."
-        ) from error
-    module = found() if callable(found) and not is_module(found) else found
-    if not is_module(module) and not isinstance(module, Eager):
-        raise DivergenceError(
-            f"{spec} gave a {type(module).__name__}. It should return an nn.Module."
-        )
-    return module

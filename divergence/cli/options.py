@@ -73,7 +73,10 @@ def _runtime(command: argparse.ArgumentParser) -> None:
 
 def _inputs(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    files = ".npz, .npy, .pt, .safetensors or a test_data_set folder; NAME=FILE.npy names an input"
+    files = (
+        ".npz, .npy, .pt, .safetensors, Polygraphy's .json, a test_data_set, or a folder of those; "
+        "NAME=FILE.npy names an input"
+    )
     add("--inputs", action="extend", nargs="+", default=[], metavar="PATH", help=files)
     shape = "for drawn inputs: an input's shape, or an axis's size"
     add("--shape", action="append", default=[], metavar="NAME=1x3x8x8", help=shape)

@@ -3,7 +3,6 @@
 import argparse
 import logging
 import os
-import re
 import sys
 import traceback
 from pathlib import Path
@@ -11,13 +10,13 @@ from pathlib import Path
 from divergence.cli import compare, demo
 from divergence.cli.main import BAD_INPUT, CHILD_OFFSET, EXIT_CODES, INTERRUPTED
 from divergence.cli.options import parser
-from divergence.errors import DivergenceError, first_line
-from divergence.files import refuse_existing
+from divergence.cli.user_module import what_went_wrong
+from divergence.errors import DivergenceError
+from divergence.files import refuse_existing, refuse_folder, refuse_same
 from divergence.progress import log
 from divergence.report.data import Suspect
 from divergence.report.text import safe
-
-_CALLERS = ("_module", "_forward", "trace", "__torch_dispatch__")  # ours that call the user's code
+from divergence.safety import is_users_error
 
 
 def run(options: argparse.Namespace) -> int:
@@ -75,6 +74,7 @@ def _check_destinations(options: argparse.Namespace) -> None:
                 f"--save {path} names no format. End it in {', '.join(formats[:-1])} or .onnx."
             )
         _check_path(path, is_model=suffix == ".onnx")
+        refuse_same(path, (Path(each).expanduser() for each in vars(options).get("inputs") or ()))
     if options.save_fix:
         _check_path(Path(options.save_fix), is_model=True)
 
@@ -82,20 +82,9 @@ def _check_destinations(options: argparse.Namespace) -> None:
 def _check_path(path: Path, *, is_model: bool) -> None:
     if not path.absolute().parent.is_dir():
         raise DivergenceError(f"The folder of {path} does not exist. Create it first.")
+    refuse_folder(path)
     if is_model:
         refuse_existing(path)
-
-
-def _user_error(error: Exception) -> str | None:
-    """Describe an error that came from the user's own code by its line; None if it is ours."""
-    package = str(Path(__file__).parents[1])
-    frames = traceback.extract_tb(error.__traceback__)
-    ours = [frame for frame in frames if frame.filename.startswith(package)]
-    if ours[-1].name not in _CALLERS or ours[-1] is frames[-1]:
-        return None
-    theirs = [f for f in frames if f not in ours and not re.search("site-packages|^<", f.filename)]
-    where = f" at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
-    return f"your module raised {type(error).__name__}{where}: {first_line(error)}"
 
 
 def _main() -> int:
@@ -104,13 +93,16 @@ def _main() -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
-        return CHILD_OFFSET + BAD_INPUT
-    except Exception as error:
-        message = str(error) if isinstance(error, DivergenceError) else _user_error(error)
-        if message is None:
-            raise
-        _tell(f"error: {message}")
-        return CHILD_OFFSET + BAD_INPUT
+        pass
+    except DivergenceError as error:
+        _tell(f"error: {error}")
+    except (Exception, SystemExit) as error:
+        if is_users_error(error) or isinstance(error, SystemExit):
+            _tell(f"error: your module {what_went_wrong(error)}")
+        else:
+            traceback.print_exc()
+            _tell("error: that was not expected. Please report it, with this traceback.")
+    return CHILD_OFFSET + BAD_INPUT
 
 
 if __name__ == "__main__":

@@ -8,8 +8,16 @@ import numpy as np
 import onnx
 
 from divergence.errors import DivergenceError
+from divergence.graph import polygraphy
 from divergence.graph.model import Model
-from divergence.graph.tensor_files import numbered, reading, refuse_unusable, tensor_to_array
+from divergence.graph.tensor_files import (
+    numbered,
+    reading,
+    refuse_unusable,
+    safetensors_readers,
+    tensor_to_array,
+    visible_files,
+)
 
 
 def load(paths: Sequence[str], model: Model, notes: list[str]) -> list[Any]:
@@ -20,6 +28,8 @@ def load(paths: Sequence[str], model: Model, notes: list[str]) -> list[Any]:
             raise DivergenceError("Some --inputs are NAME=FILE and some are not. Name all or none.")
         return _named_samples(named, model, notes)
     files = [each for path in paths for each in _expand(Path(path).expanduser())]
+    if any(map(polygraphy.is_polygraphy, files)):
+        return [sample for file in files for sample in _polygraphy(file)]
     values = [_read(file, model, notes) for file in files]
     if len(files) > 1 and len(model.inputs) > 1 and all(isinstance(v, np.ndarray) for v in values):
         stems = [file.stem for file in files]
@@ -48,23 +58,35 @@ def _named_samples(
 
 
 def _expand(path: Path) -> list[Path]:
-    return numbered(path, "test_data_set_*") or [path]
+    """Return the samples in a folder of them, or else the path itself."""
+    if not path.is_dir() or any(path.glob("input_*.pb")):
+        return [path]
+    saved = visible_files(path.iterdir(), _READERS)
+    return (
+        numbered(path, "test_data_set_*")
+        or [e for e in numbered(path, "*") if e in saved]
+        or [path]
+    )
+
+
+def _polygraphy(path: Path) -> list[dict[str, Any]]:
+    samples = []
+    with reading(path):
+        for each in polygraphy.iterations(path)[0]:
+            samples.append({name: polygraphy.decoded(form, path) for name, form in each.items()})
+    return samples
 
 
 def _read(path: Path, model: Model, notes: list[str]) -> Any:
     if not path.exists():
         raise DivergenceError(f"{path} does not exist. Check the path given to --inputs.")
-    readers = dict.fromkeys((".npy", ".npz"), _numpy) | dict.fromkeys((".pt", ".pth"), _torch)
-    readers[".safetensors"] = _safetensors
-    if not path.is_dir() and path.suffix.lower() not in readers:
-        raise DivergenceError(
-            f"Cannot read {path.name}. Use {', '.join(readers)} or a test_data_set folder."
-        )
+    if not path.is_dir() and path.suffix.lower() not in _READERS:
+        raise DivergenceError(f"Cannot read {path.name}. {_FORMS}")
     with reading(path):
         if path.is_dir():
             return _test_data(path, model)
         refuse_unusable(path)
-        return _in_order(readers[path.suffix.lower()](path), model, notes)
+        return _in_order(_READERS[path.suffix.lower()](path), model, notes)
 
 
 def _in_order(value: Any, model: Model, notes: list[str]) -> Any:
@@ -96,15 +118,23 @@ def _torch(path: Path) -> Any:
 
 
 def _safetensors(path: Path) -> Any:
-    from safetensors.numpy import load_file
+    return {name: read() for name, read in safetensors_readers(path).items()}
 
-    return load_file(path)
+
+_READERS = {
+    ".npy": _numpy,
+    ".npz": _numpy,
+    ".pt": _torch,
+    ".pth": _torch,
+    ".safetensors": _safetensors,
+}
+_FORMS = f"Use {', '.join(_READERS)}, Polygraphy's inputs, a test_data_set, or a folder of those."
 
 
 def _test_data(folder: Path, model: Model) -> Any:
     files = numbered(folder, "input_*.pb")
     if not files:
-        raise DivergenceError(f"{folder} has no input_0.pb. Pass a test_data_set folder or a file.")
+        raise DivergenceError(f"{folder} holds no sample. {_FORMS}")
     tensors = [onnx.load_tensor(file) for file in files]
     arrays = [tensor_to_array(tensor, folder) for tensor in tensors]
     names = [tensor.name for tensor in tensors]

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from divergence.comparison.users_metric import call_metric, equal_outside, takes_sample
 from divergence.errors import DivergenceError
 from divergence.numerics.compare import Difference, Failure, all_close, compare
 from divergence.numerics.dtypes import Array, is_float
@@ -25,7 +26,7 @@ from divergence.numerics.tolerances import (
     tolerance_of,
 )
 from divergence.numerics.values import arrays
-from divergence.safety import users_code
+from divergence.safety import attempt
 
 ALL_NAN = "is all NaN"
 
@@ -40,6 +41,8 @@ class Acceptance:
     target: float | None = None  # for the metric's mean over the samples
     masks: Mapping[int, Array] = field(default_factory=dict)  # what counts, by an output's position
     names: tuple[Sequence[str], Sequence[str]] = ((), ())  # of each side's outputs
+    holds_float64: bool = False  # float64 outputs must agree to that type's own rounding
+    sample: Any = None  # as the user gave it, if their metric takes it
 
     def __post_init__(self) -> None:
         for name, value in (("rtol", self.rtol), ("atol", self.atol), ("target", self.target)):
@@ -89,18 +92,34 @@ class Acceptance:
         if isinstance(self.metric, str):
             outputs = enumerate(zip(expected, actual, strict=True))
             return max(measure(self.metric, a, b, self.masks.get(at)) for at, (a, b) in outputs)
-        ours, theirs = self.names
-        given = self._by_name(ours, theirs, expected), self._by_name(theirs, ours, actual)
-        with users_code():
-            found = self.metric(*given)
-        return _as_score(found)
+        return call_metric(self.metric, *self._metric_arguments(expected, actual))
 
-    def _by_name(
-        self, names: Sequence[str], others: Sequence[str], values: Sequence[Any]
-    ) -> dict[str, Any]:
-        """Return one side's outputs for a user's metric: as copies, which it may change."""
-        counted = [self.counted(at, value) for at, value in enumerate(values)]
-        return dict(zip(shown_names(names, others), deepcopy(counted), strict=True))
+    def _metric_arguments(self, expected: Sequence[Any], actual: Sequence[Any]) -> list[Any]:
+        """Return what a user's function is given. The outputs are copies, which it may change."""
+        masks = map(self.masks.get, range(len(expected)))
+        actual = list(map(equal_outside, masks, expected, actual))
+        ours, theirs = self.names
+        arguments: list[Any] = [
+            deepcopy(dict(zip(shown_names(ours, theirs), expected, strict=True))),
+            deepcopy(dict(zip(shown_names(theirs, ours), actual, strict=True))),
+        ]
+        if takes_sample(self.metric):
+            arguments.append(self.sample)
+        return arguments
+
+    def with_sample(self, sample: Any) -> Acceptance:
+        """Keep a sample for a metric that takes it. It is copied: a loader may refill a buffer."""
+        if not takes_sample(self.metric):
+            return self
+        copied = attempt(lambda: deepcopy(sample))
+        return replace(self, sample=sample if copied is None else copied)
+
+    @property
+    def without_sample(self) -> Acceptance:
+        """The same for an input that we made up, which a metric of the sample cannot score."""
+        if not takes_sample(self.metric):
+            return self
+        return replace(self, metric="rms", target=None, sample=None)
 
     def counted(self, at: int, value: Any) -> Any:
         """Return the elements of an output that count. One of another shape stays whole."""
@@ -118,6 +137,8 @@ class Acceptance:
             return False
         if self.has_tolerance:
             return all_close(expected, actual, self.rtol or 0, self.atol or 0, self.masks.get(at))
+        if self.holds_float64 and _is_float64([expected, actual]):
+            return difference.error <= FLOAT64_ACCUMULATED
         return difference.error <= tolerance_of(expected, actual)
 
     def shows_nothing(self, at: int, value: Any) -> str:
@@ -141,18 +162,6 @@ def shown_names(names: Sequence[str], others: Sequence[str]) -> list[str]:
     return [a if a and not a[0].isdigit() else b or a or "0" for a, b in pairs]
 
 
-def _as_score(found: Any) -> float:
-    try:
-        score = float(found)
-    except (TypeError, ValueError, RuntimeError):
-        score = None
-    if score is None or isinstance(found, bool | np.bool_):
-        raise DivergenceError(
-            f"The metric returned {type(found).__name__}. Return one number, lower for better."
-        )
-    return math.inf if math.isnan(score) else score
-
-
 def _is_float64(values: list[Any]) -> bool:
     tensors = arrays(values)
     return bool(tensors) and all(each.dtype in (np.float64, np.complex128) for each in tensors)
@@ -169,7 +178,7 @@ class Agreement:
     ) -> None:
         self.acceptance = acceptance
         self.differences, self.accepted = list[Difference](), list[bool]()
-        # Ops are judged to float32's precision at best, so such an error may pass for rounding.
+        # Past float64's rounding and within float32's, as with scalars that are stored in that.
         self.exceeds_float64 = False
         for at, (left, right) in enumerate(zip(expected, actual, strict=True)):
             seen = acceptance.compare(at, left, right)

@@ -14,7 +14,7 @@ from divergence.backends.recording import archive
 from divergence.backends.side import GraphSide
 from divergence.comparison.pairing.binder import TwoGraphs
 from divergence.errors import DivergenceError
-from divergence.files import refuse_same
+from divergence.files import refuse_folder, refuse_same
 from divergence.numerics.compare import Failure
 from divergence.numerics.dtypes import Array
 from divergence.report.text import listed
@@ -26,8 +26,10 @@ def record_side(
 ) -> None:
     """Exposing a value blocks its fusion, so the outputs also come from a run without that."""
     refuse_same(path, side.model.files)
+    _refuse_other_file(path)
     feeds = TwoGraphs(side.model, side.model).bind(sample, notes).given[0]
     side.prepare(None)
+    side.check_on(feeds)
     untouched = run_model(side, side.load().runner, feeds)
     if failure := next((each for each in untouched.values() if isinstance(each, Failure)), None):
         raise DivergenceError(
@@ -40,6 +42,15 @@ def record_side(
     origin = f"{side.backend.label}, {_machine(side)}"
     parts = {"values": values, "untouched": untouched}
     archive.write(path, side.model, parts, precision=precision, origin=origin, notes=notes)
+
+
+def _refuse_other_file(path: Path) -> None:
+    """Raise unless a path is free, or holds an earlier recording or an empty file."""
+    refuse_folder(path)
+    if path.is_file() and path.stat().st_size and not archive.is_archive(path):
+        raise DivergenceError(
+            f"{path} exists and is no recording, so it will not be overwritten. Use a new name."
+        )
 
 
 def _inner_values(

@@ -7,11 +7,13 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from divergence import budgets
 from divergence.comparison.agreement import ALL_NAN, Acceptance, Agreement
 from divergence.comparison.capture import Calls
+from divergence.comparison.float64 import may_lose_float64
 from divergence.comparison.pairing.binder import Binder, TwoGraphs, TwoModules
 from divergence.comparison.pairing.binding import Binding
 from divergence.comparison.pairing.export_binder import ModuleAndGraph
@@ -41,6 +43,7 @@ class _Sample:
     index: int
     binding: Binding
     masks: Mapping[str, Array]
+    acceptance: Acceptance
     notes: Sequence[str]
     reference: Variant | None = None
 
@@ -87,9 +90,10 @@ class Screen:
         tracker().begin("Running both sides")
         if isinstance(samples, Calls) and samples.left_out:
             calls = counted(samples.left_out, "call")
-            self.left_out = f"capture's max_bytes left out the last {calls}"
+            self.left_out = f"capture left out the last {calls}, since {samples._why_left_out}"
         held, size, count = list[SampleRun | _Sample](), 0, 0
-        with _same_random_state() if self._several else nullcontext():
+        may_shuffle = self._several and not isinstance(samples, Sequence)
+        with _same_random_state() if may_shuffle else nullcontext():
             for sample in _from_user(samples):
                 if count and tracker().is_out_of_time:
                     tracker().not_reached.append(f"the samples after the first {count}")
@@ -122,9 +126,10 @@ class Screen:
 
     def _start(self, index: int, sample: Any, may_have_label: bool) -> SampleRun | _Sample:
         """Run a sample, if need be without its last item: a DataLoader yields [inputs, labels]."""
-        masks = read_where(self._where, sample)
+        masks, acceptance = read_where(self._where, sample), self.acceptance.with_sample(sample)
+        run = partial(self._bind_and_run, index, masks, acceptance)
         try:
-            return self._bind_and_run(index, sample, masks, [])
+            return run(sample, [])
         except MachineError:
             raise
         except Exception:
@@ -136,19 +141,24 @@ class Screen:
                 raise
             if not index:
                 self._start_pairing()
-            found = attempt(lambda: self._bind_and_run(index, tuple(sample[:-1]), masks, [_LABEL]))
+            found = attempt(lambda: run(tuple(sample[:-1]), [_LABEL]))
             if found is None:
                 raise
             return found
 
     def _bind_and_run(
-        self, index: int, given: Any, masks: Mapping[str, Array], notes: list[str]
+        self,
+        index: int,
+        masks: Mapping[str, Array],
+        acceptance: Acceptance,
+        given: Any,
+        notes: list[str],
     ) -> SampleRun | _Sample:
         with _naming_sample(index):
             binding = self._binder.bind(given, notes)
         if self._several:  # a loader may refill the buffer that it has just yielded
             binding = binding.copied()
-        sample = _Sample(index, binding, masks, notes)
+        sample = _Sample(index, binding, masks, acceptance, notes)
         if self._runs.share_device:
             return replace(sample, reference=self._runs.run(0, binding.given[0], self._several))
         return self._run(sample)
@@ -172,9 +182,10 @@ class Screen:
         caveats = self._outputs.pair(reference, candidate, notes)
         reference, candidate = _untrimmed(sample.binding, [reference, candidate], notes)
         acceptance = replace(
-            self.acceptance,
+            sample.acceptance,
             masks=by_position(sample.masks, reference, candidate),
             names=(reference.names, candidate.names),
+            holds_float64=may_lose_float64(reference, candidate),
         )
         agreement = Agreement(reference.outputs, candidate.outputs, acceptance)
         for side in self._sides:
@@ -271,6 +282,6 @@ def _same_random_state() -> AbstractContextManager[None]:
     """Keep the user's random state as it is: a DataLoader draws its seed from it."""
     if "torch" not in sys.modules:
         return nullcontext()
-    from divergence.pytorch.state import same_random_state
+    from divergence.pytorch.randomness import same_random_state
 
     return same_random_state()

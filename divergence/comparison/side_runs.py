@@ -24,6 +24,7 @@ class SideRuns:
     def __init__(self, sides: tuple[Side, Side]) -> None:
         self._sides = sides
         self._kept: dict[int, tuple[GraphSide, Loaded]] = {}
+        self._have_run: set[int] = set()
         self._checked: list[Backend] = []
         self.share_device = all(side.on_device for side in sides)
         self.fallback: tuple[str, ...] = ()
@@ -70,6 +71,9 @@ class SideRuns:
         return variant
 
     def _run_graph(self, side: GraphSide, feeds: Any, keep: bool) -> GraphVariant:
+        if id(side) not in self._have_run:
+            self._have_run.add(id(side))
+            side.check_on(feeds)
         loaded = self._kept[id(side)][1] if id(side) in self._kept else self._load(side)
         if keep:  # otherwise it goes at once, so that two sessions never share the memory
             self._kept[id(side)] = side, loaded

@@ -27,8 +27,9 @@ def resolve_sides(reference: Any, candidate: Any) -> tuple[Side, Side]:
             for name in side.outputs
             if name not in first.model.outputs
         ]
-        first = replace(first, model=promote(first.model, inner)) if inner else first
-        second = replace(second, model=first.model)
+        shared = promote(first.model, inner) if inner else first.model
+        shared.data_files |= first.model.files | second.model.files
+        first, second = replace(first, model=shared), replace(second, model=shared)
     return first, second
 
 
@@ -71,8 +72,8 @@ def samples_for(
         raise DivergenceError("A recording is of one run. Pass that one as inputs, not samples=.")
     if isinstance(samples, Calls) and samples.left_out:
         notes.append(
-            f"The last {samples.left_out} calls were not captured. Raise capture's max_bytes, or "
-            "pass samples=list(calls) to judge only those that were."
+            f"The last {samples.left_out} calls were not captured: {samples._why_left_out}. Pass "
+            "samples=list(calls) to judge only those that were."
         )
     return samples
 

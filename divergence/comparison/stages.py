@@ -14,6 +14,7 @@ from typing import Any, cast
 from divergence.backends.backend import Backend
 from divergence.backends.ort.backend import PLAIN_CPU
 from divergence.comparison.agreement import Acceptance, Agreement
+from divergence.comparison.float64 import float32_entries
 from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.variants import GraphVariant, ModuleVariant, Variant
 from divergence.program.op_types import quantises
@@ -123,7 +124,8 @@ def _stages(run: SampleRun, *, probe: bool) -> list[Stage]:
             down.pop()
         elif up[-1] is not run.exact.candidate:
             up.pop()
-    return [_stage_between(a, b) for a, b in pairwise([*down, *reversed(up)])]
+    variants, is_slight = [*down, *reversed(up)], run.agreement.exceeds_float64
+    return [_stage_between(a, b, is_slight) for a, b in pairwise(variants)]
 
 
 def _simpler_variants(variant: Variant, *, to_cpu: bool, probe: bool) -> list[Variant]:
@@ -156,7 +158,8 @@ def _cpu_can_stand_in(variant: GraphVariant) -> bool:
     )
 
 
-def _stage_between(a: Variant, b: Variant) -> Stage:
+def _stage_between(a: Variant, b: Variant, is_slight: bool) -> Stage:
+    """`is_slight` if float64 outputs agree as far as float32 goes, so that casts may be why."""
     kind: StageName
     if a.without_tf32 is b or b.without_tf32 is a:
         kind, flipped = "provider", a.without_tf32 is b
@@ -164,6 +167,7 @@ def _stage_between(a: Variant, b: Variant) -> Stage:
         kind, flipped = "export", bool(a.is_graph)
     elif not (a.is_graph and b.is_graph and a.model is b.model):
         kind, flipped = "model", narrowness(a) > narrowness(b)
+        flipped |= is_slight and float32_entries(a) > float32_entries(b)
     elif a.backend != b.backend and _unoptimised(a) == _unoptimised(b):
         kind, flipped = "optimizer", b.backend == _unoptimised(b)
     else:

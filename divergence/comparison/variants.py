@@ -64,6 +64,7 @@ class ModuleVariant(_Variant):
         self.label = self.description = module.label
         self.has_16bit_floats, self.tf32_switch = module.has_16bit_floats, module.tf32_switch
         self.is_on_cpu = not module.device or module.device.type == "cpu"
+        self.may_use_fewer_threads = self.is_on_cpu and module.threads > 1
         self.inputs = given.arrays()
         self.nbytes = _bytes_of([*self.inputs.values(), *self._results.values()])
         self.is_fused = False  # only its fused attention path gives these results
@@ -140,6 +141,7 @@ class GraphVariant(_Variant):
         self.has_16bit_floats, self.tf32_switch = model.has_16bit_floats, backend.how_to("no tf32")
         self.on_device, self.exposes_values = backend.on_device, backend.exposes_values
         self.is_on_cpu = backend.is_on_cpu
+        self.may_use_fewer_threads = backend.may_use_fewer_threads
         self.inputs = given
         self.nbytes = _bytes_of([*given.values(), *(results or {}).values()])
         self.unlike_rebuilt = ""  # why the search's own sessions may give other results

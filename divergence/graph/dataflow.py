@@ -1,6 +1,6 @@
 """The nodes of an ONNX graph in dataflow order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +41,28 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[tuple[str, onnx.GraphProto]]:
         if attribute.HasField("g"):
             yield attribute.name, attribute.g
         yield from ((attribute.name, graph) for graph in attribute.graphs)
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """Yield some nodes, and those in their subgraphs."""
+    for node in nodes:
+        yield node
+        for _, body in subgraphs(node):
+            yield from all_nodes(body.node)
+
+
+def called_functions(
+    model: onnx.ModelProto, nodes: Iterable[onnx.NodeProto]
+) -> list[onnx.FunctionProto]:
+    """Return the model's functions that some nodes call, directly or through one another."""
+    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+    calls, called = list(all_nodes(nodes)) if functions else [], set()
+    for call in calls:
+        key = call.domain, call.op_type, call.overload
+        if key in functions and key not in called:
+            called.add(key)
+            calls += all_nodes(functions[key].node)
+    return [function for key, function in functions.items() if key in called]
 
 
 def defined_names(graph: onnx.GraphProto) -> set[str]:

@@ -8,18 +8,21 @@ from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
+from onnx.serialization import registry
 
-from divergence.errors import DivergenceError
+from divergence.errors import DivergenceError, first_line
 from divergence.graph.dataflow import subgraphs
 from divergence.graph.model import Model
 from divergence.graph.weights import InMemory, OnDisk, Weight, copy_without, nominal_bytes
 from divergence.graph.wire import SMALL, read_skeleton
+from divergence.safety import ignoring_warnings
 
 MAX_NODES = 1_000_000
 MAX_NESTING = 24
 MAX_TENSOR_BYTES = 2**36
 
 LFS_POINTER = b"version https://git-lfs"
+_ORT_FORMAT = b"ORTM"  # the identifier of its flatbuffer
 _NOT_ONNX = {
     LFS_POINTER: "a Git LFS pointer, not the model. Run `git lfs pull`",
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint. Export the model to ONNX first",
@@ -62,7 +65,10 @@ def _from_file(path: Path) -> Model:
     status = path.stat()
     if not status.st_size:
         raise DivergenceError(f"{path} is empty. Export or download the model again.")
+    text_format = registry.get_format_from_file_extension(path.suffix.lower())
     try:
+        if text_format not in (None, "protobuf"):
+            return _from_text(path, text_format)
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             skeleton, spans = _parse(data, str(path))
     except OSError as error:
@@ -74,7 +80,31 @@ def _from_file(path: Path) -> Model:
     return _finish(skeleton, weights, path)
 
 
+def _from_text(path: Path, text_format: Any) -> Model:
+    data = path.read_bytes()
+    if data.startswith(LFS_POINTER):
+        raise DivergenceError(f"{path} is {_NOT_ONNX[LFS_POINTER]}.")
+    try:
+        with ignoring_warnings():  # that one of them is experimental
+            text: Any = data.decode("utf-8-sig")
+            proto = onnx.load_model_from_string(text, text_format)
+    except Exception as error:  # each form's parser has errors of its own
+        raise DivergenceError(
+            f"{path} is not an ONNX model as {text_format} in UTF-8, which its name says it is: "
+            f"{first_line(error, 200).rstrip('.')}. Save it again with onnx.save."
+        ) from error
+    model = _from_proto(proto, path)
+    model.origin = None  # no runtime reads this file
+    model.data_files.add(path)
+    return model
+
+
 def _parse(data: Any, what: str) -> tuple[onnx.ModelProto, dict[str, tuple[int, int]]]:
+    if data[4:8] == _ORT_FORMAT:
+        raise DivergenceError(
+            f"{what} is in ORT format, whose nodes cannot be cut out. Pass the .onnx file that it "
+            "was converted from. To compare its results with that, use a Recording of them."
+        )
     head = data[:64].lstrip(b"\xef\xbb\xbf")
     for signature, problem in _NOT_ONNX.items():
         if head.startswith(signature):
@@ -89,7 +119,7 @@ def _parse(data: Any, what: str) -> tuple[onnx.ModelProto, dict[str, tuple[int, 
         raise DivergenceError(f"{what} {problem}. Export or download it again.") from error
 
 
-def _from_proto(proto: onnx.ModelProto) -> Model:
+def _from_proto(proto: onnx.ModelProto, origin: Path | None = None) -> Model:
     skeleton = copy_without(proto, "graph")
     skeleton.graph.CopyFrom(copy_without(proto.graph, "initializer"))
     weights: dict[str, Weight] = {}
@@ -98,7 +128,7 @@ def _from_proto(proto: onnx.ModelProto) -> Model:
             weights[tensor.name] = InMemory(tensor, size)
             tensor = copy_without(tensor, "raw_data")
         skeleton.graph.initializer.append(tensor)
-    return _finish(skeleton, weights, None)
+    return _finish(skeleton, weights, origin)
 
 
 def _stored_bytes(tensor: onnx.TensorProto) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from onnx.serialization import registry
 
 from divergence.errors import cannot_write
 from divergence.files import atomically, refuse_existing
@@ -16,7 +17,8 @@ from divergence.graph.dataflow import Node, sorted_nodes, subgraphs
 from divergence.graph.weights import InMemory, OnDisk, Weight, point_at, to_array
 from divergence.graph.wire import initializer_prefix
 from divergence.numerics.dtypes import Array
-from divergence.program.op_types import HALF_TYPES
+from divergence.program.op_types import COUNTING, HALF_TYPES
+from divergence.program.program import Dataflow, results_of
 
 PROTOBUF_LIMIT = 2**31 - 2**24  # leaves room for the graph beside the weights
 _PAGE = 4096
@@ -39,7 +41,7 @@ class Model:
     ) -> None:
         self.skeleton = skeleton
         self.origin = origin
-        self.data_files: set[Path] = set()  # that its external data was found in
+        self.data_files: set[Path] = set()  # the user's other files that hold it
         graph = skeleton.graph
         self.initializers = {tensor.name: tensor for tensor in graph.initializer}
         self.sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
@@ -179,9 +181,9 @@ class Model:
             refuse_existing(path)
             if large:
                 refuse_existing(path.with_name(data.name))
-            draft.write_bytes(
-                (self._with_data_file(data) if large else self.proto()).SerializeToString()
-            )
+            form = registry.get_format_from_file_extension(path.suffix.lower()) or "protobuf"
+            proto = self._with_data_file(data) if large else self.proto()
+            draft.write_bytes(registry.get(form).serialize_proto(proto))
 
     @property
     def files(self) -> set[Path]:
@@ -233,6 +235,13 @@ def _named_once(proto: onnx.ModelProto) -> onnx.ModelProto:
             node.name = f"{node.name}#{at}"
         seen.add(node.name)
     return proto
+
+
+def open_sized(model: Model) -> set[str]:
+    """Return the values whose size depends on the inputs' data, as a detector's boxes do."""
+    flow = Dataflow(model.nodes)
+    counting = [node for node in model.nodes if node.op_type in COUNTING]
+    return set(results_of([*counting, *flow.descendants(results_of(counting))]))
 
 
 def dynamic_axes(model: Model) -> list[list[Axis]]:

@@ -14,7 +14,9 @@ from divergence.numerics.compare import agree
 from divergence.numerics.dtypes import is_float
 from divergence.program.program import Op
 from divergence.progress import log, tracker
+from divergence.search.exact_ops import own_rounding
 from divergence.search.finding import Pair
+from divergence.search.narrow_types import held_to_its_type
 from divergence.search.state import Search
 
 # Healthy groups, such as attention, rarely run deeper than this without a value that matches.
@@ -35,6 +37,9 @@ def align(search: Search, inputs: Mapping[str, str], *, thorough: bool = False) 
     search.skip_unused()
     if log.isEnabledFor(logging.DEBUG):
         _log_unmatched(walk)
+    if search.reduced_precision:
+        rounding = filter(None, (own_rounding(search, each) for each in search.findings))
+        search.findings = [held_to_its_type(search, each) for each in rounding]
     find_missing(search)
 
 

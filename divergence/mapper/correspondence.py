@@ -57,6 +57,28 @@ class Doubt:
             yield from self._of_siblings(node)
         for node in self._behind:
             yield from self._swapped(node)
+        yield from self._unfolded()
+
+    def _unfolded(self) -> Iterator[Pairs]:
+        """Pair a node with an earlier value, which the baseline reads here and no node gives.
+
+        The node then has too much folded into it, as a norm that its other readers do not want.
+        That holds only if none of its readers is right with what it gives.
+        """
+        search, prints = self._search, self._baseline.fingerprints
+        faulty = search.faulty_nodes.union(self._region.nodes)
+        for name in boundary(self._region.nodes):
+            pair, node = search.pairs.get(name), self._subject.producer.get(name)
+            if pair is None or node not in self._behind:
+                continue
+            right = (op for op in self._data_readers(node) if op not in faulty)
+            if any(each in search.pairs for op in right for each in op.outputs):
+                continue
+            folded = set(self._region.ops).intersection(self._baseline.ancestors([pair.target]))
+            for op in in_order(folded)[::-1]:
+                target = op.outputs[0]
+                if target in prints and prints[target].shape == pair.shape:
+                    yield {name: Pair(target, pair.shape, pair.dtype)}
 
     def _out_of_place(self) -> list[Op]:
         """Return the nodes that may be mispaired, in order. A node may be if either holds:

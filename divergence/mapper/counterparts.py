@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 from divergence.graph.products import is_foreign
 from divergence.mapper.matcher import Matcher
-from divergence.numerics.fingerprint import Fingerprint
+from divergence.numerics.fingerprint import RELATED, Fingerprint
 from divergence.program.op_types import AFFINE, MATMUL_LIKE, QDQ, kind_of
-from divergence.program.program import Op, Program, has_weights, in_order, products
+from divergence.program.program import Op, Program, has_weights, in_order, products, results_of
 from divergence.search.finding import Pair, Region
 from divergence.search.state import Search
 
@@ -17,6 +17,7 @@ Cut = tuple[str, Pair]
 Fingerprints = Mapping[str, Fingerprint]
 
 _LAYER_OPS = 5  # a product, its bias and its normalisation, with reshapes between
+_ADDING, _NORMS = ("add", "qlinearadd"), ("batchnorm",)
 _BIASED = ("addmm", "convolution", "Gemm", "Conv", "QLinearConv", "QGemm")
 
 
@@ -72,36 +73,129 @@ def _starts_a_stack(steps: list[list[Op]]) -> bool:
     return bool(products(steps[0])) and any(products(step) for step in steps[1:])
 
 
+def forks(program: Program, ops: list[Op]) -> list[str]:
+    """Return the values that some ops compute before their last, and that others read too."""
+    computing = [op for op in program.computing(ops) if op.op_type not in QDQ]
+    inside, found = set(ops), []
+    for op in in_order({*computing, *program.descendants(results_of(computing), inside)})[:-1]:
+        for name in op.outputs:
+            readers = filter(program.depends_on_input, program.consumers[name])
+            if not inside.issuperset(readers):
+                found.append(name)
+    return found
+
+
+def at_fork(search: Search, region: Region) -> Cut | None:
+    """Cut a region at its fork, if each side has one and they are alike."""
+    ours, theirs = forks(search.subject, region.nodes), forks(search.baseline, region.ops)
+    if len(ours) != 1 or len(theirs) != 1:
+        return None
+    found = search.subject.fingerprints.get(ours[0])
+    other = search.baseline.fingerprints.get(theirs[0])
+    if found and other and other.likeness(found) > RELATED:
+        return ours[0], Pair.like(theirs[0], found)
+    return None
+
+
+def past_bias(search: Search, region: Region) -> Cut | None:
+    """End a layer's region after its bias and any norm that was folded into it, on both sides.
+
+    Beside the error of a few bits, a layer looks as much like itself without them.
+    """
+    subject, baseline = search.subject, search.baseline
+    maker = baseline.producer.get(baseline.origin(region.target))
+    if maker is None or not (products(region.nodes) and _ends_a_layer(maker)):
+        return None
+    value, target = region.value, region.target
+    has_bias = any(op.op_type in _BIASED or kind_of(op.op_type) in _ADDING for op in region.nodes)
+    bias = None if has_bias else _next_op(subject, value, _ADDING)
+    norm = _next_op(baseline, target, _NORMS)
+    has_norm = any(kind_of(op.op_type) in _NORMS for op in region.nodes)
+    if norm and not (has_norm or _next_op(subject, bias.outputs[0] if bias else value, _NORMS)):
+        maker, target = norm, norm.outputs[0]
+    is_biased = len(maker.inputs) > 2 or kind_of(maker.op_type) in _NORMS
+    if bias and is_biased:
+        value = bias.outputs[0]
+    found = subject.fingerprints.get(value)
+    return (value, Pair.like(target, found)) if found else None
+
+
+def past_last_op(search: Search, region: Region) -> Cut | None:
+    """Add the subject's next op to a region, if only the baseline's side ends in one like it."""
+    subject, theirs = search.subject, search.baseline.computing(region.ops)
+    kind = kind_of(theirs[-1].op_type) if theirs else ""
+    ours = [op for op in subject.computing(region.nodes) if op.op_type not in QDQ]
+    if not ours or kind in AFFINE or kind == kind_of(ours[-1].op_type.removeprefix("QLinear")):
+        return None
+    op = _next_op(subject, region.value, (kind,))
+    if op is None or op.outputs[0] not in subject.fingerprints:
+        return None
+    return op.outputs[0], Pair.like(region.target, subject.fingerprints[op.outputs[0]])
+
+
+def _ends_a_layer(op: Op) -> bool:
+    return kind_of(op.op_type) in ("conv", "matmul", *_NORMS)
+
+
+def _next_op(program: Program, name: str, kinds: tuple[str, ...]) -> Op | None:
+    """Return a value's only reader, past any quantisers, if it is of a kind and has one input."""
+    while len(readers := program.consumers[name]) == 1:
+        (op,) = readers
+        if op.op_type not in QDQ:
+            return op if kind_of(op.op_type) in kinds and _has_one_input(program, op) else None
+        name = op.outputs[0]
+    return None
+
+
 def by_position(search: Search, layer: Op, fingerprints: Fingerprints) -> Cut | None:
-    """Pair a layer with the one that reads the same value, in the same turn among its readers."""
+    """Pair a layer with the one that reads the same value, in the same turn among its readers.
+
+    Failing that, ops of one input may lie before either layer: one side may have lost such an op.
+    """
     subject, baseline = search.subject, search.baseline
     data = data_of(subject, layer)
     while data not in search.pairs:
         op = subject.producer.get(data)
-        if op is None or op.op_type not in QDQ:
+        if op is None or not _leads_on(subject, op, through_ops=True):
             return None
-        data = subject.origin(op.inputs[0])
-    pair = search.pairs[data]
-    ours, theirs = _layers_on(subject, data), _layers_on(baseline, baseline.origin(pair.target))
-    if len(ours) != len(theirs) or layer not in ours:
+        data = data_of(subject, op)
+    start = baseline.origin(search.pairs[data].target)
+    for through_ops in (False, True):
+        ours = _layers_on(subject, data, through_ops)
+        theirs = _layers_on(baseline, start, through_ops)
+        if len(ours) == len(theirs) and layer in ours:
+            break
+    else:
         return None
     value, target = layer_end(subject, layer), layer_end(baseline, theirs[ours.index(layer)])
+    # Quantisers between a product and its bias hide that from `layer_end`.
+    lacks_bias = value in layer.outputs and layer.op_type not in _BIASED
+    if lacks_bias and baseline.producer[target].op_type in ("addmm", "add", "Add", "Gemm"):
+        bias = _next_op(subject, value, _ADDING)
+        value = bias.outputs[0] if bias else value
     found, other = fingerprints.get(value), baseline.fingerprints.get(target)
     if found and other and found.group == other.group and target not in search.matched:
         return value, Pair.like(target, found)
     return None
 
 
-def _layers_on(program: Program, name: str) -> list[Op]:
-    """Return the layers that read a value, directly or through reshapes and quantisation."""
+def _layers_on(program: Program, name: str, through_ops: bool) -> list[Op]:
+    """Return the layers that read a value, directly or after ops that lead on to them."""
     names, found = [name], set()
     for each in names:
         for op in program.consumers[each]:
-            if program.is_alias(op) or op.op_type in QDQ:
-                names += op.outputs
             if has_weights(program, op):
                 found.add(op)
+            elif _leads_on(program, op, through_ops):
+                names += op.outputs
     return in_order(found)
+
+
+def _leads_on(program: Program, op: Op, through_ops: bool) -> bool:
+    """Tell whether an op reshapes or quantises; with `through_ops`, also if it has one input."""
+    if program.is_alias(op) or op.op_type in QDQ:
+        return True
+    return through_ops and op.op_type not in MATMUL_LIKE and _has_one_input(program, op)
 
 
 def data_of(program: Program, layer: Op) -> str:

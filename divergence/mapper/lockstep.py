@@ -6,7 +6,7 @@ such pairs is judged on identical inputs, and an inherited error is never blamed
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,23 +16,29 @@ import numpy as np
 from divergence.mapper.anchors import WeightSignatures
 from divergence.mapper.by_name import match_by_name
 from divergence.mapper.correspondence import Doubt, Pairs
+from divergence.mapper.counterparts import forks
 from divergence.mapper.matcher import Match, Matcher
+from divergence.mapper.shapes import ShapeTrail
 from divergence.mapper.structural_diff import no_op_counterpart, with_extra
 from divergence.numerics.compare import Failure, compare
 from divergence.numerics.dtypes import family, is_float
 from divergence.numerics.fingerprint import Fingerprint
-from divergence.numerics.tolerances import FLOAT32_TOLERANCE
-from divergence.numerics.values import arrays
+from divergence.numerics.tolerances import FLOAT32_TOLERANCE, ulp_of
+from divergence.numerics.values import arrays, shaped_like
 from divergence.program.evaluator import Evaluator
-from divergence.program.op_types import RECURRENT
+from divergence.program.op_types import ALIAS, CASTS, LAYOUT, QDQ, RECURRENT
 from divergence.program.program import Op, boundary, in_order, is_quantised, products
 from divergence.progress import log
-from divergence.search.finding import Finding, Kind, LocalError, Pair, Tensors
+from divergence.search.finding import Finding, Kind, LocalError, Pair, Region, Tensors
 from divergence.search.local_error import is_fault, measure_region
 from divergence.search.state import Search
 
 _SHAPE_SIZED = 8  # constant integers up to this many are shapes, which match anything by chance
 _EXACT_MATCH = 16  # a match within this part of the tolerance hides no small bias
+_USUAL_ULPS = 2  # by which a 16-bit op is off
+_MUCH_NEARER = 2  # times
+_ON_THE_WAY = ALIAS | CASTS | QDQ
+_GAIN_OR_BIAS = _ON_THE_WAY | {"Add", "Sub", "Mul", "Div", "add", "sub", "mul", "div"}
 _REPLAY_SLACK = 100  # tolerances by which a replayed op may differ from the recorded one
 
 
@@ -51,7 +57,8 @@ class LockStep:
         self.fingerprints: dict[str, Fingerprint] = {}
         self.signatures = WeightSignatures(search.baseline)
         self.is_recurrent = any(op.op_type in RECURRENT for op in program.ops)
-        self.rounds = search.reduced_precision or is_quantised(program)  # so little ever matches
+        self.is_quantised = is_quantised(program)
+        self.rounds = search.reduced_precision or self.is_quantised  # so little ever matches
         self.failed: set[str] = set()
         self.frontier: dict[str, frozenset[str]] = {}
         self.depth: dict[str, int] = {}
@@ -121,6 +128,8 @@ class LockStep:
         """Pair a value with one that it equals or, failing that, with the one of its name."""
         is_dynamic = name in self.program.input_dependent
         match = self.matcher.find(op, value, found, self.frontier.get(name, ()), is_dynamic)
+        if match and self.search.reduced_precision and self._is_too_loose(op, name, match):
+            match = None
         if match and not self._bias_improves_match(name, value, match):
             self._matched(op, name, value, match)
             return
@@ -132,24 +141,55 @@ class LockStep:
                 return
         log.debug("no match: %r (%s %r)", name, op.op_type, op.label)
 
+    def _is_too_loose(self, op: Op, name: str, match: Match) -> bool:
+        """Tell whether a match is owed only to the wide tolerance of a narrow type.
+
+        A weight that was cast or moved must be as near as storing it leaves it. A value that is
+        much nearer to its own input than to the match does not stand for that, nor does a cast
+        that is nearer at all. And an error that is past rounding must not be left behind a fork.
+        """
+        if name not in self.frontier:
+            storing = max(ulp_of(match.tolerance) / 2, FLOAT32_TOLERANCE)
+            return op.op_type in LAYOUT and match.difference.error > storing
+        usual = max(_USUAL_ULPS * ulp_of(match.tolerance), FLOAT32_TOLERANCE)
+        if match.difference.error > usual and forks(self.program, self.unpaired_behind(name)):
+            return True
+        found, theirs = self.fingerprints[name], self.search.baseline.fingerprints
+        inputs = filter(None, map(theirs.get, self.frontier[name]))
+        gaps = [each.gap(found) for each in inputs if each.group == found.group]
+        nearer = 1 if op.op_type in CASTS else _MUCH_NEARER
+        return any(nearer * gap < theirs[match.target].gap(found) for gap in gaps)
+
     def _bias_improves_match(self, name: str, value: Any, match: Match) -> bool:
         """Tell whether the bias that is added next brings a value nearer to its match.
 
         If so, the match belongs to the Add. A MatMul alone also matches a whole Linear whose bias
-        is under the tolerance, and pairing those two would add the bias twice.
+        is under the tolerance, and pairing those two would add the bias twice. With fewer bits, a
+        gain near one is under the tolerance too.
         """
-        add = self.bias_add(name)
-        is_exact = match.difference.error <= match.tolerance / _EXACT_MATCH
-        if add is None or is_exact:
+        if match.difference.error <= match.tolerance / _EXACT_MATCH:
             return False
-        results = self.program.run_ops([add], self.values.get, add.outputs, {name: value})
-        with_bias = compare(match.expected, results[add.outputs[0]])
-        return with_bias.relative_rms < match.difference.relative_rms
+        return self.nearest_after(name, value, match.expected) != name
 
-    def bias_add(self, name: str) -> Op | None:
-        """Return a value's only reader, if that adds a constant to it."""
+    def nearest_after(self, name: str, value: Any, expected: Any) -> str:
+        """Return the value that is nearest to `expected`: this one, or one after a gain or bias."""
+        kinds = _GAIN_OR_BIAS if self.search.reduced_precision else ("Add",)
+        best, least = name, compare(expected, shaped_like(value, expected)).relative_rms
+        while op := self.bias_add(name, kinds):
+            given, name = {name: value}, op.outputs[0]
+            value = self.program.run_ops([op], self.values.get, [name], given)[name]
+            if op.op_type not in _ON_THE_WAY:
+                rms = compare(expected, shaped_like(value, expected)).relative_rms
+                if rms < least:
+                    best, least = name, rms
+            if not self.search.reduced_precision:
+                break
+        return best
+
+    def bias_add(self, name: str, kinds: Container[str] = ("Add",)) -> Op | None:
+        """Return a value's only reader, if that adds a constant to it, or is of other `kinds`."""
         readers = self.program.consumers[name]
-        if len(readers) != 1 or readers[0].op_type != "Add":
+        if len(readers) != 1 or readers[0].op_type not in kinds:
             return None
         others = set(readers[0].inputs) - {name}
         return readers[0] if self.program.input_dependent.isdisjoint(others) else None
@@ -191,16 +231,14 @@ class LockStep:
             region = replace(region, node=self.program.ops[tensors.actual.origin], op=op)
         local = measure_region(search, region, tensors).local
         faulty = is_fault(search, local)
-        if faulty and not local.raised and not search.reduced_precision:
-            doubt = Doubt(search, self.matcher, region, self._partners, self.reassigned)
-            if others := doubt.resolve(tensors):
-                self._reassign(others)
-                return
+        if faulty and (others := self._other_pairs(region, tensors, raised=local.raised)):
+            self._reassign(others)
+            return
         search.local_errors[region.node] = error = local.difference.error
         search.log_pair(
             "forced", name, pair.target, ", error %.1e, tolerance %.0e", error, local.tolerance
         )
-        if not self._replays_faithfully(pair.target, tensors.expected):
+        if not self._replays_faithfully(pair.target, search.values.get(pair.target)):
             reason = "PyTorch's result here depends on something that no torch op did"
             search.unchecked.update(dict.fromkeys(region.nodes, reason))
         elif self._is_finding(error, tensors, faulty=faulty):
@@ -208,6 +246,16 @@ class LockStep:
             search.add(Finding(region, local, tensors))
         self._pair(name, pair, search.clean(name))
         self._queue_again(self.unpaired_ahead(name))
+
+    def _other_pairs(self, region: Region, tensors: Tensors, *, raised: bool) -> Pairs:
+        """Return new pairs for earlier values, if a faulty region is right with those."""
+        search = self.search
+        reshaped = ShapeTrail(search, self._reshapes, self.fingerprints).start(region, tensors)
+        if reshaped and self.reassigned.isdisjoint(reshaped):
+            return reshaped
+        if raised or search.reduced_precision:
+            return {}
+        return Doubt(search, self.matcher, region, self._partners, self.reassigned).resolve(tensors)
 
     def _is_finding(self, error: float, tensors: Tensors, *, faulty: bool) -> bool:
         """Tell whether to report a region. With fewer bits, any error of its own is reported."""

@@ -11,11 +11,13 @@ from divergence import budgets
 from divergence.numerics.compare import Difference, compare
 from divergence.numerics.fingerprint import Fingerprint, Index
 from divergence.numerics.tolerances import FLOAT32_TOLERANCE, type_tolerance
+from divergence.program.op_types import LAYOUT
 from divergence.program.program import Op, in_order
 from divergence.progress import log
 from divergence.search.state import Search
 
 _NEARER = 4  # times; by this much a later value must beat an earlier one
+_NEARER_IF_NARROW = 1.5  # with fewer bits, the next op may move a value little more than rounding
 _EXACT = 1e-12  # the index's radius for values that must be equal
 _VARIED = 8  # distinct values in a sample, past which chance does not make two tensors equal
 
@@ -89,6 +91,8 @@ class Matcher:
     ) -> Match | None:
         """Match a value computed by `op` from the baseline values in `frontier`."""
         extra = self._search.subject.rounding(op)
+        if type_tolerance(found.dtype):
+            extra = max(extra, self._of_narrow_inputs(op))
         for target in self._proposals(found, frontier, dynamic, extra):
             tolerance = max(self.tolerance(target, found), extra)
             expected = self._search.values.get(target)
@@ -102,6 +106,15 @@ class Matcher:
                     "near miss", op.outputs[0], target, ", error %.1e", difference.error
                 )
         return None
+
+    def _of_narrow_inputs(self, op: Op) -> float:
+        """Return the tolerance of an op's inputs, if it computes on them and they were rounded."""
+        subject = self._search.subject
+        if not self._search.reduced_precision or op.op_type in LAYOUT:
+            return 0.0
+        names = subject.input_dependent.intersection(op.inputs)
+        found = filter(None, map(subject.fingerprints.get, names))
+        return max((type_tolerance(each.dtype) for each in found), default=0.0)
 
     def _proposals(
         self, found: Fingerprint, frontier: Collection[str], dynamic: bool, extra: float
@@ -121,7 +134,8 @@ class Matcher:
             log.debug("several values are as near, so the earliest comes first: %s", close)
         # With the earliest, a dropped `+ 1e-9` after it is still unmatched, and so can be found.
         best = min((distance for distance, _ in close), default=0.0)
-        close.sort(key=lambda each: each[0] > _NEARER * best)
+        nearer = _NEARER_IF_NARROW if self._search.reduced_precision else _NEARER
+        close.sort(key=lambda each: each[0] > nearer * best)
         return [name for _, name in close[:2]]
 
     def _nearby(

@@ -11,7 +11,13 @@ from typing import Any
 
 from divergence import budgets
 from divergence.graph.products import is_foreign
-from divergence.mapper.counterparts import between_steps, by_position
+from divergence.mapper.counterparts import (
+    at_fork,
+    between_steps,
+    by_position,
+    past_bias,
+    past_last_op,
+)
 from divergence.mapper.lockstep import LockStep
 from divergence.mapper.proposals import REACH, MatchProposer, Proposals
 from divergence.numerics.compare import Failure, agree
@@ -33,7 +39,9 @@ class Resync:
         self._baseline, self._subject = search.baseline, search.subject
         self.cone = walk.unpaired_behind(end)
         self._names = [n for n in results_of(self.cone) if n not in search.pairs]
-        self._names.sort(key=walk.proved.__contains__)  # those known right are tried last
+        # Those known right are tried last. With fewer bits, a match clears nothing before it.
+        if not search.reduced_precision:
+            self._names.sort(key=walk.proved.__contains__)
         self._proposer = MatchProposer(walk)
 
     def proved(self) -> Proposals:
@@ -80,14 +88,39 @@ class Resync:
             cut = by_position(self._search, layer, self._walk.fingerprints)
             if cut:
                 return dict([cut])
-        return dict(islice(alike.items(), 1))
+        if not alike:
+            return {}
+        name, pair = next(iter(alike.items()))
+        # In 16 bits later values match again, and so can prove a pair with fewer ops behind it.
+        is_long = len(self._subject.computing(self._search.nodes_behind(name))) > 1
+        proved = self.proved() if is_long and not self._walk.is_quantised else {}
+        return proved or dict([self._tightened(name, pair)])
+
+    def _tightened(self, name: str, pair: Pair) -> tuple[str, Pair]:
+        """Move a pair of look-alikes back to any fork that it skips, or on to its layer's end."""
+        search, walk = self._search, self._walk
+        if cut := at_fork(search, search.region(name, pair.target)):
+            return cut
+        later = walk.nearest_after(name, walk.values.get(name), search.values.get(pair.target))
+        if later != name and later in self._subject.fingerprints:
+            name, pair = later, Pair.like(pair.target, self._subject.fingerprints[later])
+        region = search.region(name, pair.target)
+        return past_bias(search, region) or past_last_op(search, region) or (name, pair)
 
     def _values_around(self, layer: Op) -> list[str]:
-        """Return the values from the last pairs, through a layer, up to the next layer."""
-        before = self._subject.ancestors(layer.inputs, self._search.pairs.__contains__)
-        plain = {op for op in self.cone if op.op_type not in MATMUL_LIKE}
-        after = self._subject.descendants(layer.outputs, plain)
-        return results_of([*before, layer, *after])
+        """Return the values from the last pairs, through a layer, up to the next layer or fork.
+
+        A pair behind a fork would leave the layer's error in the other branch, such as a residual
+        stream, where it would spoil every later region.
+        """
+        subject = self._subject
+        ops = [*subject.ancestors(layer.inputs, self._search.pairs.__contains__), layer]
+        while True:
+            readers = {op for name in ops[-1].outputs for op in subject.consumers[name]}
+            onward = [op for op in readers if subject.depends_on_input(op)]
+            if len(onward) != 1 or onward[0].op_type in MATMUL_LIKE:
+                return results_of(ops)
+            ops += onward
 
     def narrowed(self, name: str, pair: Pair) -> Proposals:
         """Return pairs inside the region that ends in `pair`, or else that pair itself.
@@ -134,7 +167,8 @@ class Resync:
         before = set(results_of(region.ops[:-1]))
         is_counterpart = region.op and kind_of(region.op.op_type) == kind_of(region.node.op_type)
         may_be_surplus = not products(region.nodes) and not is_counterpart
-        if may_be_surplus:
+        # In 16 bits, later values also confirm the input of an op that moves it a few percent.
+        if may_be_surplus and not self._search.reduced_precision:
             for start in fingerprints.keys() & self._walk.frontier.get(name, ()):
                 if fingerprints[start].distance(fingerprints[pair.target]) > _CHANGED:
                     before.add(start)
@@ -142,6 +176,10 @@ class Resync:
         for other in proposals:
             if other is not pair and other.target in before and other.shape == pair.shape:
                 earlier.append(other)
+        # A layer treats rows alike, so later values also confirm what a Transpose was given.
+        in_shape = self._walk.matcher.in_shape
+        if pair.shape and in_shape(pair.target, pair.shape):
+            earlier = [other for other in earlier if in_shape(other.target, pair.shape)]
         earlier.sort(key=lambda other: self._walk.matcher.position(other.target))
         for other in earlier[-2:]:
             if self._is_confirmed(name, other):

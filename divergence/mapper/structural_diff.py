@@ -10,11 +10,12 @@ import numpy as np
 from divergence import budgets
 from divergence.numerics.compare import agree, compare
 from divergence.numerics.fingerprint import Fingerprint
+from divergence.numerics.tolerances import INT8_RMS, MUCH_OF, quantised_remainder
 from divergence.numerics.values import shaped_like
-from divergence.program.op_types import STEPPED, kind_of, prominence
+from divergence.program.op_types import QDQ, STEPPED, kind_of, prominence
 from divergence.program.program import Op, boundary, in_order, products, results_of
 from divergence.progress import log
-from divergence.search.finding import Finding, Region, representative_op
+from divergence.search.finding import Finding, Kind, Region, representative_op
 from divergence.search.state import Search
 
 
@@ -28,7 +29,7 @@ class _Loss(NamedTuple):
 
 def find_missing(search: Search) -> None:
     """Find what each region lacks, and the other regions that only show the same loss."""
-    found = {finding: _find_loss(search, finding) for finding in search.findings}
+    found = {f: _find_loss(search, f) or _lost_ending(search, f) for f in search.findings}
     losses = list(filter(None, found.values()))[: budgets.SHORTCUTS]
     kept = []
     for finding, loss in found.items():
@@ -50,10 +51,53 @@ def _sharing(search: Search, finding: Finding, losses: list[_Loss]) -> Region | 
     return finding.region
 
 
+def _lost_ending(search: Search, finding: Finding) -> _Loss | None:
+    """Return the baseline's last ops, if the nodes give the very value that those start from.
+
+    So it is where a graph ends early, or lacks a reshape that decides what the next op does.
+    """
+    region, baseline = finding.region, search.baseline
+    is_output = region.value in search.subject.outputs
+    if not region.nodes or region.extra or finding.local.raised:
+        return None
+    if finding.local.kind is Kind.ROUNDS:  # a narrow type's tolerance may hold the value before too
+        return None
+    source = baseline.origin(region.target)
+    if is_output and source == region.target:
+        read = boundary(region.ops)
+        origins = set(map(baseline.origin, read))
+        reshapes = reversed(baseline.ancestors(read, origins.__contains__))
+        starts = dict.fromkeys([*read, *(op.inputs[0] for op in reshapes if baseline.is_alias(op))])
+        source = next((name for name in starts if _gives(search, finding, name)), "")
+    elif search.subject.is_alias(region.nodes[-1]) or source == region.target:
+        return None
+    if not source or not _gives(search, finding, source):
+        return None
+    missing = baseline.descendants([source], set(baseline.ancestors([region.target])))
+    op, node = representative_op(baseline, missing), search.subject.producer[region.value]
+    if source in _read(search, region) and _idles(search, region, op):
+        return None
+    return _Loss(replace(region, missing=missing, op=op, node=node), source, region.target)
+
+
+def _gives(search: Search, finding: Finding, name: str) -> bool:
+    """Tell whether a region's result is some other value of the baseline, in its shape too."""
+    if name not in search.baseline.input_dependent:
+        return False
+    actual, value = search.tensors(finding).actual, search.values.get(name)
+    if np.shape(value) != np.shape(actual):
+        return False
+    left, seen = compare(value, actual, by_parts=finding.local.by_parts), finding.local.difference
+    is_near = agree(value, actual) or (search.reduced_precision and left.relative_rms <= INT8_RMS)
+    return is_near and left.error <= seen.share(MUCH_OF)
+
+
 def _find_loss(search: Search, finding: Finding) -> _Loss | None:
     """Return the baseline ops that a region lacks, if skipping them reproduces its result."""
     region, working = finding.region, set(search.baseline.working(finding.region.ops))
-    if not working or finding.local.raised or region.extra or search.reduced_precision:
+    if not working or finding.local.raised or region.extra:
+        return None
+    if search.reduced_precision and not _may_lack_an_op(search, finding):
         return None
     if not search.baseline.has_calls and len(search.subject.working(region.nodes)) == len(working):
         return None  # each node has its op
@@ -75,6 +119,22 @@ def _find_loss(search: Search, finding: Finding) -> _Loss | None:
     return None
 
 
+def _may_lack_an_op(search: Search, finding: Finding) -> bool:
+    """Tell whether a region with fewer bits is past its rounding, and lacks some kind of op."""
+    region, local = finding.region, finding.local
+    is_slight = region.is_quantised and local.difference.relative_rms <= INT8_RMS
+    if local.kind is Kind.ROUNDS or is_slight:
+        return False
+    # Nothing is equal here, so the region may have been ended one node early.
+    subject, names = search.subject, [region.value]
+    for name in names:
+        names += [op.outputs[0] for op in subject.consumers[name] if op.op_type in QDQ]
+    readers = [op for name in names for op in subject.consumers[name]]
+    ours = {kind_of(node.op_type.removeprefix("QLinear")) for node in [*region.nodes, *readers]}
+    theirs = [op for op in search.baseline.computing(region.ops) if not products([op])]
+    return any(kind_of(op.op_type) not in ours for op in theirs)
+
+
 def _idles(search: Search, region: Region, op: Op | None) -> bool:
     """Tell whether an op does have a node, which some wrong setting makes do nothing."""
     if op is None:
@@ -94,9 +154,9 @@ def _only_passes_on(search: Search, region: Region) -> bool:
         op.op_type in STEPPED or op.op_type == "_to_copy"
         for op in search.baseline.working(region.ops)
     )
+    idle = {"Cast", *QDQ} if search.reduced_precision else {"Cast"}
     return all(
-        prominence(op.op_type) <= 1 or (op.op_type == "Cast" and not converts)
-        for op in region.nodes
+        prominence(op.op_type) <= 1 or (op.op_type in idle and not converts) for op in region.nodes
     )
 
 
@@ -117,6 +177,10 @@ def _agrees_without(search: Search, finding: Finding, source: str, skipped: str)
     result = baseline.result(ops, inputs, finding.region.target, given)
     if finding.local.difference.kind != "shape":
         result = shaped_like(result, tensors.actual)
+    if search.reduced_precision and finding.region.is_quantised:
+        left = quantised_remainder(finding.local.difference.relative_rms)
+        return compare(result, tensors.actual).relative_rms <= left
+    result = search.subject.rounded(finding.region.value, result)
     return compare(result, tensors.actual).error <= finding.local.tolerance
 
 

@@ -5,6 +5,7 @@ from typing import Any, Literal, cast, get_args
 import numpy as np
 
 from divergence.errors import DivergenceError
+from divergence.numerics.dtypes import as_wide, is_float
 from divergence.numerics.tolerances import TF32_TOLERANCE, to_tf32, type_tolerance
 
 Precision = Literal["tf32", "float16", "bfloat16"]
@@ -24,7 +25,9 @@ def tolerance_for(precision: Precision) -> float:
 
 
 def rounded_to(precision: Precision, value: Any) -> Any:
-    """Return a float32 value as that arithmetic sees it."""
-    if not isinstance(value, np.ndarray) or value.dtype != np.float32:
+    """Return a value as that arithmetic sees it, in its own type."""
+    if not is_float(value) or value.dtype.kind == "c":
         return value
-    return to_tf32(value) if precision == "tf32" else value.astype(precision).astype(np.float32)
+    if precision == "tf32":
+        return to_tf32(value) if value.dtype == np.float32 else value
+    return as_wide(value).astype(precision).astype(np.float32).astype(value.dtype, copy=False)

@@ -47,5 +47,11 @@ def as_real_pairs(array: Array) -> Array:
     return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
 
 
+def as_text(array: Array) -> Array:
+    """Return strings as Python's own, whether they are held as bytes or in a fixed width."""
+    texts = [each.decode() if isinstance(each, bytes) else str(each) for each in array.flat]
+    return np.array(texts, object).reshape(array.shape)
+
+
 def largest(dtype: np.dtype[Any]) -> float:
     return float(ml_dtypes.finfo(dtype).max)

@@ -14,7 +14,10 @@ from divergence.numerics.dtypes import Array, as_real_pairs, as_wide, family
 from divergence.numerics.structure import TensorPair, UnlikeError, tensor_pairs
 
 MetricName = Literal["rms", "cosine", "kl", "top1"]
-Metric = MetricName | Callable[[Mapping[str, Any], Mapping[str, Any]], float]
+_Outputs = Mapping[str, Any]
+Metric = (
+    MetricName | Callable[[_Outputs, _Outputs], float] | Callable[[_Outputs, _Outputs, Any], float]
+)
 
 _SUMS_TO_ONE = 0.02  # probabilities in 16 bits add up no better
 _TINY = 1e-12  # stands for a probability that was rounded to zero

@@ -29,6 +29,7 @@ MOST_OF, MUCH_OF, SOME_OF, TRACE_OF = 1 / 4, 1 / 8, 1 / 16, 1 / 64
 # Sigmoid and its kin are computed as a difference from 1, so even a tiny result is off by this.
 ULPS_OF_ONE = 4 * 2.0**-23
 INT8_RMS = 0.05  # eight bits seldom move an op without weights this far
+_INT4_RMS = 0.15  # four bits move a product by about a tenth
 NO_ROUNDING_RMS = 0.5  # no quantisation moves a result this far, relative to its rms
 UNRELATED_RMS = 2.0  # the relative rms error of opposite values; more says nothing further
 SMALLEST_SCALE = 1e-37  # just inside float32's normal range, so that dividing by it is safe
@@ -62,6 +63,11 @@ def accumulated_rounding(tolerance: float) -> float:
     """Return how far rounding may add up along a model whose ops each have this tolerance."""
     # Narrow types get ten ops' worth, but never so much that an unrelated output would pass.
     return min(max(_ACCUMULATED, 10 * tolerance), 0.25)
+
+
+def quantised_remainder(rms: float, *, has_four_bits: bool = False) -> float:
+    """Return how much of a quantised region's rms error may stay once its fault is undone."""
+    return min(rms / 2, _INT4_RMS) if has_four_bits else min(rms / 5, INT8_RMS)
 
 
 def sum_tolerance(terms: int) -> float:

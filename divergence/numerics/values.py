@@ -13,6 +13,9 @@ FILL = 9e3  # masks and fills run from 1e4 to the type's largest value, with eit
 _HUGE = 1e30  # no data is this large
 _APART = 100  # a fill is this many times the rms of the data beside it
 _SAME = 1.01  # a fill has one value, but for what was added to it
+_FEWEST_DISTINCT = 8  # values; fewer may end in zeros by chance
+_MOST_DECIMALS = 6
+_MOST_STEPS = 1e6  # of the last decimal; float32 holds no more
 
 
 def arrays(value: object) -> list[Array]:
@@ -81,3 +84,16 @@ def _real(values: Array) -> Array:
 def _rms(values: Array) -> float:
     top = float(np.abs(values).max()) if values.size else 0.0
     return top * math.sqrt(float(np.mean(np.square(values / top)))) if top else 0.0
+
+
+def decimals(value: Any) -> int | None:
+    """Return how many decimals a float tensor was rounded to, if it plainly was."""
+    if not is_float(value) or np.unique(value).size < _FEWEST_DISTINCT:
+        return None
+    wide = as_wide(value).astype(np.float64)
+    for count in range(_MOST_DECIMALS + 1):
+        if np.abs(wide).max() * 10**count > _MOST_STEPS:
+            return None
+        if np.abs(wide - wide.round(count)).max() < 0.05 * 10.0**-count:
+            return count or None
+    return None

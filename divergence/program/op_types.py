@@ -23,6 +23,12 @@ LAYOUT = ALIAS | _names(
     t transpose permute expand slice select split split_with_sizes unsafe_split unbind cat stack
     repeat _to_copy copy_ as_strided index gather index_select write_through_view"""
 )
+CASTS = _names("Cast CastLike _to_copy")
+# Each result is one of the input's values, or a constant. None of them needs rounding.
+SELECTING = (LAYOUT - CASTS) | _names(
+    """Relu Clip MaxPool GlobalMaxPool ReduceMax ReduceMin Pad DepthToSpace SpaceToDepth
+    Where embedding"""
+)
 PICKING = _names("Gather GatherElements GatherND index gather index_select")
 # The input's shape matters and its data does not.
 SHAPE_ONLY = _names(
@@ -52,6 +58,7 @@ STEPPED = _names(
     floor ceil round trunc sign gt ge lt le eq ne floor_divide remainder fmod nonzero bucketize
     searchsorted threshold hardshrink fake_quantize_per_tensor_affine_cachemask"""
 )
+COUNTING = _names("NonZero NonMaxSuppression Unique Compress If Loop")  # data decides the size
 CHOOSING = RANKING | STEPPED
 WHOLE_NUMBERS = _names("Floor Ceil Round Sign Hardmax floor ceil round trunc sign")
 SATURATING = _names("Sigmoid Tanh Erf Softplus Elu sigmoid tanh erf softplus elu")
@@ -70,6 +77,7 @@ _SUMMING = _names(
     """ReduceSum ReduceMean ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum ReduceLogSumExp CumSum
     GlobalAveragePool GlobalLpPool"""
 )
+IN_FOUR_BITS = _names("MatMulNBits GatherBlockQuantized MatMulBnb4")
 QDQ = _names("QuantizeLinear DequantizeLinear")
 # One node, and one torch call that runs several ops for each step of the sequence.
 RECURRENT = _names("LSTM GRU RNN DynamicQuantizeLSTM lstm gru rnn_tanh rnn_relu")

@@ -206,6 +206,10 @@ class Program(Dataflow[Op], ABC):
         """Return this program in a form whose edited ops cannot crash the process."""
         return self
 
+    def widened(self, op: Any) -> Op:
+        """Return an op that gives float32 where this one is told to give a 16-bit float."""
+        return op  # type: ignore[no-any-return]
+
     def release(self) -> None:
         """Let go of sessions."""
 

@@ -1,7 +1,7 @@
 """Puts a module's tensors back as they were, whatever a forward pass has written to them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,12 +33,12 @@ def written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
 class Backup(DispatchMode):
     """Copies small tensors at once. Entered as a mode, it copies a large one before a write."""
 
-    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self, tensors: Mapping[str, torch.Tensor], *, can_guard: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._places = {name: (tensor, tensor.detach()) for name, tensor in tensors.items()}
         self._copies: dict[str, torch.Tensor] = {}
         self.guarded: dict[int, list[str]] = {}
-        room = math.inf if modes_stop_compiled_code() else _COPIED_BYTES
+        room = _COPIED_BYTES if can_guard and not modes_stop_compiled_code() else math.inf
         for name, (_, data) in sorted(self._places.items(), key=lambda item: item[1][1].nbytes):
             room -= data.nbytes
             if room >= 0:
@@ -50,13 +50,15 @@ class Backup(DispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # otherwise compiled code would run uncompiled under this mode
 
-    def before_write(self, tensor: torch.Tensor) -> None:
-        for name in self.guarded.pop(storage_key(tensor), ()):
-            self._copies[name] = self._places[name][1].clone()
+    def before_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """Copy what an op may write to. `numpy()` detaches, and then writes without any op."""
+        is_handed_out = func is torch.ops.aten.detach.default and is_plain(args[0])
+        for tensor in args[:1] if is_handed_out else written(func, args, kwargs):
+            for name in self.guarded.pop(storage_key(tensor), ()):
+                self._copies[name] = self._places[name][1].clone()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for tensor in written(func, args, kwargs or {}):
-            self.before_write(tensor)
+        self.before_op(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
     def changed(self) -> list[str]:
@@ -64,15 +66,24 @@ class Backup(DispatchMode):
             name for name, copy in self._copies.items() if not _same(self._places[name][1], copy)
         ]
 
+    def moved(self) -> list[str]:
+        """Return the tensors that were given other memory, as by `tensor.data = ...`."""
+        return [name for name, (tensor, data) in self._places.items() if not tensor.is_set_to(data)]
+
+    def forget(self, names: Collection[str]) -> None:
+        for name in names:
+            self._places.pop(name, None)
+            self._copies.pop(name, None)
+
     def restore(self) -> None:
         for name in self.changed():
             data = self._places[name][1]
             with torch.inference_mode(data.is_inference()):
                 once = once_each(data.stride())
                 data.data[once] = self._copies[name][once]  # so autograd sees no new version
-        for tensor, data in self._places.values():
-            if not tensor.is_set_to(data):
-                tensor.data = data
+        for name in self.moved():
+            tensor, data = self._places[name]
+            tensor.data = data
 
 
 def once_each(strides: Sequence[int]) -> tuple[slice, ...]:

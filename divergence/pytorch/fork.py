@@ -5,17 +5,24 @@ import gc
 import os
 import pickle
 import signal
+import sys
 from collections.abc import Callable
-from typing import Any
+from multiprocessing.connection import wait
+from typing import Any, NoReturn
 
 import torch
 
 from divergence.errors import CrashError, exit_reason
+from divergence.interrupts import deferring_signals
+from divergence.progress import tracker
 from divergence.safety import ignoring_warnings
+
+_POLL_SECONDS = 0.1
 
 
 def can_fork() -> bool:
-    return hasattr(os, "fork")
+    """On macOS, system libraries that the parent has used may crash in a fork."""
+    return hasattr(os, "fork") and sys.platform != "darwin"
 
 
 def in_fork(function: Callable[[], Any], seconds: int = 0) -> Any:
@@ -24,27 +31,36 @@ def in_fork(function: Callable[[], Any], seconds: int = 0) -> Any:
     It is ended after `seconds`, if those are given: a lock that another thread held stays locked.
     """
     reader, writer = os.pipe()
-    with ignoring_warnings():
-        child = os.fork()
-    if not child:
-        try:
-            _become_fork(reader, seconds)
-            with os.fdopen(writer, "wb") as pipe:
-                pipe.write(pickle.dumps(function()))
-        finally:
-            os._exit(0)
+    child = 0
     try:
-        os.close(writer)
         with os.fdopen(reader, "rb") as pipe:
+            # An interrupt would land in a fork hook, and leave the lock that it holds locked.
+            with deferring_signals(), ignoring_warnings():
+                child = os.fork()
+                if not child:
+                    _run_as_fork(function, reader, writer, seconds)
+                os.close(writer)
+            while not wait([reader], _POLL_SECONDS):
+                tracker().check_time()
             data = pipe.read()
     except BaseException:
-        os.kill(child, signal.SIGKILL)
+        if child:
+            os.kill(child, signal.SIGKILL)
         raise
     finally:
-        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) if child else 0
     if code or not data:
         raise CrashError(exit_reason(code))
     return pickle.loads(data)
+
+
+def _run_as_fork(function: Callable[[], Any], reader: int, writer: int, seconds: int) -> NoReturn:
+    try:
+        _become_fork(reader, seconds)
+        with os.fdopen(writer, "wb") as pipe:
+            pipe.write(pickle.dumps(function()))
+    finally:
+        os._exit(0)
 
 
 def _become_fork(reader: int, seconds: int) -> None:

@@ -16,9 +16,11 @@ from divergence.numerics.compare import agree
 from divergence.numerics.dtypes import Array
 from divergence.pytorch import tf32, tree
 from divergence.pytorch.private import has_compiled_parts
+from divergence.pytorch.randomness import same_random_state
 from divergence.pytorch.side import Eager
 from divergence.pytorch.signature import Arguments, Signature
-from divergence.pytorch.state import Snapshot, evaluating, preserved, same_random_state
+from divergence.pytorch.snapshot import Snapshot
+from divergence.pytorch.state import Keeper, evaluating
 from divergence.pytorch.tensors import as_exported, out_of_memory, to_numpy, to_own_array, to_torch
 from divergence.safety import undo_at_end, undoing, users_code
 
@@ -55,7 +57,9 @@ class Module:
         self.has_16bit_floats = not {self.dtype, self.autocast, *self._floats}.isdisjoint(_HALVES)
         self.is_training = any(getattr(each, "training", False) for each in self.root.modules())
         self.is_compiled = has_compiled_parts(self.root)
+        self._keeper = Keeper(self.root, is_compiled=self.is_compiled)
         self.state: list[str] | None = None  # what a run changes that the next one reads
+        self.threads = torch.get_num_threads()
         self.signature = Signature(self.target)
         self.arithmetic: Callable[[], AbstractContextManager[None]] = nullcontext  # around each run
 
@@ -105,15 +109,20 @@ class Module:
         return call.rebuilt(tidy)
 
     @contextmanager
-    def running(self, call: Arguments) -> Iterator[tuple[Arguments, Snapshot]]:
-        """Give fresh copies of the arguments, and afterwards undo all that the module did."""
+    def running(
+        self, call: Arguments, again: Callable[[], object] | None = None
+    ) -> Iterator[tuple[Arguments, Snapshot]]:
+        """Give fresh copies of the arguments, and afterwards undo all that the module did.
+
+        `again` repeats the block, to tell that from what other threads did meanwhile.
+        """
         try:
             with (
                 torch.inference_mode(False),
                 torch.no_grad(),
                 self.arithmetic(),
                 self._autocasting(),
-                preserved(self.root) as snapshot,
+                self._keeper.preserving(again) as snapshot,
             ):
                 yield call.rebuilt(self._fresh), snapshot
         except torch.OutOfMemoryError as error:
@@ -128,21 +137,27 @@ class Module:
 
     def run(self, call: Arguments) -> dict[str, Any]:
         """Run the module untouched; return its outputs by path."""
-        with self.running(call) as (fresh, snapshot):
-            if self.state is not None:
-                return self._forward(fresh, snapshot)
-            with same_random_state():
-                outputs = self._forward(fresh, snapshot)
-            self.state = self._find_state(call, snapshot, outputs)
+        looks_for_state = self.state is None
+        return self._run(call, looks_for_state)
+
+    def _run(self, call: Arguments, looks_for_state: bool) -> dict[str, Any]:
+        with self.running(call, partial(self._run, call, looks_for_state)) as (fresh, snapshot):
+            outputs = self._forward(fresh, snapshot)
+            if looks_for_state:
+                self.state = self._find_state(call, snapshot, outputs)
             return outputs
 
     def _find_state(
         self, call: Arguments, snapshot: Snapshot, outputs: dict[str, Any]
     ) -> list[str]:
         """Return what the first run changed, if a second one from there gives other outputs."""
-        names = [name for name in snapshot.changed() if not name.endswith(_STATISTICS)]
+        names = [name for name in snapshot.changed_attributes() if not name.endswith(_STATISTICS)]
+        if not names:
+            return []
         try:
-            again = self._forward(call.rebuilt(self._fresh), snapshot) if names else outputs
+            with same_random_state():
+                snapshot.rewind_random_state()
+                again = self._forward(call.rebuilt(self._fresh), snapshot)
         except torch.OutOfMemoryError:
             raise
         except Exception:  # such as a cache that is full
@@ -157,10 +172,8 @@ class Module:
         return value.to(device=self.device, dtype=dtype, copy=True)
 
     def _forward(self, call: Arguments, snapshot: Snapshot) -> dict[str, Any]:
-        # Some backends of torch.compile give up under any mode, and run the code uncompiled.
-        is_guarded = snapshot.backup.guarded and not self.is_compiled
         try:
-            with users_code(), snapshot.backup if is_guarded else nullcontext():
+            with users_code(), snapshot.backup if snapshot.backup.guarded else nullcontext():
                 result = self.target(*call.args, **call.kwargs)
         except (TypeError, AttributeError, RuntimeError) as error:
             if mistake := self._mistake(call, error):

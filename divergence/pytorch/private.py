@@ -1,8 +1,8 @@
 """Every use of torch's private interfaces. A new torch release is likeliest to break these."""
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 # What a function mode is called with when Python reads `tensor.shape`.
 SHAPE_GETTER = vars(torch._C.TensorBase)["shape"].__get__
 MODULE_CALL = "_call_impl"  # the name of the frame in which any module's `forward` is called
+COMPILED_CALL = "_compiled_call_impl"  # what a module runs in place of that, unless it is None
 # Slow to import, and needed by each export with `dynamo=True`.
 DYNAMO_MODULES = "torch._dynamo", "torch.onnx._internal.exporter._compat"
 without_function_modes = torch._C.DisableTorchFunction
@@ -64,6 +65,17 @@ def mode_restorer() -> Callable[[], None]:
     return restore
 
 
+@contextmanager
+def cudnn_reading_as_without_tf32() -> Iterator[None]:
+    """Have `cudnn.allow_tf32` read as False, and leave the switch itself as it is."""
+    switch, real = vars(type(torch.backends.cudnn))["allow_tf32"], torch._C._get_cudnn_allow_tf32
+    try:
+        switch.getter = torch._C._get_cudnn_allow_tf32 = lambda: False
+        yield
+    finally:
+        switch.getter = torch._C._get_cudnn_allow_tf32 = real
+
+
 def storage_key(tensor: torch.Tensor) -> int:
     """Return a number that tensors share if they share their memory."""
     return int(tensor.untyped_storage()._cdata)
@@ -87,7 +99,7 @@ def has_compiled_parts(root: torch.nn.Module) -> bool:
     """Tell whether a module is compiled: wrapped, in place, or in a function that it holds."""
     return any(
         uncompiled(each) is not each
-        or vars(each).get("_compiled_call_impl")
+        or vars(each).get(COMPILED_CALL)
         or any(map(_is_compiled_function, [getattr(each, "forward", None), *vars(each).values()]))
         for each in root.modules()
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from divergence.pytorch.private import cudnn_reading_as_without_tf32
 from divergence.safety import undoing
 
 _AMPERE = 8
@@ -46,24 +47,48 @@ def disabled() -> Iterator[None]:
     """Turn TF32 off, and put every switch back afterwards.
 
     torch has old switches and new ones, and raises on reading an old one that the new contradict.
-    So an old one is set too, unless the user's own settings have already made it unreadable.
+    So an old one is dealt with too, unless the user's own settings have already made it unreadable.
     """
-    cudnn, matmul = _backends.cudnn, _backends.cuda.matmul
-    undo, new = ExitStack(), (cudnn.conv, cudnn.rnn, matmul) if _HAS_NEW_SWITCHES else ()
+    cudnn, undo = _backends.cudnn, ExitStack()
     with undoing(undo.close):
-        if new:
-            for flags in (*new, _backends.mkldnn.matmul):
-                undo.callback(_put_back, flags, flags.fp32_precision)
-        if _read(lambda: cudnn.allow_tf32):
-            undo.callback(setattr, cudnn, "allow_tf32", True)
+        was_allowed = _read(lambda: cudnn.allow_tf32)
+        if was_allowed:
+            undo.callback(_allow_in_cudnn)
+        _lower_old_matmul_switch(undo)
+        if not _HAS_NEW_SWITCHES:
             cudnn.allow_tf32 = False
-        if (precision := _read(torch.get_float32_matmul_precision)) in ("high", "medium"):
-            undo.callback(torch.set_float32_matmul_precision, precision)
-            torch.set_float32_matmul_precision("highest")
-        for flags in new:
-            if flags.fp32_precision == "tf32":
-                flags.fp32_precision = "ieee"
+        else:
+            _lower_new_switches(undo)
+            if was_allowed:  # setting it would part the new ones from their parents for good
+                undo.enter_context(cudnn_reading_as_without_tf32())
         yield
+
+
+def _lower_new_switches(undo: ExitStack) -> None:
+    """Set only the switches that do not follow a parent, since none can be made to follow again.
+
+    Reading one gives what it inherits. Once its parents are off, "tf32" can only be its own value.
+    """
+    cudnn = _backends.cudnn
+    for flags in (_backends, cudnn, cudnn.conv, cudnn.rnn, _backends.cuda.matmul):
+        if flags is _backends or flags.fp32_precision == "tf32":
+            undo.callback(setattr, flags, "fp32_precision", flags.fp32_precision)
+            flags.fp32_precision = "ieee"
+
+
+def _lower_old_matmul_switch(undo: ExitStack) -> None:
+    precision = _read(torch.get_float32_matmul_precision)
+    if precision not in ("high", "medium"):
+        return
+    for flags in (_backends.cuda.matmul, _backends.mkldnn.matmul) if _HAS_NEW_SWITCHES else ():
+        undo.callback(_put_back, flags, flags.fp32_precision)
+    undo.callback(torch.set_float32_matmul_precision, precision)
+    torch.set_float32_matmul_precision("highest")
+
+
+def _allow_in_cudnn() -> None:
+    if not _read(lambda: _backends.cudnn.allow_tf32):
+        _backends.cudnn.allow_tf32 = True
 
 
 def _put_back(flags: Any, precision: str) -> None:

@@ -8,6 +8,7 @@ import onnx
 from onnx import helper
 
 from divergence.graph.arrays import element_type_of
+from divergence.graph.dataflow import called_functions
 from divergence.graph.model import Model
 from divergence.program.program import Feeds
 
@@ -49,10 +50,10 @@ def extract(
     # Before IR version 4, every initializer had to be an input too.
     skeleton = onnx.ModelProto(ir_version=max(source.ir_version, 4))
     skeleton.opset_import.extend(source.opset_import)
-    skeleton.functions.extend(source.functions)
     graph = skeleton.graph
     graph.name = "part"
     graph.node.extend(nodes)
+    skeleton.functions.extend(called_functions(source, graph.node))
     graph.input.extend(declare(model, name, value, shaped=shaped) for name, value in inputs.items())
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
     for name in stored:

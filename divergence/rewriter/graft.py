@@ -1,6 +1,6 @@
 """Puts nodes of one model into another, in place of the nodes that make some of its values."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import onnx
 from onnx import defs, helper, version_converter
 
 from divergence.graph.arrays import array_of, element_type_of
-from divergence.graph.dataflow import defined_names, subgraphs
+from divergence.graph.dataflow import all_nodes, defined_names, subgraphs
 from divergence.graph.model import Model
 from divergence.rewriter.patch import Patch, renamed
 
@@ -87,7 +87,7 @@ def _replaced(
 def _in_opset_of(host: Model, part: Model) -> onnx.ModelProto:
     """Return a part as a ModelProto, converted if its ops mean another thing in the host."""
     proto = part.proto()
-    op_types = {node.op_type for node in _all_nodes(proto.graph) if node.domain in _STANDARD}
+    op_types = {node.op_type for node in all_nodes(proto.graph.node) if node.domain in _STANDARD}
     if all(_version(each, part.opset()) == _version(each, host.opset()) for each in op_types):
         return proto
     return version_converter.convert_version(proto, host.opset())
@@ -100,13 +100,6 @@ def _version(op_type: str, opset: int) -> int | None:
         return None
 
 
-def _all_nodes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for _, body in subgraphs(node):
-            yield from _all_nodes(body)
-
-
 def _names_in(graph: onnx.GraphProto) -> set[str]:
     names = defined_names(graph)
     for node in graph.node:
@@ -117,17 +110,14 @@ def _names_in(graph: onnx.GraphProto) -> set[str]:
 
 
 def _own_functions(proto: onnx.ModelProto, prefix: str) -> list[onnx.FunctionProto]:
-    """Return the functions that a part calls, renamed in place: the host's own may differ."""
-    known = {(each.domain, each.name, each.overload): each for each in proto.functions}
-    used: dict[tuple[str, str, str], onnx.FunctionProto] = {}
-    calls = list(_all_nodes(proto.graph))
+    """Return a part's functions, renamed in place with their calls: the host's own may differ."""
+    known = {(each.domain, each.name) for each in proto.functions}
     suffix = "_" + "".join(each if each.isalnum() else "_" for each in prefix)
+    calls = list(all_nodes(proto.graph.node))
+    for function in proto.functions:
+        function.name += suffix
+        calls += all_nodes(function.node)
     for call in calls:
-        key = call.domain, call.op_type, call.overload
-        if key in known:
+        if (call.domain, call.op_type) in known:
             call.op_type += suffix
-            if key not in used:
-                used[key] = known[key]
-                used[key].name += suffix
-                calls += _all_nodes(used[key])
-    return list(used.values())
+    return list(proto.functions)

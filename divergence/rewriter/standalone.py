@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 import onnx
 from onnx import TensorProto, helper
@@ -28,9 +29,7 @@ def standalone(
     graph.output[0].type.CopyFrom(result)
     _widen_ends(graph, {**feeds, graph.output[0].name: expected})
     _store_constants(graph)
-    for node in graph.node:  # these hold paths and source code from the user's machine
-        node.ClearField("metadata_props")
-        node.ClearField("doc_string")
+    _remove_notes(proto)
     if tidy and not proto.functions:
         import onnx_graphsurgeon as gs
 
@@ -38,6 +37,20 @@ def standalone(
             cleaned = gs.import_onnx(proto).cleanup().toposort()
             proto = gs.export_onnx(cleaned, ir_version=proto.ir_version)
     return proto
+
+
+def _remove_notes(message: Any) -> None:
+    """Clear every doc string and all metadata, which hold the user's paths and source code."""
+    for field in message.DESCRIPTOR.fields:
+        if field.name in ("doc_string", "metadata_props"):
+            message.ClearField(field.name)
+        elif field.message_type:
+            inner = getattr(message, field.name)
+            if hasattr(inner, "extend"):
+                for each in inner:
+                    _remove_notes(each)
+            elif message.HasField(field.name):
+                _remove_notes(inner)
 
 
 def _store_constants(graph: onnx.GraphProto) -> None:

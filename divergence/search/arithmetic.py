@@ -2,9 +2,13 @@
 
 from typing import Any
 
+import numpy as np
+
 from divergence.graph.products import may_multiply
 from divergence.numerics.arithmetic import Precision, rounded_to
 from divergence.numerics.compare import Difference, compare
+from divergence.numerics.dtypes import epsilon
+from divergence.numerics.tolerances import perturb_one_ulp
 from divergence.program.program import Program
 from divergence.search.finding import Region, Tensors
 
@@ -39,5 +43,17 @@ def is_as_far(seen: Difference, simulated: Difference) -> bool:
 def is_their_rounding(
     program: Program, region: Region, tensors: Tensors, precision: Precision
 ) -> bool:
-    simulated = compare(tensors.expected, simulate(program, region, tensors, precision))
-    return is_as_far(compare(tensors.expected, tensors.actual), simulated)
+    """Tell whether that arithmetic explains a region's error, or its inputs being stored so does.
+
+    A side may compute in float32, and hand out 16 bits. It then read inputs that we see rounded.
+    """
+    seen = compare(tensors.expected, tensors.actual)
+    if is_as_far(seen, compare(tensors.expected, simulate(program, region, tensors, precision))):
+        return True
+    if precision == "tf32":
+        return False
+    inputs, step = tensors.baseline_inputs, epsilon(np.dtype(precision)) / 4
+    moved = {name: perturb_one_ulp(inputs[name], at, step) for at, name in enumerate(inputs)}
+    return is_as_far(
+        seen, compare(tensors.expected, program.result(region.ops, moved, region.target))
+    )

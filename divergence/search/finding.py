@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,6 +61,10 @@ class Region:
         group = list(nodes)
         return cls(group, group, value, value, node, node)
 
+    @property
+    def is_quantised(self) -> bool:
+        return any(quantises(node.op_type) for node in self.nodes)
+
 
 @dataclass
 class Tensors:
@@ -80,7 +84,18 @@ class Kind(Enum):
     AMPLIFIES = auto()  # it is right on identical inputs, and magnifies their rounding
     OVERFLOWS = auto()  # its 16-bit result is infinite, which only a whole CPU run hides
     ROUNDS = auto()  # it is within the tolerance of the subject's narrower type
+    NARROWS = auto()  # it is right as far as float32 goes, where the baseline keeps to float64
     VARIES = auto()  # it differs between two runs of one side
+
+
+class Allowance(NamedTuple):
+    """The most that a 16-bit type's rounding does to a region: at the worst element, and in rms."""
+
+    error: float
+    rms: float
+
+    def covers(self, seen: Difference) -> bool:
+        return seen.error <= self.error and seen.relative_rms <= self.rms
 
 
 @dataclass(frozen=True)
@@ -91,6 +106,7 @@ class LocalError:
     tolerance: float = 0.0
     kind: Kind = Kind.WRONG
     gain: float = 0.0  # by which it multiplies rounding, if no op is at fault and it does so most
+    exceeds: Allowance | None = None  # what its 16-bit type gives, if it was measured to be past it
 
     @property
     def raised(self) -> bool:
@@ -106,6 +122,11 @@ class LocalError:
     def by_parts(self) -> bool:
         """Whether it shows only in a part that is small beside the rest."""
         return self.difference.whole_error is not None
+
+    @property
+    def changes_form(self) -> bool:
+        """Tell whether a cure gives the result another shape or type than the file stores."""
+        return self.difference.kind in ("shape", "type", "raised")
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +148,7 @@ class Impact:
     matters: bool = True  # it does more than alter later rounding
     estimated: bool = False
     score: float | None = None  # the same in the user's metric, if they gave one
+    is_hidden: bool = False  # an overflow that would matter, and that these outputs do not show
 
 
 def representative_op(program: Program, ops: list[Op]) -> Op | None:

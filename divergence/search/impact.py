@@ -25,22 +25,30 @@ from divergence.progress import log, tracker, within_time
 from divergence.search.fills import harmless_fills
 from divergence.search.finding import Finding, Impact, Kind, Region
 from divergence.search.group_testing import Harm, measure_in_groups
+from divergence.search.narrow_types import narrow_type
 from divergence.search.state import Search
 
 Impacts = dict[Finding, Impact]
 
 # Any change at all alters later rounding. To matter, this much of an error must reach the outputs.
 _REACHES = 1e-4
+_FURTHER = 1.2  # times; an overflow that does no harm leaves a distance as it is, but for rounding
+_NOTHING_LEFT = 0.9  # in relative rms; outputs that are all zero have 1
 
 
-def measure_impacts(search: Search) -> None:
+def measure_impacts(search: Search, seen: Sequence[Any] = ()) -> None:
     """Leave one finding for each fault, in order, and measure the likeliest of them.
 
-    Earlier ones are measured too, until the first that matters is known.
+    Earlier ones are measured too, until the first that matters is known. `seen` are the outputs of
+    the subject's whole run.
     """
     search.findings = _merged(search.findings)
     with within_time("measuring what each suspect does to the outputs"):
-        (_measure_layers if search.reduced_precision else _measure_likeliest)(search)
+        if search.reduced_precision:
+            _discount_hidden_overflows(search, seen)
+            _measure_layers(search)
+        else:
+            _measure_likeliest(search)
 
 
 def _measure_likeliest(search: Search) -> None:
@@ -66,6 +74,32 @@ def _measure_likeliest(search: Search) -> None:
     rest = [each for each in findings if each.region not in search.measured]
     if rest and not found and not (together := _measure(search, rest, outputs)).matters:
         search.measured.update({each.region: together for each in rest})
+
+
+def _discount_hidden_overflows(search: Search, seen: Sequence[Any]) -> None:
+    """Give no share to an overflow that only running a graph op by op brings out.
+
+    The CPU runs chains of 16-bit ops in float32. It has hidden an overflow if the outputs that it
+    gave are nearer to the baseline's own than to those that the baseline gives with the overflow.
+    """
+    overflows = [each for each in search.findings if each.local.difference.kind == "non-finite"]
+    if not (overflows and seen and search.subject.can_be_cut):
+        return
+    names = search.baseline.outputs
+    clean = search.values.many(names)
+
+    def distance(outputs: dict[str, Any]) -> float:
+        pairs = enumerate(zip(names, seen, strict=True))
+        found = (search.acceptance.compare(at, own, outputs[name]) for at, (name, own) in pairs)
+        return max(each.relative_rms for each in found)
+
+    if (without := distance(clean)) > _NOTHING_LEFT:
+        return  # runtimes differ in what they make of an infinity, so any overflow may be the cause
+    for finding in overflows:
+        if narrow_type(search, finding.region) is not None:
+            with_it = distance(clean | _run_on_from(search, [finding]))
+            if with_it > _FURTHER * without:
+                search.measured[finding.region] = Impact(0.0, False, score=0.0, is_hidden=True)
 
 
 def _measure_layers(search: Search) -> None:
@@ -97,7 +131,9 @@ def _measure_layers(search: Search) -> None:
 
 def _affordable_runs(search: Search) -> int:
     baseline = search.baseline
-    elements = sum(found.size for found in baseline.fingerprints.values())
+    # A module's weights are values too, once it transposes them, and are not computed again.
+    computed = baseline.input_dependent.intersection(baseline.fingerprints)
+    elements = sum(baseline.fingerprints[name].size for name in computed)
     return budgets.RANKING_WORK // (elements + budgets.OP_OVERHEAD * len(baseline.ops) + 1)
 
 
@@ -132,13 +168,20 @@ def impacts_of(search: Search) -> Impacts:
 
 
 def _merged(findings: list[Finding]) -> list[Finding]:
-    """Make one finding of those that blame the same node or miss the same op, and sort them."""
+    """Make one finding of those that blame the same node or miss the same op, and sort them.
+
+    The earliest stands for the rest, unless it is only rounding and another is not.
+    """
     groups: dict[Any, list[Finding]] = {}
     for finding in sorted(findings, key=lambda each: each.region.node.index):
         region, node = finding.region, finding.region.node
         key = region.op if region.missing else node.path or node.call or node
         groups.setdefault(key, []).append(finding)
-    return [replace(first, repeats=(*first.repeats, *rest)) for first, *rest in groups.values()]
+    merged = []
+    for group in groups.values():
+        first, *rest = sorted(group, key=lambda each: each.local.kind is Kind.ROUNDS)
+        merged.append(replace(first, repeats=(*first.repeats, *rest)))
+    return merged
 
 
 def _measure(search: Search, group: Sequence[Finding], outputs: dict[str, Any]) -> Impact:
@@ -168,9 +211,10 @@ def _run_on_from(search: Search, group: Sequence[Finding]) -> dict[str, Any]:
     touched = {name for op in after for name in op.outputs}
     faulty: dict[str, Any] = {}
     added: dict[str, Any] = {}  # errors that come on top of those of earlier layers
+    adds_up = len(group) > 1 or (search.reduced_precision and len(findings) > 1)
     for finding in findings:
         name, value = finding.region.target, _faulty(search, finding)
-        is_later = len(group) > 1 and (name in touched or name in faulty)
+        is_later = adds_up and (name in touched or name in faulty)
         if is_later and (error := _error_in(search, finding, value)) is not None:
             added[name] = added.get(name, 0) + error
         else:

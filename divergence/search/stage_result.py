@@ -55,7 +55,8 @@ class StageResult:
 
     @property
     def account(self) -> Account:
-        return Account.AGREES if self.agreement.agrees else self.shown
+        agrees = self.agreement.agrees and self.shown is not Account.FAULT
+        return Account.AGREES if agrees else self.shown
 
     @property
     def is_race(self) -> bool:

@@ -161,3 +161,52 @@ def test_name_that_is_given_twice_makes_two_samples(command, tmp_path):
     done = command(*first, "mask=mask.npy")
     assert done.returncode == 1 and "1 of 2 samples diverged" in done.stdout
     assert "more often than others" in command(*first).stderr
+
+
+SCRIPTS = {
+    "config.py": "def build(config): ...",
+    "flags.py": "import argparse\nargparse.ArgumentParser().error('no data')",
+    "typo.py": "def build(:",
+    "lacks.py": "import no_such_package",
+}
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--module", "config:build"], "without arguments"),
+        (["--module", "flags.py:build"], "tried to exit at"),
+        (["--module", "typo:build"], "raised SyntaxError"),
+        (["--module", "lacks:build"], "lacks.py:1"),
+        (["--python", "'my python"], "Check its quotes"),
+    ],
+)
+def test_users_mistake_is_named(command, tmp_path, flags, words):
+    for name, text in SCRIPTS.items():
+        (tmp_path / name).write_text(text)
+    done = command(*flags)
+    assert done.returncode == 2 and words in done.stderr and "crashed" not in done.stderr
+
+
+def test_folder_of_samples(command, tmp_path):
+    (tmp_path / "samples").mkdir()
+    for at, ids in {2: IDS % 7, 10: IDS}.items():
+        np.savez(tmp_path / "samples" / f"{at}.npz", ids=ids, mask=MASK)
+    done = command("bad.onnx", "--inputs", "samples")
+    assert done.returncode == 1 and "for the worst, at index 1" in done.stdout
+
+
+def test_what_polygraphy_saves(command, tmp_path):
+    from polygraphy.comparator import IterationResult, RunResults
+    from polygraphy.json import save_json
+
+    (tmp_path / "outputs").mkdir()
+    save_json([{"ids": IDS, "mask": MASK}] * 2, str(tmp_path / "inputs.json"))
+    for at in range(2):
+        results = RunResults()
+        results.append(("trt", [IterationResult({"y": normal(50, 4)[IDS]}, runner_name="trt")]))
+        results.save(str(tmp_path / "outputs" / f"{at:010}.json"))
+    done = command("outputs", "--inputs", "inputs.json", "--save", "inputs.json")
+    assert done.returncode == 2 and "one of the files under test" in done.stderr
+    done = command("outputs", "--inputs", "inputs.json")
+    assert done.returncode == 0 and "the first was used" in done.stdout

@@ -288,20 +288,18 @@ def through(kind, output="double"):
     return parse(text)
 
 
-@pytest.mark.parametrize(("options", "verdict"), [({}, "match"), ({"rtol": 1e-12}, "inconclusive")])
-def test_float64_that_is_computed_in_float32_is_not_put_down_to_its_type(options, verdict):
+@pytest.mark.parametrize("options", [{}, {"rtol": 1e-12}])
+def test_float64_that_is_computed_in_float32_is_not_put_down_to_its_type(options):
     x = np.random.default_rng(0).standard_normal((4, 8))
     report = dv.find_first_divergence(through(11), through(1), x, **options)
-    notes = " ".join(report.notes)
-    assert report.verdict == verdict
-    assert "Cast to float32" in notes and "types hold" not in notes
+    assert (report.verdict, report.first.node) == ("diverged", "t") and not report.notes
 
 
 @pytest.mark.parametrize("other", [through(11), through(1, "float")])
 def test_outputs_that_are_as_exact_as_their_types_get_no_note(other):
     x = np.random.default_rng(0).standard_normal((4, 8))
     report = dv.find_first_divergence(through(11), other, x)
-    assert report.verdict == "match" and "Cast to float32" not in " ".join(report.notes)
+    assert report.verdict == "match" and "float64" not in " ".join(report.notes)
 
 
 def classifier(body):

@@ -1,11 +1,14 @@
 """`capture`: the calls that somebody else's loop makes."""
 
+import copy
+import io
+
 import numpy as np
 import onnxruntime as ort
 import pytest
 import torch
 from graphs import mlp
-from modules import export
+from modules import Op, export
 from torch import nn
 
 import divergence as dv
@@ -41,11 +44,33 @@ def test_step_at_which_it_goes_wrong(mode):
     assert "3 of 6 samples diverged (indices 3, 4, 5)" in str(report)
 
 
-def test_no_hook_is_left_after_an_error():
-    module = Step()
+def test_nothing_is_left_after_an_error():
+    module, before = Step(), dict(vars(nn.Module))
     with pytest.raises(KeyError), dv.capture(module):
         raise KeyError
-    assert not module._forward_pre_hooks and not module._forward_pre_hooks_with_kwargs
+    assert dict(vars(nn.Module)) == before
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_users_code_works_as_it_does_outside():
+    module, x = nn.Sequential(nn.Linear(2, 2), nn.GRU(2, 2)).eval(), torch.ones(1, 2)
+    with dv.capture(module) as calls, dv.capture(module[1]) as inner:
+        torch.save(module, saved := io.BytesIO())
+        copy.deepcopy(module)(x)
+        torch.jit.script(module[0])
+        export(module, x)
+        assert (len(calls), len(inner)) == (0, 0)
+        module(x)
+        torch.compile(module, backend="eager")(x)
+    assert len(calls) == 2 and inner and b"divergence" not in saved.getvalue()
+
+
+def test_call_that_cannot_be_copied_is_counted():
+    module, edges = Op(torch.matmul), torch.eye(3).to_sparse()
+    with dv.capture(module) as calls:
+        assert module(edges, torch.ones(3, 2)).sum() == 6
+        assert torch.vmap(module)(torch.ones(2, 3), torch.ones(2, 3)).tolist() == [3, 3]
+    assert (len(calls), calls.left_out) == (1, 1)
 
 
 def test_session_and_the_bound_on_memory():

@@ -135,3 +135,11 @@ def test_crash_over_ssh_is_blamed_on_its_node(ssh, tmp_path):
     model, feeds = mlp()
     there = dv.OnnxRuntime(model, python=[*ssh, "env", f"PYTHONPATH={tmp_path}", sys.executable])
     assert [s.node for s in dv.find_first_divergence(model, there, feeds).suspects] == ["y"]
+
+
+@pytest.mark.slow
+def test_older_release_tells_that_a_provider_took_no_node(old_python):
+    model, feeds = mlp()
+    model.ir_version = 9  # the newest that it reads
+    with pytest.raises(dv.DivergenceError, match="AzureExecutionProvider took none"):
+        dv.find_first_divergence(model, dv.OnnxRuntime(model, "azure", python=old_python), feeds)

@@ -206,14 +206,14 @@ def test_files_that_are_refused(tmp_path):
     np.savez(tmp_path / "objects.npz", y=np.array([{}], object))
     np.savez(tmp_path / "unnamed.npz", feeds["x"])
     (tmp_path / "raw").mkdir()
-    run(model, feeds)[0].astype(np.float16).tofile(tmp_path / "raw" / "y.bin")
+    run(model, feeds)[0][:2].tofile(tmp_path / "raw" / "y.bin")
     expected = {
         "cut.recording": "cut.recording is truncated",
         "flipped.recording": "Cannot read .*flipped.recording",
         "newer.recording": "Upgrade divergence",
         "objects.npz": "can run code",
         "unnamed.npz": "no value that this model computes, only 'arr_0'",
-        "raw": "256 bytes",
+        "raw": "y.bin has 256 bytes",
         "absent": "does not exist",
     }
     for name, words in expected.items():
@@ -234,7 +234,7 @@ def test_calls_that_make_no_sense(tmp_path):
         "lacks the input 'x'": lambda: dv.find_first_divergence(model, outputs),
         "of one run": lambda: dv.find_first_divergence(model, outputs, samples=[feeds]),
         "a graph that can be run": lambda: dv.record(MODULE, feeds, tmp_path / "r"),
-        "part of a model under test": lambda: dv.record(path, feeds, path),
+        "one of the files under test": lambda: dv.record(path, feeds, path),
     }
     for words, call in calls.items():
         with pytest.raises(dv.DivergenceError, match=words):

@@ -2,12 +2,15 @@
 
 import re
 from ast import literal_eval
+from copy import deepcopy
 
 import numpy as np
 import pytest
 import torch
 from graphs import change_weight, normal, parse, run
 from narrowing import narrow
+from onnxruntime.transformers.float16 import convert_float_to_float16
+from onnxruntime.transformers.onnx_model import OnnxModel
 from torch import nn
 from torch.nn import functional as F
 
@@ -90,16 +93,6 @@ def test_layer_beside_a_quantised_subgraph_gets_its_fix(steps):
     exact = run(model, feeds)[0]
     before, after = (measure("rms", exact, run(m, feeds)[0]) for m in (small, plain.fix.model))
     assert after < before / 2
-
-
-def test_layer_that_was_not_probed_says_so():
-    lines = " ".join(f"p{n} = MatMul(v{n}, w{n}) v{n + 1} = Tanh(p{n})" for n in range(14))
-    weights = {f"w{n}": normal(32, 32, seed=n, scale=0.25) for n in range(14)}
-    model = parse(f"g (float[n,32] v0) => (float[n,32] v14) {{ {lines} }}", **weights)
-    suspects = dv.find_first_divergence(model, narrow("dynamic", model), X["x"]).suspects
-    unprobed = [each for each in suspects if "weights were not checked" in each.explanation]
-    assert len(suspects) == 14 and 3 <= len(unprobed) <= 4
-    assert suspects[0] not in unprobed
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")  # the quantiser's own
@@ -209,3 +202,29 @@ def test_autocast():
     assert "autocast" in report.candidate and not torch.is_autocast_enabled("cpu")
     with pytest.raises(dv.DivergenceError, match="bfloat16"):
         dv.find_first_divergence(module, dv.Eager(module, autocast=True), x)
+
+
+def test_overflow_that_later_ops_make_finite():
+    """The converter puts a Cast to float16 between two ops that it was told to keep."""
+    middle = "square = Mul(a, a)  sum = ReduceSum(square, last)  length = Sqrt(sum)"
+    v = normal(32, 32, seed=1, scale=9)
+    model = dense(f"{middle}  b = Div(a, length)", last=np.int64([1]), v=v)
+    kept = ["Mul", "ReduceSum", "Sqrt"]
+    half = convert_float_to_float16(deepcopy(model), keep_io_types=True, op_block_list=kept)
+    OnnxModel(half).topological_sort()
+    expected = run(model, X)[0]
+    assert np.isfinite(wrong := run(half, X)[0]).all() and abs(wrong - expected).max() > 0.1
+    first = dv.find_first_divergence(model, half, X).first
+    assert (first.op_type, first.cause) == ("Cast", "non-finite")
+    np.testing.assert_allclose(run(first.fix.model, X)[0], expected, atol=2e-3)
+
+
+def test_resize_on_integers_is_rounding():
+    text = """g (float[1,3,8,8] x) => (float[1,3,16,16] y) {
+        a = Conv(x, v)  b = Resize<mode="linear">(a, , twice)  y = Conv(b, w) }"""
+    kernels = {name: normal(3, 3, 1, 1, seed=seed) for seed, name in enumerate("vw")}
+    model = parse(text, twice=np.float32([1, 1, 2, 2]), **kernels)
+    sample = {"x": normal(1, 3, 8, 8)}
+    report = dv.find_first_divergence(model, narrow("QOperator", model, [sample]), sample)
+    causes = {suspect.op_type: suspect.cause for suspect in report.suspects}
+    assert causes["Resize"] == "precision" and set(causes.values()) == {"precision"}

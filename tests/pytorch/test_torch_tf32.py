@@ -98,5 +98,25 @@ assert "tf32" not in state()[1] and not tf32.switches()
 """
 
 
+FOLLOWING = """
+import torch
+from divergence.pytorch import tf32
+b = torch.backends
+for before in ("none", "tf32"):
+    b.fp32_precision = before
+    with tf32.disabled():
+        assert not tf32.switches() and not b.cudnn.allow_tf32
+    b.fp32_precision = "ieee"
+    assert (b.cuda.matmul.fp32_precision, b.cudnn.conv.fp32_precision) == ("ieee", {untouched!r})
+"""
+
+
+def test_every_way_to_set_tf32_is_put_back_to_follow_its_parent():
+    ask = "import torch; b = torch.backends; b.fp32_precision = 'ieee'; "
+    ask += "print(b.cudnn.conv.fp32_precision)"
+    untouched = subprocess.check_output([sys.executable, "-c", ask], text=True).strip()
+    subprocess.run([sys.executable, "-c", FOLLOWING.format(untouched=untouched)], check=True)
+
+
 def test_every_way_to_set_tf32_is_put_back():
     subprocess.run([sys.executable, "-c", SWITCHES], check=True)

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from divergence.backends.feeds import as_array
 from divergence.backends.ort.session import from_runtime, to_runtime
 from divergence.backends.ort.worker import program
+from divergence.numerics.dtypes import as_text, family
 
 
 def loaded(load: Callable[[str], Any], path: str) -> Any:
@@ -37,7 +39,8 @@ def _own(value: Any) -> Any:
         return list(map(_own, value))
     if value is None or isinstance(value, dict):
         return value
-    return np.array(value.detach().cpu() if hasattr(value, "detach") else value)
+    array = np.array(as_array("", value, []) if hasattr(value, "detach") else value)
+    return as_text(array) if family(array.dtype) == "text" else array
 
 
 class _Server(program.Server):

@@ -6,10 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from divergence.backends.custom.child import in_order, loaded
-from divergence.backends.feeds import signature
 from divergence.backends.ort import failures
 from divergence.backends.ort.session import from_runtime, to_runtime
 from divergence.backends.ort.worker import program
@@ -19,7 +16,6 @@ from divergence.backends.ort.worker.process import Process
 from divergence.errors import CrashError, LoadError, RunError
 from divergence.files import temporary_folder
 from divergence.graph.model import Model
-from divergence.numerics.dtypes import family
 from divergence.rewriter.promote import with_typed_outputs
 
 
@@ -46,7 +42,7 @@ class CustomSession:
             results = pool().attempt(self._host, partial(self._call, given, limit), limit)
         else:
             results = self._here(lambda: in_order(self._run(copy.deepcopy(given)), names))
-        return list(map(self._as_declared, names, results))
+        return results
 
     def _saved(self) -> Path:
         self._folder = temporary_folder()
@@ -76,12 +72,3 @@ class CustomSession:
         header = {"do": "call", "session": session, "feeds": forms, "names": self._model.outputs}
         reply, blobs = process.request(header, blobs, limit)
         return [from_runtime(program.decode(form, blobs)) for form in reply["results"]]
-
-    def _as_declared(self, name: str, value: Any) -> Any:
-        """Runtimes give int32 for int64, 16 bits for 32, and one element for a scalar."""
-        if not isinstance(value, np.ndarray) or name not in self._model.types:
-            return value
-        dtype, axes = signature(self._model.types[name])
-        value = value.reshape(()) if axes == [] and value.size == 1 else value
-        fits = dtype is not None and family(dtype) == family(value.dtype)
-        return value.astype(dtype, copy=False) if fits else value

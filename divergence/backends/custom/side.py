@@ -7,6 +7,7 @@ from typing import Any
 import cloudpickle
 
 from divergence.backends.backend import Backend, Runner, failing
+from divergence.backends.custom.results import as_declared
 from divergence.backends.custom.session import CustomSession
 from divergence.backends.ort.worker.host import Host
 from divergence.backends.ort.worker.pool import pool
@@ -78,8 +79,10 @@ class _CustomSide(GraphSide):
             ) from error
 
 
-@dataclass(frozen=True)
+@dataclass
 class CustomBackend(Backend):
+    """If no `precision` was given, results in a 16-bit type set it."""
+
     function: Callable[[str], Any]
     host: Host
     precision: Precision | None = None
@@ -97,7 +100,13 @@ class CustomBackend(Backend):
     def load(self, model: Model, *, part: bool = False, small: bool = False) -> Runner:
         tracker().count_session(self.label, model.skeleton.graph.node, part=part)
         is_hosted = self.host.loader and pool().can_host(self.host)
-        return CustomSession(model, self.function, self.host if is_hosted else Host(self.label))
+        session = CustomSession(model, self.function, self.host if is_hosted else Host(self.label))
+        return as_declared(model, session, self._note_narrow)
+
+    def _note_narrow(self, precision: Precision) -> None:
+        if self.precision in (None, "tf32"):
+            self.precision = precision
+            pool().notes.append(f"{self.label} gives {precision}, so it is judged by that type.")
 
     def describe(self) -> str:
         return f"{self.label}, computing in {self.precision}" if self.precision else self.label

@@ -78,11 +78,17 @@ class OrtBackend(Backend):
         if switch in _SESSION_OPTIONS:
             level = "optimize=True, " if switch == "exact int8" else ""
             return f"pass {level}session_options={_SESSION_OPTIONS[switch]}"
-        if switch == "no tf32" and self.provider == TENSORRT:
-            return f"set {_TF32_OVERRIDE}=0 before Python starts"
-        if switch == "no tf32" and self.provider == CUDA:
+        if switch == "no tf32" and self._has_tf32_option:
             return "pass provider_options={'use_tf32': '0'}"
+        if switch == "no tf32" and self.provider in NVIDIA:
+            return f"set {_TF32_OVERRIDE}=0 before Python starts"
         return "pass optimize=False (ORT_DISABLE_ALL)" if switch == "no optimizer" else ""
+
+    @property
+    def may_use_fewer_threads(self) -> bool:
+        options = self.settings.options
+        is_parallel = "PARALLEL" in str(options.get("execution_mode"))
+        return self.is_on_cpu and (is_parallel or options.get("intra_op_num_threads") != 1)
 
     def passes(self) -> tuple[str, ...]:
         return optimizer_names(self.settings.python)
@@ -129,12 +135,16 @@ class OrtBackend(Backend):
     def _changed(self, **changes: Any) -> Backend:
         return OrtBackend(replace(self.settings, **changes))
 
+    @property
+    def _has_tf32_option(self) -> bool:
+        return self.provider == CUDA and not is_before(1, 18, version=self.settings.version)
+
     def _without_tf32(self) -> Backend | None:
-        if self.provider == CUDA and is_on(self._options, "use_tf32", default="1"):
+        if self._has_tf32_option and is_on(self._options, "use_tf32", default="1"):
             first = CUDA, {**self._options, "use_tf32": "0"}
             return self._changed(providers=(first, *self.settings.providers[1:]))
-        if self.provider == TENSORRT and not self.rounding:
-            # It has no option for this. The variable also reaches the nodes that it leaves to CUDA.
+        if self.provider in NVIDIA and not (self._has_tf32_option or self.rounding):
+            # The variable also reaches the nodes that TensorRT leaves to CUDA.
             return self._changed(environment={_TF32_OVERRIDE: "0"})
         return None
 

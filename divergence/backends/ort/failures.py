@@ -16,12 +16,13 @@ _NOISE = re.compile(
     rf"|{_NODE_NAME}"
     r"|\w+\.(?:cc|h):\d+ \S+ | ; GPU=.*|\x1b\[[\d;]*m"
 )
-# After these, CUDA fails every call until the process ends; a lost WebGPU device is as final.
+# After these, CUDA fails every call until the process ends; a lost device is as final.
+# DirectML gives only Windows' codes for that, and for no memory.
 _LASTING = re.compile(
     r"illegal (?:memory access|instruction)|misaligned address|launch (?:failure|timed out)"
     r"|device-side assert|hardware stack error|invalid program counter|shared address space"
     r"|tensor memory not|CUDA failure (?:226|70[02]|710|71[4-9]|721|810|911):"
-    r"|_STATUS_EXECUTION_FAILED|context enqueue failed|device.{0,10} lost",
+    r"|_STATUS_EXECUTION_FAILED|context enqueue failed|device.{0,10} lost|887A000[56]",
     re.IGNORECASE,
 )
 _ABSURD_SIZE = re.compile(r"(?:buffer of size|requested bytes of) \d{14}")  # ten terabytes
@@ -31,7 +32,7 @@ _MACHINE_FAULTS = (
     (
         r"out of (?:device )?memory|Failed to allocate memory|Available memory of|std::bad_alloc"
         r"|Memory allocation failed|_ALLOC(?:ATION)?_FAILED|OutOfMemory"
-        r"|OUT_OF_(?:DEVICE|HOST)_MEMORY",
+        r"|OUT_OF_(?:DEVICE|HOST)_MEMORY|8007000E",
         "ran out of memory",
         "Free the device (nvidia-smi shows what holds it), raise gpu_mem_limit if it is set, or "
         "use smaller inputs.",

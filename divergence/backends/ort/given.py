@@ -1,12 +1,14 @@
 """Loads an ONNX Runtime side as the user has it: with their caches, or as their own session."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from divergence.backends.backend import failing
 from divergence.backends.ort.backend import OrtBackend
+from divergence.backends.ort.options_object import refuse_unreadable
 from divergence.backends.ort.provider_options import reads_engine_cache
 from divergence.backends.ort.providers import CPU
 from divergence.backends.ort.session import Session, open_session
@@ -15,6 +17,7 @@ from divergence.backends.ort.worker.pool import pool
 from divergence.backends.probes import check_device
 from divergence.backends.side import GraphSide, Loaded
 from divergence.errors import CrashError, DivergenceError, LoadError, RunError
+from divergence.graph.mixed_types import mismatches
 from divergence.graph.model import Model
 from divergence.graph.stored_types import first_contradiction
 
@@ -26,6 +29,7 @@ class OrtSide(GraphSide):
     backend: OrtBackend
     session: Any = None  # the user's own InferenceSession, if they gave one
     notes: tuple[str, ...] = ()  # on the settings that could not be kept
+    options_object: Any = None  # the SessionOptions that the backend's options were read from
 
     def prepare(self, other: GraphSide | None) -> list[str]:
         if self.on_device:
@@ -40,6 +44,10 @@ class OrtSide(GraphSide):
             is_vacuous = other is not None and not other.on_device and other.model is self.model
             notes.append(fallback_note(self.session, is_vacuous=is_vacuous))
         return list(filter(None, notes))
+
+    def check_on(self, feeds: Mapping[str, Any]) -> None:
+        if self.options_object is not None:
+            refuse_unreadable(self.options_object, self.model, feeds)
 
     def load(self) -> Loaded:
         model, given, provider = self.model, self.backend.settings, self.backend.provider
@@ -60,7 +68,9 @@ class OrtSide(GraphSide):
                 "have it searched, pass OnnxRuntime(...) with its options and custom_op_libraries."
             )
             return Loaded(UserSession(self.session, model, provider, None), notes=(note,))
-        left = _left_to_cpu(built, provider) if provider != CPU else ()
+        # The user's own session may list every provider that there is, and use any of them.
+        meant = [name for name, _ in given.providers] if self.session else [provider]
+        left = _left_to_cpu(built, meant) if provider != CPU else ()
         if not self.session:
             return Loaded(built, left)
         own = UserSession(self.session, model, provider, built)
@@ -81,13 +91,13 @@ class OrtSide(GraphSide):
         )
 
 
-def _left_to_cpu(session: Session, provider: str) -> tuple[str, ...]:
+def _left_to_cpu(session: Session, providers: list[str]) -> tuple[str, ...]:
     if session.placement is None:
         return ()
     nodes = [each for each in session.placement if not each[1].startswith("Memcpy")]
-    if not any(where == provider for where, _, _ in nodes):
+    if not any(where in providers for where, _, _ in nodes):
         raise DivergenceError(
-            f"{provider} took none of the model's nodes, so this would compare the CPU "
+            f"{providers[0]} took none of the model's nodes, so this would compare the CPU "
             "with itself. Check its options and the ops and types that it supports."
         )
     return tuple(name or op_type for where, op_type, name in nodes if where == CPU)
@@ -103,7 +113,8 @@ def _diagnosable(model: Model, backend: OrtBackend, error: RunError) -> LoadErro
             more = f"; before that, {found}" if found else ""
             return LoadError(f"{str(error).rstrip('.')} (it loads without the optimiser{more})")
     if _ABOUT_TYPES.search(str(error)):
-        return LoadError(str(first_contradiction(model) or error))
+        mixed = mismatches(model) if "bound to different types" in str(error) else []
+        return LoadError(str(mixed[0] if mixed else first_contradiction(model) or error))
     raise _cannot_load(backend, error) from error
 
 

@@ -1,10 +1,11 @@
 """Provider options: in the spelling that each parser takes, and safe for experiments."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from divergence.backends.ort.providers import TENSORRT
+from divergence.backends.ort.providers import MIGRAPHX, OPENVINO, TENSORRT
 
 Options = Mapping[str, str]
 
@@ -49,25 +50,24 @@ _TENSORRT_VARIABLES = {
     **{f"ORT_TENSORRT_PROFILE_{n.upper()}_SHAPES": f"trt_profile_{n}_shapes" for n in _BOUNDS},
 }
 _CAPTURE = ("enable_cuda_graph", "trt_cuda_graph_enable", "enableGraphCapture")
-_ENGINE_CACHES = ("trt_engine_cache_enable", "trt_dump_ep_context_model")
-# These read or write the user's files. An engine is cached under its graph's names, not its ops or
-# weights, so a changed graph would get the user's engine, or leave its own in that one's place.
-_FILES = (
-    *_ENGINE_CACHES,
-    "trt_engine_cache_path",
-    "trt_engine_cache_prefix",
-    "trt_engine_decryption_enable",
-    "trt_engine_decryption_lib_path",
-    "trt_timing_cache_enable",
-    "trt_timing_cache_path",
-    "trt_force_timing_cache",
-    "trt_dump_subgraphs",
-    "trt_ep_context_file_path",
-    "trt_ep_context_embed_mode",
-    "trt_weight_stripped_engine_enable",
-    "trt_onnx_model_folder_path",
-    "cache_dir",
+_ENGINE_CACHES = (
+    "trt_engine_cache_enable",
+    "trt_dump_ep_context_model",
+    "migraphx_load_compiled_model",
+    "migraphx_model_cache_dir",
+    "ModelCacheDirectory",
 )
+# Options and variables that read or write the user's files. An engine is cached under its graph's
+# names, or under one fixed path, so a changed graph would get the user's engine, or replace it.
+# WebGPU's cache modes are about memory.
+_FILES = re.compile(
+    r"cache(?!Mode)|dump|compiled?_(model|path)|(save|load)_model_name|ep_context|ep_ctx"
+    r"|trt_(engine_decryption|weight_stripped|onnx_model_folder)",
+    re.IGNORECASE,
+)
+_OPENVINO_CACHE = re.compile(r'(?<="CACHE_DIR")\s*:\s*"[^"]*"')  # within `load_config`
+_CALIBRATION = "ORT_MIGRAPHX_CACHE_PATH"  # the folder of its int8 table, and no cache
+_TABLE_FOLDER = "trt_engine_cache_path"  # where TensorRT also looks for its int8 table
 _PROFILES = tuple(f"trt_profile_{bound}_shapes" for bound in _BOUNDS)
 
 
@@ -82,9 +82,11 @@ def is_on(options: Options, key: str, default: str = "0") -> bool:
 def spelled(provider: str, given: Mapping[str, Any]) -> dict[str, str]:
     """Return options as the provider's parser takes them, without those that are pointers.
 
-    TensorRT's takes a switch only as True or False, and refuses the empty strings and the pointers
-    that its own `get_provider_options()` returns.
+    OpenVINO's and TensorRT's take a switch only as True or False. TensorRT's also refuses the empty
+    strings and the pointers that its own `get_provider_options()` returns.
     """
+    if provider == OPENVINO:
+        return {key: str(value) for key, value in given.items() if key not in _POINTERS}
     options = {key: option_text(value) for key, value in given.items() if key not in _POINTERS}
     if provider != TENSORRT:
         return options
@@ -126,13 +128,27 @@ def for_experiment(
 
     With them come the environment variables to blank for the same ends.
     """
-    dropped = {*_FILES, *_CAPTURE, *(_PROFILES if part else ())}
-    if is_on(options, "trt_int8_enable"):  # the calibration table is looked for in that folder
-        dropped.remove("trt_engine_cache_path")
-    kept = {key: text for key, text in options.items() if key not in dropped}
+    dropped = {*_CAPTURE, *(_PROFILES if part else ())}
+    kept = {key: text for key, text in without_caches(options).items() if key not in dropped}
+    if is_on(options, "trt_int8_enable") and _TABLE_FOLDER in options:
+        kept[_TABLE_FOLDER] = options[_TABLE_FOLDER]
+    if provider == MIGRAPHX:
+        own = (name for name in os.environ if name.startswith("ORT_MIGRAPHX_"))
+        return kept, {name: "" for name in own if _FILES.search(name) and name != _CALIBRATION}
     if provider != TENSORRT:
         return kept, {}
     if options:  # with none left, it would turn to the variables
         return kept or {"device_id": "0"}, {}
-    variables = _TENSORRT_VARIABLES.items()
-    return kept, {name: "" for name, key in variables if key in dropped and name in os.environ}
+    blanked = {}
+    for name, key in _TENSORRT_VARIABLES.items():
+        if name in os.environ and (key in dropped or _FILES.search(key)):
+            blanked[name] = ""
+    return kept, blanked
+
+
+def without_caches(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a provider's or a session's options without those that name the user's caches."""
+    kept = {key: value for key, value in options.items() if not _FILES.search(key)}
+    if "load_config" in kept:
+        kept["load_config"] = _OPENVINO_CACHE.sub(': ""', kept["load_config"])
+    return kept

@@ -14,9 +14,13 @@ CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
 WEBGPU = "WebGpuExecutionProvider"
 
+OPENVINO = "OpenVINOExecutionProvider"
+MIGRAPHX = "MIGraphXExecutionProvider"
+AZURE = "AzureExecutionProvider"  # the CPU wheel lists it first, and it takes no node
 NVIDIA = (CUDA, TENSORRT)
 
 _SUFFIX = "ExecutionProvider"
+_RETIRED = ("ROCMExecutionProvider", "ArmNNExecutionProvider")  # an older release may have them
 _ALIASES = {"trt": "tensorrt", "gpu": "cuda", "directml": "dml"}
 _GPU_ADVICE = (
     "It needs an NVIDIA GPU, its driver, and `pip install 'onnxruntime-gpu[cuda,cudnn]'` with no "
@@ -26,7 +30,7 @@ _ADVICE = {
     CUDA: f"{_GPU_ADVICE}.",
     TENSORRT: f"{_GPU_ADVICE}, as well as the TensorRT libraries.",
     WEBGPU: "It needs `pip install onnxruntime-ep-webgpu` and a Vulkan, Metal or Direct3D device.",
-    "OpenVINOExecutionProvider": "Install onnxruntime-openvino in place of onnxruntime.",
+    OPENVINO: "Install onnxruntime-openvino in place of onnxruntime.",
     "DmlExecutionProvider": "Install onnxruntime-directml in place of onnxruntime.",
 }
 
@@ -56,7 +60,7 @@ def full_name(provider: str) -> str:
     ort = runtime()
     key = str(provider).strip().lower().removesuffix(_SUFFIX.lower())
     key = _ALIASES.get(key, key)
-    known = [*ort.get_all_providers(), *ort.get_available_providers(), WEBGPU]
+    known = [*ort.get_all_providers(), *ort.get_available_providers(), WEBGPU, *_RETIRED]
     names = {short_name(name).lower(): str(name) for name in known}
     if key not in names:
         close = difflib.get_close_matches(key, names, n=1)
@@ -66,6 +70,16 @@ def full_name(provider: str) -> str:
             + f"Available here: {_available()}. Register a plugin with onnxruntime before use."
         )
     return names[key]
+
+
+def name_elsewhere(provider: str) -> str:
+    """Return a provider's full name for another interpreter, which may have ones unknown here."""
+    try:
+        return full_name(provider)
+    except DivergenceError:
+        if str(provider).endswith(_SUFFIX):
+            return provider
+        raise
 
 
 def resolve(provider: str) -> str:
@@ -112,7 +126,7 @@ def _available() -> str:
 def _prepare(provider: str) -> None:
     ort = runtime()
     available = provider in ort.get_available_providers()
-    if provider in NVIDIA and available:
+    if provider in NVIDIA and available and hasattr(ort, "preload_dlls"):  # from 1.21 on
         with redirect_stdout(io.StringIO()):  # a missing library is reported when it is needed
             ort.preload_dlls()
     # Registering a plugin twice makes the next session segfault.

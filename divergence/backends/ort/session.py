@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from divergence.backends.backend import Runner
 from divergence.backends.ort import failures
 from divergence.backends.ort.providers import CPU, WEBGPU, is_before, runtime, unusable
 from divergence.backends.ort.settings import UNOPTIMISED, Settings
@@ -25,6 +26,7 @@ from divergence.graph.model import Model, Piece
 from divergence.graph.one_node import one_node
 from divergence.graph.weights import Weight
 from divergence.progress import tracker
+from divergence.safety import ignoring_warnings
 
 RECORDS_PLACEMENT = "session.record_ep_graph_assignment_info"
 _POLL_SECONDS = 0.1
@@ -52,6 +54,22 @@ def open_session(model: Model, settings: Settings, *, part: bool, small: bool = 
         raise
     except RunError as error:
         raise LoadError(str(error)) from error
+
+
+def open_with_options(model: Model, options: Any) -> Runner:
+    """Load a model on the CPU with the user's own SessionOptions."""
+    with ExitStack() as stack:
+        source: Any = model.origin
+        if not source or model.repeats_names:
+            folder = Path(stack.enter_context(temporary_folder()))
+            source, _ = model.for_runtime(lambda: folder, point=False)
+            source = source if isinstance(source, Path) else _joined(source)
+        try:
+            with ignoring_warnings():
+                created = program.without_fallback(source, options, providers=[CPU])
+        except Exception as error:
+            raise LoadError(failures.plain_message(str(error))) from error
+    return LocalSession(created, CPU, may_not_end=model.has_loops)
 
 
 def _open(model: Model, settings: Settings, part: bool, small: bool) -> Session:
@@ -102,13 +120,19 @@ class WorkerSession(Session):
         self, model: Model, settings: Settings, config: dict[str, Any], part: bool
     ) -> None:
         self._model, self._settings, self._config, self._part = model, settings, config, part
+        self._has_run = False
         pool().attempt(settings.host, self._open)
 
     def __call__(self, feeds: Mapping[str, Any]) -> list[Any]:
         # A lone node is about to be blamed, so it gets all the time that the model had.
         working = sum(node.op_type != "Constant" for node in self._model.skeleton.graph.node)
         limit = pool().time_limit(self._settings.host, narrowing=working > 1)
-        return pool().attempt(self._settings.host, partial(self._run, feeds, limit), limit)
+        host, is_first = self._settings.host, not self._has_run
+        self._has_run = True
+        # An anchor keeps the device as earlier sessions left it, where the user's would be new.
+        may_inherit = is_first and not self._part and host in pool().anchors
+        run = partial(self._run, feeds, limit)
+        return pool().attempt(host, run, limit, doubts=RunError if may_inherit else CrashError)
 
     def _open(self, process: Process) -> int:
         if (number := process.number_of(self)) is not None:
@@ -180,7 +204,8 @@ def _refer_to_piece(process: Process, piece: Piece, blobs: list[Any]) -> dict[st
 def _create_here(model: Model, settings: Settings, config: dict[str, Any], part: bool) -> Session:
     with _source(model, config, in_pieces=False) as (source, config):
         try:
-            created = program.create_session(source, config)
+            with ignoring_warnings():
+                created = program.create_session(source, config)
         except DivergenceError:
             raise
         except Exception as error:
@@ -244,7 +269,11 @@ def _source(
         if in_pieces or isinstance(pieces, Path):
             yield pieces, config
         else:
-            yield b"".join(p if isinstance(p, bytes) else p.read().data for p in pieces), config
+            yield _joined(pieces), config
+
+
+def _joined(pieces: list[Piece]) -> bytes:
+    return b"".join(each if isinstance(each, bytes) else each.read().data for each in pieces)
 
 
 def to_runtime(value: Any) -> Any:

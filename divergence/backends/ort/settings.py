@@ -6,12 +6,10 @@ import os
 import re
 import shlex
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from divergence.backends.ort import provider_options
-from divergence.backends.ort.provider_options import option_text
 from divergence.backends.ort.providers import CPU, runtime, short_name
 from divergence.backends.ort.worker.host import Host
 from divergence.backends.ort.worker.program import session_options
@@ -21,36 +19,17 @@ OPTIMISED, UNOPTIMISED = "ORT_ENABLE_ALL", "ORT_DISABLE_ALL"
 EXACT_INT8 = "session.x64quantprecision"
 _FATAL = 4  # failures are raised; logging them too would only litter the terminal
 _LEVELS = {"none": UNOPTIMISED, "disable": UNOPTIMISED, "disable_all": UNOPTIMISED}
-_ATTRIBUTES = (
-    "enable_cpu_mem_arena",
-    "enable_mem_pattern",
-    "enable_mem_reuse",
-    "execution_mode",
-    "execution_order",
-    "inter_op_num_threads",
-    "intra_op_num_threads",
-    "use_deterministic_compute",
+WRITE_FILES = (
+    "optimized_model_filepath",
+    "enable_profiling",
+    "ep.context_enable",
+    "session.collect_node_memory_stats_to_file",
+    "session.debug_layout_transformation",
+    "session.enable_profiling",
+    "session.optimized_model_filepath",
 )
-# SessionOptions cannot list its entries, so these are the ones read: those that change results.
-_ENTRIES = (
-    "mlas.disable_kleidiai",
-    "mlas.enable_gemm_fastmath_arm64_bfloat16",
-    "mlas.use_lut_gemm",
-    "optimization.disable_specified_optimizers",
-    "optimization.enable_cast_chain_elimination",
-    "optimization.enable_gelu_approximation",
-    "session.disable_aot_function_inlining",
-    "session.disable_double_qdq_remover",
-    "session.disable_prepacking",
-    "session.disable_quant_qdq",
-    "session.enable_quant_qdq_cleanup",
-    "session.name_based_layer_assignment",
-    "session.qdq_matmulnbits_accuracy_level",
-    "session.qdqisint8allowed",
-    "session.set_denormal_as_zero",
-    EXACT_INT8,
-)
-_WRITE_FILES = ("optimized_model_filepath", "enable_profiling", "ep.context_enable")
+# These hold for the user's own file and provider, and not for a part or for the CPU.
+_FOR_THE_WHOLE = ("session.disable_cpu_ep_fallback", "session.load_model_format")
 
 
 @dataclass(frozen=True)
@@ -114,7 +93,9 @@ class Settings:
             kept, blanked = provider_options.for_experiment(name, given, part=part)
             providers.append((name, kept))
             environment |= blanked
-        options = {key: value for key, value in self.options.items() if key not in _WRITE_FILES}
+        options = provider_options.without_caches(self.options)
+        for key in (*WRITE_FILES, *_FOR_THE_WHOLE):
+            options.pop(key, None)
         return replace(self, providers=tuple(providers), options=options, environment=environment)
 
 
@@ -124,22 +105,6 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return value.item() if hasattr(value, "item") else value
-
-
-def read_options(given: Any) -> dict[str, Any]:
-    if given is None or isinstance(given, Mapping):
-        return {k: option_text(v) if "." in k else v for k, v in (given or {}).items()}
-    ort = runtime()
-    if not isinstance(given, ort.SessionOptions):
-        raise DivergenceError("session_options takes an onnxruntime.SessionOptions or a mapping.")
-    default = ort.SessionOptions()
-    options = {
-        k: getattr(given, k) for k in _ATTRIBUTES if getattr(given, k) != getattr(default, k)
-    }
-    for key in _ENTRIES:
-        with suppress(RuntimeError):  # the only way to learn that an entry is not set
-            options[key] = given.get_session_config_entry(key)
-    return {**options, "graph_optimization_level": given.graph_optimization_level}
 
 
 def pop_disabled(options: dict[str, Any]) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from typing import Any
 from divergence.backends.ort import provider_options, providers, settings
 from divergence.backends.ort.backend import OrtBackend
 from divergence.backends.ort.given import OrtSide
+from divergence.backends.ort.options_object import read_options, refuse_providers
 from divergence.backends.ort.provider_options import spelled
 from divergence.backends.ort.worker.pool import pool
 from divergence.backends.side import OnnxSide
@@ -52,14 +53,15 @@ class OnnxRuntime(OnnxSide):
 
     def _resolve(self) -> OrtSide:
         model, python = load_model(self.model), _command(self.python)
-        name = providers.full_name(self.provider) if python else providers.resolve(self.provider)
+        name = (providers.name_elsewhere if python else providers.resolve)(self.provider)
         given = self.provider_options or {}
         if not isinstance(given, Mapping):
             raise DivergenceError("provider_options takes a mapping, such as {'device_id': 1}.")
         chain = [(name, spelled(name, given))]
         if name == providers.TENSORRT:
             chain.append((providers.CUDA, {}))  # as its docs advise, for the nodes that it declines
-        options = settings.read_options(self.session_options)
+        options = read_options(self.session_options)
+        refuse_providers(self.session_options)
         level = options.pop("graph_optimization_level", True)
         level = settings.level_name(level if self.optimize is True else self.optimize)
         disabled = settings.pop_disabled(options) + _strings(self.disabled_optimizers)
@@ -69,7 +71,9 @@ class OnnxRuntime(OnnxSide):
         settings.check_settings(replace(chosen, libraries=()) if python else chosen)
         notes = list(_not_kept(given))
         chosen = _elsewhere(replace(chosen, python=python), notes) if python else chosen
-        return OrtSide(model, OrtBackend(chosen), notes=tuple(notes))
+        is_object = not isinstance(self.session_options, Mapping | None)
+        options_object = self.session_options if is_object else None
+        return OrtSide(model, OrtBackend(chosen), notes=tuple(notes), options_object=options_object)
 
 
 def _command(python: Any) -> tuple[str, ...]:
@@ -114,10 +118,10 @@ def session_side(session: Any) -> OrtSide:
         raise DivergenceError(
             "This InferenceSession does not hold its model. Pass OnnxRuntime(path, provider)."
         )
-    options = settings.read_options(session.get_session_options())
+    options = read_options(session.get_session_options())
     level = settings.level_name(options.pop("graph_optimization_level"))
     given = session.get_provider_options()
-    names = [name for name in session.get_providers() if name != providers.CPU] or [providers.CPU]
+    names = _working_providers(session)
     chain = tuple((name, provider_options.spelled(name, given.get(name, {}))) for name in names)
     backend = OrtBackend(settings.Settings(chain, level, options, settings.pop_disabled(options)))
     first = given.get(names[0], {})
@@ -126,6 +130,16 @@ def session_side(session: Any) -> OrtSide:
     return OrtSide(
         load_model(source), backend, session if is_runnable else None, tuple(_not_kept(first))
     )
+
+
+def _working_providers(session: Any) -> list[str]:
+    """Return the providers that a session offers its nodes to before the CPU, or else the CPU."""
+    names = [name for name in session.get_providers() if name != providers.AZURE]
+    if names[0] == providers.CPU and len(names) > 1:
+        raise DivergenceError(
+            f"The session lists the CPU first, which leaves {names[1]} no node. Put that one first."
+        )
+    return [name for name in names if name != providers.CPU] or [providers.CPU]
 
 
 def _not_kept(options: Mapping[str, Any]) -> Iterator[str]:

@@ -82,7 +82,7 @@ def read(path: Path, model: Model) -> Recorded:
         for part in ("values", "untouched")
     )
     precision, notes = read_precision(manifest["precision"]), tuple(manifest["notes"])
-    return Recorded(values, untouched, False, True, precision, manifest["origin"], notes)
+    return Recorded(values, untouched, True, precision, manifest["origin"], notes)
 
 
 def _value(path: Path, entry: str) -> Array:

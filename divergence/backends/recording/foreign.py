@@ -1,11 +1,9 @@
 """Reads the values that other programs save."""
 
-import base64
-import io
-import json
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,14 +16,23 @@ from divergence.backends.feeds import as_array
 from divergence.backends.recording import archive
 from divergence.backends.recording.values import Recorded
 from divergence.errors import DivergenceError
+from divergence.graph import polygraphy
 from divergence.graph.model import Model
-from divergence.graph.tensor_files import numbered, reading, refuse_unusable, tensor_to_array
+from divergence.graph.tensor_files import (
+    numbered,
+    reading,
+    refuse_unusable,
+    safetensors_readers,
+    tensor_to_array,
+    visible_files,
+)
 from divergence.numerics.dtypes import Array
 
 _FORMS = (
-    "Pass what record() wrote, a mapping of arrays, an .npz, a .safetensors, Polygraphy's .json, a "
-    "test_data_set folder or a folder of <name>.bin files."
+    "Pass what record() wrote, a mapping of arrays, an .npz, a .safetensors, what Polygraphy "
+    "saved, a test_data_set folder, or a folder of <name>.bin or <name>.npy files."
 )
+_RAW = (".bin", ".raw")
 
 
 def from_mapping(values: Mapping[Any, Any]) -> Recorded:
@@ -36,17 +43,24 @@ def from_path(path: Path, model: Model, runner: str | None) -> Recorded:
     if not path.exists():
         raise DivergenceError(f"{path} does not exist. {_FORMS}")
     with reading(path):
-        if path.is_dir():
+        if path.is_dir() and not polygraphy.is_polygraphy(path):
             return _folder(path, model)
-        if archive.is_archive(path):
+        if path.is_file() and archive.is_archive(path):
             return archive.read(path, model)
-        refuse_unusable(path)
-        suffix = path.suffix.lower()
-        if suffix == ".json":
-            return _polygraphy(path, runner)
-        if suffix not in (".npz", ".safetensors"):
-            raise DivergenceError(f"{path} is no recording. {_FORMS}")
-        return _npz(path) if suffix == ".npz" else _safetensors(path)
+        recorded = _polygraphy(path, runner) if path.is_dir() else _file(path, runner)
+    return replace(recorded, files=dict.fromkeys(recorded.readers, path))
+
+
+def _file(path: Path, runner: str | None) -> Recorded:
+    refuse_unusable(path)
+    suffix = path.suffix.lower()
+    if suffix == ".json":
+        return _polygraphy(path, runner)
+    if suffix == ".safetensors":
+        return Recorded({n: _lazily(path, read) for n, read in safetensors_readers(path).items()})
+    if suffix == ".npz":
+        return _npz(path)
+    raise DivergenceError(f"{path} is no recording. {_FORMS}")
 
 
 def _lazily(path: Path, read: Callable[..., Array], *arguments: Any) -> Callable[[], Array]:
@@ -66,40 +80,56 @@ def _npz(path: Path) -> Recorded:
         return Recorded({name: _lazily(path, read, name) for name in loaded.files})
 
 
-def _safetensors(path: Path) -> Recorded:
-    from safetensors import safe_open
-
-    def read(name: str) -> Array:
-        with safe_open(path, "numpy") as file:
-            return np.asarray(file.get_tensor(name))
-
-    with safe_open(path, "numpy") as file:
-        names = file.keys()
-    return Recorded({name: _lazily(path, read, name) for name in names})
+def _polygraphy(path: Path, runner: str | None) -> Recorded:
+    runs, runner = polygraphy.iterations(path, runner)
+    readers = {n: _lazily(path, polygraphy.decoded, form, path) for n, form in runs[0].items()}
+    note = f"{path.name} holds {len(runs)} iterations; the first was used."
+    return Recorded(readers, origin=runner, notes=(note,) if len(runs) > 1 else ())
 
 
 def _folder(folder: Path, model: Model) -> Recorded:
+    """Read a folder that has a file for each value."""
     if len(sets := numbered(folder, "test_data_set_*")) > 1:
         raise DivergenceError(
             f"{folder} holds {len(sets)} test_data_set folders. Pass one of them."
         )
     folder = sets[0] if sets else folder
-    if any(folder.glob("*.pb")):
-        return _test_data(folder, model)
-    files = [each for each in sorted(folder.rglob("*")) if each.suffix.lower() in (".bin", ".raw")]
-    if not (
-        files := [each for each in files if not each.name.startswith("._")]
-    ):  # macOS adds those
-        raise DivergenceError(f"{folder} holds no .pb or .bin file. {_FORMS}")
+    files: dict[str, Path] = {}
+    for name, file in [*_test_data(folder, model), *_named_files(folder, model)]:
+        if name in files:
+            raise DivergenceError(
+                f"Both {files[name]} and {file} stand for the value {name!r}. Remove the one that "
+                "is not of this run."
+            )
+        files[name] = file
+    if not files:
+        raise DivergenceError(f"{folder} holds no .pb, .bin or .npy file. {_FORMS}")
+    readers = {name: _lazily(file, _read_value, file) for name, file in files.items()}
+    raw = {name for name, file in files.items() if file.suffix.lower() in _RAW}
+    return Recorded(readers, files=files, raw=raw)
+
+
+def _read_value(file: Path) -> Array:
+    suffix = file.suffix.lower()
+    if suffix == ".pb":
+        return tensor_to_array(onnx.load_tensor(file), file.parent)
+    refuse_unusable(file)
+    return np.fromfile(file, np.uint8) if suffix in _RAW else np.asarray(np.load(file))
+
+
+def _test_data(folder: Path, model: Model) -> Iterator[tuple[str, Path]]:
+    for kind, names in (("input", [each.name for each in model.inputs]), ("output", model.outputs)):
+        for file in numbered(folder, f"{kind}_*.pb"):
+            at = int(re.sub(r"\D", "", file.stem) or 0)
+            in_order = names[at] if at < len(names) else file.stem
+            yield onnx.load_tensor(file).name or in_order, file
+
+
+def _named_files(folder: Path, model: Model) -> Iterator[tuple[str, Path]]:
     names = _by_file_name(model)
-    stems = {file: unquote(file.relative_to(folder).with_suffix("").as_posix()) for file in files}
-    readers = {
-        names.get(stem) or names.get(_as_file_name(stem), stem): _lazily(
-            file, np.fromfile, file, np.uint8
-        )
-        for file, stem in stems.items()
-    }
-    return Recorded(readers, is_raw=True)
+    for file in visible_files(folder.rglob("*"), (*_RAW, ".npy")):
+        stem = unquote(file.relative_to(folder).with_suffix("").as_posix())
+        yield names.get(stem) or names.get(_as_file_name(stem), stem), file
 
 
 def _by_file_name(model: Model) -> dict[str, str]:
@@ -112,44 +142,3 @@ def _by_file_name(model: Model) -> dict[str, str]:
 
 def _as_file_name(name: str) -> str:
     return re.sub(r"[\W_]+", "_", name).strip("_")
-
-
-def _test_data(folder: Path, model: Model) -> Recorded:
-    def read(file: Path) -> Array:
-        return tensor_to_array(onnx.load_tensor(file), folder)
-
-    readers = {}
-    for kind, names in (("input", [each.name for each in model.inputs]), ("output", model.outputs)):
-        for at, file in enumerate(numbered(folder, f"{kind}_*.pb")):
-            in_order = names[at] if at < len(names) else file.stem
-            readers[onnx.load_tensor(file).name or in_order] = _lazily(file, read, file)
-    return Recorded(readers)
-
-
-def _polygraphy(path: Path, runner: str | None) -> Recorded:
-    """`--save-outputs` writes each runner's iterations, and `--save-inputs` a list of feeds."""
-    data = json.loads(path.read_bytes())
-    if isinstance(data, dict) and data.get("polygraphy_class") == "RunResults":
-        runners = dict(data["lst"])
-        if runner not in runners and (runner or len(runners) != 1):
-            raise DivergenceError(
-                f"{path} holds the runners {list(runners)}. Choose one with runner=."
-            )
-        runner = runner or next(iter(runners))
-        runs = [each["outputs"] for each in runners[runner]]
-    elif isinstance(data, list) and data and isinstance(data[0], dict):
-        runs = data
-    else:
-        raise DivergenceError(f"{path} is not Polygraphy's saved results. {_FORMS}")
-    readers = {name: _lazily(path, _encoded, form, path) for name, form in runs[0].items()}
-    note = f"{path.name} holds {len(runs)} iterations; the first was used."
-    return Recorded(readers, origin=runner or "", notes=(note,) if len(runs) > 1 else ())
-
-
-def _encoded(form: dict[str, Any], path: Path) -> Array:
-    if "array" not in (form := form.get("values", form)):
-        raise DivergenceError(
-            f"{path} holds torch tensors, which are not loaded because that can run code. Save "
-            "numpy arrays."
-        )
-    return np.asarray(np.load(io.BytesIO(base64.b64decode(form["array"])), allow_pickle=False))

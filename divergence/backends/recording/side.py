@@ -8,16 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from divergence.backends.backend import Backend, Runner, run_model
+from divergence.backends.backend import Backend, Runner, run_model, try_loading
 from divergence.backends.feeds import signature
 from divergence.backends.ort.backend import PLAIN_CPU
+from divergence.backends.program import OnnxProgram
 from divergence.backends.recording import foreign
+from divergence.backends.recording.inputs import recorded_inputs, with_raw_type
 from divergence.backends.recording.values import Recorded
 from divergence.backends.side import GraphSide, Loaded, OnnxSide
+from divergence.backends.storage import narrowed_to
 from divergence.errors import DivergenceError, LoadError
 from divergence.graph.load import load_model
-from divergence.graph.model import Model
+from divergence.graph.model import Model, open_sized
 from divergence.numerics.arithmetic import Precision, read_precision
+from divergence.program.evaluator import Evaluator
 from divergence.report.text import listed
 
 
@@ -29,7 +33,7 @@ class Recording(OnnxSide):
         model: The model that ran: a path, bytes, a ModelProto or an ONNXProgram.
         values: Any of its inputs, outputs and inner values: what `record` wrote; a mapping of
             arrays by name; or the path of an .npz, a .safetensors, Polygraphy's saved results, a
-            test_data_set folder or a folder of raw `<name>.bin` files.
+            test_data_set folder, or a folder of `<name>.npy` or raw `<name>.bin` files.
         precision: "tf32", "float16" or "bfloat16", if that run computed float32 tensors in that.
         runner: The one to take, if Polygraphy saved the results of several.
 
@@ -57,10 +61,33 @@ class Recording(OnnxSide):
                 f"Recording got a {type(self.values).__name__}. Pass a path, or a mapping from the "
                 "graph's value names to arrays."
             )
-        backend = RecordingBackend(
-            label, _of_model(recorded, model, label), precision or recorded.precision
-        )
-        return _RecordingSide(model, backend)
+        recorded = _of_model(recorded, model, label)
+        recorded = _with_types(replace(recorded, precision=precision or recorded.precision), model)
+        return _RecordingSide(model, RecordingBackend(label, recorded, recorded.precision))
+
+
+def _with_types(recorded: Recorded, model: Model) -> Recorded:
+    """Work out what its floats were stored as. Outputs that have 16 bits give its precision."""
+    if recorded.is_of_this_model:
+        return recorded
+    stated = recorded.precision
+    if recorded.raw and stated in ("float16", "bfloat16"):
+        recorded = replace(recorded, raw_floats=np.dtype(stated))
+    recorded = with_raw_type(recorded, model)
+    for name in _last_values(recorded, model):
+        stored = recorded.raw_floats if name in recorded.raw else recorded.read(name).dtype
+        declared = signature(model.types[name])[0] if name in model.types else None
+        precision = None if stored is None else narrowed_to(stored, declared)
+        if precision and stated in (None, "tf32"):
+            note = f"The recording holds {precision}, so it is judged by that type."
+            return replace(recorded, precision=precision, notes=(*recorded.notes, note))
+    return recorded
+
+
+def _last_values(recorded: Recorded, model: Model) -> list[str]:
+    """Return the outputs that were recorded, or else the last inner value that was."""
+    made = [name for node in model.nodes for name in node.outputs if name in recorded]
+    return [name for name in model.outputs if name in recorded] or made[-1:]
 
 
 def _of_model(recorded: Recorded, model: Model, label: str) -> Recorded:
@@ -79,7 +106,7 @@ def _of_model(recorded: Recorded, model: Model, label: str) -> Recorded:
     if others:
         notes += (f"The graph has no value {others}, so that part of the recording was not used.",)
     readers = {name: read for name, read in recorded.readers.items() if name in known}
-    return replace(recorded, readers=readers, notes=notes)
+    return replace(recorded, readers=readers, notes=notes, open_sized=open_sized(model))
 
 
 @dataclass(frozen=True)
@@ -107,10 +134,7 @@ class _RecordingSide(GraphSide):
 
     @property
     def outputs(self) -> list[str]:
-        """Those that were recorded, or else the last inner value that was."""
-        recorded = self.backend.recorded
-        made = [name for node in self.model.nodes for name in node.outputs if name in recorded]
-        return [name for name in self.model.outputs if name in recorded] or made[-1:]
+        return _last_values(self.backend.recorded, self.model)
 
     def prepare(self, other: GraphSide | None) -> list[str]:
         notes = list(self.backend.recorded.notes)
@@ -124,36 +148,13 @@ class _RecordingSide(GraphSide):
         def run(feeds: Mapping[str, Any]) -> list[Any]:
             if recorded.untouched.keys() >= set(self.outputs):
                 return [recorded.untouched[name]() for name in self.outputs]
-            values = {name: recorded.read(name) for name in self.outputs}
-            if not (recorded.is_raw or any(map(self._lacks_axes, values, values.values()))):
-                return list(values.values())
-            ours = run_model(self.model, PLAIN_CPU.load(self.model), dict(feeds))
-            return [recorded.read(name, ours.get(name)) for name in self.outputs]
+            ours = run_model(self.model, try_loading(self.model, PLAIN_CPU, part=True), dict(feeds))
+            if inner := [name for name in self.outputs if name not in ours]:
+                program = OnnxProgram(self.model, PLAIN_CPU, feeds, inner)
+                ours = Evaluator(program, keep=0).many(inner)
+            return [recorded.read(name, ours[name]) for name in self.outputs]
 
         return Loaded(run)
 
-    def _lacks_axes(self, name: str, value: Any) -> bool:
-        axes = signature(self.model.types[name])[1] if name in self.model.types else None
-        return value.ndim < len(axes) if axes else axes is None
-
     def own_inputs(self) -> dict[str, Any]:
-        recorded = self.backend.recorded
-        if missing := [repr(each.name) for each in self.model.inputs if each.name not in recorded]:
-            raise DivergenceError(
-                f"The recording lacks the input {listed(missing, 4)}. Pass the inputs that it was "
-                "made with, or record them too."
-            )
-        return {each.name: self._input(each) for each in self.model.inputs}
-
-    def _input(self, declared: Any) -> Any:
-        value, (dtype, axes) = self.backend.recorded.read(declared.name), signature(declared)
-        if not self.backend.recorded.is_raw:
-            return value
-        try:
-            shape = [each if isinstance(each, int) else -1 for each in axes or ()]
-            return value.view(np.dtype(dtype)).reshape(shape)
-        except ValueError:
-            raise DivergenceError(
-                f"The shape of the input {declared.name!r}, {axes}, cannot be told from its "
-                f"{value.size} bytes. Pass the inputs as arrays."
-            ) from None
+        return recorded_inputs(self.backend.recorded, self.model)

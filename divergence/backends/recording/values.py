@@ -1,16 +1,26 @@
 """The values of a run that has been made. Each is read from its file only when it is needed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from divergence.backends.storage import in_shape, in_type, narrowed_to, with_open_rows
 from divergence.errors import DivergenceError
 from divergence.numerics.arithmetic import Precision
+from divergence.numerics.compare import compare
 from divergence.numerics.dtypes import Array, family
 
 Readers = Mapping[str, Callable[[], Array]]
+# What raw bytes may hold in place of the model's own type.
+OTHER_TYPES = {
+    "float": tuple(map(np.dtype, ("float16", "bfloat16", "float32", "float64"))),
+    "int": tuple(map(np.dtype, ("int32", "int64"))),
+    "bool": tuple(map(np.dtype, ("int32", "float32"))),
+}
+_ALIKE = 0.25  # the relative rms error up to which bytes are taken to be of another type
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,49 +29,66 @@ class Recorded:
 
     readers: Readers
     untouched: Readers = field(default_factory=dict)
-    is_raw: bool = False  # they are bytes, with neither a type nor a shape
     is_of_this_model: bool = False  # that was checked, weights and all
     precision: Precision | None = None
     origin: str = ""  # what made it, if it says so
     notes: tuple[str, ...] = ()
+    files: Mapping[str, Path] = field(default_factory=dict)  # that holds each value
+    raw: Collection[str] = ()  # the values that are bytes, with neither a type nor a shape
+    raw_floats: np.dtype[Any] | None = None  # their floats' type, if it is not the model's
+    open_sized: Collection[str] = ()  # the values whose size the data decides
 
     def __contains__(self, name: str) -> bool:
         return name in self.readers
 
     def read(self, name: str, like: Any = None) -> Array:
-        """Return a value. A flat or raw one gets the form of `like`, the model's own."""
+        """Return a value in the form of `like`, the model's own. Narrower floats stay so."""
         value = self.readers[name]()
         if not isinstance(like, np.ndarray) or self.is_of_this_model:
             return value
-        if self.is_raw:
-            return _from_bytes(name, value, like)
-        # People save a tensor flat, or without its batch axis.
-        return (
-            value.reshape(like.shape)
-            if value.size == like.size and value.ndim < like.ndim
-            else value
-        )
+        stored = self._typed(name, value, like) if name in self.raw else value
+        value = in_shape(stored, like.shape)
+        if (name in self.raw and value.size != like.size) or value.ndim < like.ndim:
+            value = self._with_other_rows(name, stored, like)
+        return value if narrowed_to(value.dtype, like.dtype) else in_type(value, like.dtype)
 
     def as_input(self, name: str, like: Any) -> Array:
         """Return a value in the model's own type, so that a node can be run on it."""
         value = self.read(name, like)
-        fits = isinstance(like, np.ndarray) and family(like.dtype) == family(value.dtype)
-        return value.astype(like.dtype, copy=False) if fits else value
+        return in_type(value, like.dtype) if isinstance(like, np.ndarray) else value
+
+    def place_of(self, name: str) -> str:
+        return f"{name!r} in {self.files[name]}" if name in self.files else repr(name)
+
+    def _typed(self, name: str, data: Array, like: Array) -> Array:
+        """Return raw bytes as numbers. Any type but the known one must give about our values."""
+        kind, known = family(like.dtype), like.dtype
+        if kind == "float" and self.raw_floats is not None and data.size != like.nbytes:
+            known = self.raw_floats
+        if data.size != like.size * known.itemsize:
+            for dtype in OTHER_TYPES.get(kind, ()):
+                if data.size == like.size * dtype.itemsize and _is_like(data.view(dtype), like):
+                    return data.view(dtype)
+        if data.size % known.itemsize:
+            raise self._misfit(name, f"{data.size} bytes", like)
+        return data.view(known)
+
+    def _with_other_rows(self, name: str, value: Array, like: Array) -> Array:
+        """A detector may keep other boxes. Any other value must have the model's own size."""
+        rows = with_open_rows(value, like.shape) if name in self.open_sized else None
+        if rows is None:
+            has = f"{value.nbytes} bytes" if name in self.raw else f"the shape {list(value.shape)}"
+            raise self._misfit(name, has, like)
+        return rows
+
+    def _misfit(self, name: str, has: str, like: Array) -> DivergenceError:
+        return DivergenceError(
+            f"The recorded {self.place_of(name)} has {has}, and the model gives "
+            f"{like.dtype}{list(like.shape)}, which takes {like.nbytes} bytes. Check that it is "
+            "whole, of that type, and from the same inputs. For 16-bit floats, pass precision=."
+        )
 
 
-def _from_bytes(name: str, data: Array, like: Array) -> Array:
-    """Only the number of rows may differ, as it does where a detector keeps other boxes."""
-    row = like[:1].nbytes if like.ndim and like.size else 0
-    if data.size == like.nbytes:
-        return data.view(like.dtype).reshape(like.shape)
-    if (
-        row
-        and len(like) > 1
-        and not data.size % row
-        and data.size * 2 not in (like.nbytes, like.nbytes * 4)
-    ):
-        return data.view(like.dtype).reshape(-1, *like.shape[1:])
-    raise DivergenceError(
-        f"The file of {name!r} has {data.size} bytes, and {like.dtype}{list(like.shape)} takes "
-        f"{like.nbytes}. Check that it is whole, of that type, and from the same inputs."
-    )
+def _is_like(value: Array, like: Array) -> bool:
+    restored = in_type(value, like.dtype).reshape(like.shape)
+    return compare(like, restored).relative_rms <= _ALIKE

@@ -10,13 +10,16 @@ from divergence.backends.backend import run_model, try_loading
 from divergence.backends.ort.backend import PLAIN_CPU
 from divergence.backends.program import OnnxProgram
 from divergence.backends.recording.values import Recorded
+from divergence.backends.storage import narrowed_to
 from divergence.bisector.recording.slips import slipped
 from divergence.comparison.agreement import Agreement
 from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.variants import GraphVariant
+from divergence.numerics.arithmetic import rounded_to
 from divergence.numerics.compare import agree, compare, is_close
 from divergence.numerics.dtypes import Array, as_wide, family
 from divergence.numerics.tolerances import RESOLVED
+from divergence.numerics.values import decimals
 from divergence.program.evaluator import Evaluator
 from divergence.progress import log, tracker, within_time
 
@@ -84,12 +87,23 @@ class _Inquiry:
         known = {
             n: self._recorded.as_input(n, v) for n, v in self._feeds.items() if n in self._recorded
         }
-        if name := next((n for n in known if not agree(self._feeds[n], known[n])), None):
+        if name := next((n for n in known if not self._is_same(n, known[n])), None):
             ours, theirs = self._feeds[name], known[name]
             (slips, share), after = _nearest_slips(ours, theirs), self._with(known)
             return Mismatch(name, ours, theirs, True, slips, after, self._is_rounding(after), share)
         unknown = [name for name in self._feeds if name not in known]
         return self._from_outputs(unknown) if unknown and not self._starts_right() else None
+
+    def _is_same(self, name: str, theirs: Array) -> bool:
+        """Tell whether a recorded input is ours, as it is or rounded as it was stored."""
+        ours = self._feeds[name]
+        if agree(ours, theirs):
+            return True
+        if (count := decimals(theirs)) and is_close(theirs, as_wide(ours).round(count)):
+            return True
+        stored = narrowed_to(self._recorded.read(name, ours).dtype, ours.dtype)
+        precisions = filter(None, (stored, self._recorded.precision))
+        return any(agree(rounded_to(p, ours), theirs) for p in precisions)
 
     def _from_outputs(self, names: list[str]) -> Mismatch | None:
         if self._is_rounding(before := self._with({})):

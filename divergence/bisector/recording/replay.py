@@ -36,10 +36,9 @@ class _RecordedSearch(Search):
         ]
         ours = self.values.many([*names, region.value])
         inputs = {n: self.recorded.as_input(n, ours[n]) if self.has(n) else ours[n] for n in names}
+        actual = self.recorded.read(region.value, ours[region.value])
         expected = self.baseline.result(region.ops, inputs, region.value)
-        return Tensors(
-            inputs, inputs, expected, self.recorded.read(region.value, ours[region.value])
-        )
+        return Tensors(inputs, inputs, expected, actual)
 
     def recorded_result(self, finding: Finding) -> Any:
         """Return what was recorded for a finding's value, or None if nothing was."""
@@ -47,7 +46,9 @@ class _RecordedSearch(Search):
         return self.recorded.read(name, self.values.get(name)) if self.has(name) else None
 
     def has(self, name: str) -> bool:
-        return name in self.recorded and name in self.baseline.producer
+        return name in self.recorded and (
+            name in self.baseline.producer or name in self.baseline.feeds
+        )
 
 
 def search_recording(result: StageResult, recorded: Recorded) -> StageResult:

@@ -15,6 +15,9 @@ _STATISTICS = {
 }
 
 
+_CHANNELS = (1, 3, 4)
+
+
 class Slip(NamedTuple):
     words: str
     apply: Callable[[Array], Any]
@@ -37,15 +40,15 @@ def slipped(value: Array) -> Iterator[tuple[tuple[str, ...], Array]]:
 
 def _slips(value: Array) -> list[list[Slip]]:
     """Return each kind's slips, in the order in which a pipeline would make them."""
-    is_float, is_image = family(value.dtype) == "float", value.ndim in (3, 4)
+    is_float = family(value.dtype) == "float"
     scales = [
         Slip("it is 255 times too large, as with pixels from 0 to 255", lambda x: x * 255),
         Slip("it was divided by 255 once too often", lambda x: x / 255),
     ]
     scales = scales if is_float else []
-    if not is_image or not (is_float or value.dtype == np.uint8):
+    if value.ndim not in (3, 4) or not (is_float or value.dtype == np.uint8):
         return [scales]
-    channels = -1 if value.shape[-1] in (1, 3, 4) and value.shape[-3] not in (1, 3, 4) else -3
+    channels = -1 if value.shape[-1] in _CHANNELS and value.shape[-3] not in _CHANNELS else -3
     is_colour, rows = value.shape[channels] == 3, -3 if channels == -1 else -2
     order = [Slip("its channels are reversed, as BGR for RGB", lambda x: np.flip(x, channels))]
     flips = [

@@ -27,8 +27,16 @@ from divergence.causes.model.attribute_values import TYPES, is_legal, other_valu
 from divergence.causes.model.op_families import is_other_op
 from divergence.causes.runner import Edit
 from divergence.graph.dataflow import Node
-from divergence.numerics.dtypes import family
-from divergence.program.op_types import CONTROL_FLOW, LAYOUT, MATMUL_LIKE, kind_of, quantises
+from divergence.numerics.compare import agree
+from divergence.numerics.dtypes import is_float
+from divergence.program.op_types import (
+    CONTROL_FLOW,
+    LAYOUT,
+    MATMUL_LIKE,
+    computes_in_integers,
+    kind_of,
+    quantises,
+)
 from divergence.program.program import Op, in_order
 from divergence.rewriter.patch import Patch, edited, with_attributes
 
@@ -47,7 +55,7 @@ def attribute(case: Case) -> Proposals:
     for nodes, changes in _trials(case):
         edit = with_attributes(changes)
         changed: dict[Op, Op] = {node: edited(node, edit) for node in nodes}
-        yield Edit(partial(_diagnosis, case, nodes, changes), changed)
+        yield Edit(partial(changed_attributes, case, nodes, changes), changed)
 
 
 def _trials(case: Case) -> Iterator[tuple[list[Node], dict[str, Any]]]:
@@ -56,7 +64,8 @@ def _trials(case: Case) -> Iterator[tuple[list[Node], dict[str, Any]]]:
     One attribute goes first, then all that the baseline says otherwise, and then any two.
     """
     nodes = sorted(case.nodes, key=lambda node: node is not case.region.node)
-    options = {node: dict(_options(case, node)) for node in nodes if not quantises(node.op_type)}
+    nodes = [n for n in nodes if computes_in_integers(n.op_type) or not quantises(n.op_type)]
+    options = {node: dict(_options(case, node)) for node in nodes}
     by_type: dict[str, list[Node]] = {}
     for node in options:
         by_type.setdefault(node.op_type, []).append(node)
@@ -84,18 +93,24 @@ def _as_given(case: Case, node: Node) -> dict[str, Any]:
                 given[name] = int(value)
             elif name == "padding" and len(value) * 2 == len(now.get("pads", ())):
                 given["pads"] = [*value, *value]
-    settable = {each.name for each in _declared(case, node)}.difference(TYPES)
+    settable = {each.name for each in declared_attributes(case, node)}.difference(TYPES)
     return {
         name: value for name, value in given.items() if name in settable and value != now.get(name)
     }
 
 
-def _diagnosis(case: Case, nodes: list[Node], changes: dict[str, Any]) -> Diagnosis:
+def changed_attributes(case: Case, nodes: list[Node], changes: dict[str, Any]) -> Diagnosis:
+    """Say what some nodes' attributes are and should be, and offer the patch."""
     now, words = _current(case, nodes[0]), None
     for name, value in changes.items():
         template = "{before}; " if words else ""
-        template += "{name} is {now:show}, and {baseline} computes {value:show}"
-        words = Evidence(template, before=words, name=name, now=now.get(name, "unset"), value=value)
+        held = now[name] if name in now else _worked_out_default(case, nodes[0], name)
+        if name in nodes[0].attributes:
+            template += "{name} is {now:show}"
+        else:
+            template += "{name} is not set" + ("" if held is None else ", and so is {now:show}")
+        template += ", where {baseline}'s result needs {value:show}"
+        words = Evidence(template, before=words, name=name, now=held, value=value)
     todo = "set " + " and ".join(f"{name} to {show(value)}" for name, value in changes.items())
     if len(nodes) > 1:
         todo += f" in all {len(nodes)} {nodes[0].op_type} nodes of the group"
@@ -103,6 +118,16 @@ def _diagnosis(case: Case, nodes: list[Node], changes: dict[str, Any]) -> Diagno
     return Diagnosis(
         "attribute", Evidence("{changes}.", changes=words), (remedy,), node=in_order(nodes)[0]
     )
+
+
+def _worked_out_default(case: Case, node: Node, name: str) -> float | None:
+    """Return the default that a kernel takes from a size, as attention does for its scale."""
+    sizes = [each for each in implied_values(case) if isinstance(each, int) and each > 0]
+    for value in (size**-0.5 for size in sizes if name == "scale"):
+        result = case.run_subject({node: edited(node, with_attributes({name: value}))})
+        if agree(case.tensors.actual, result):
+            return float(value)
+    return None
 
 
 def _changes(options: dict[str, list[Any]], count: int) -> Iterator[dict[str, Any]]:
@@ -117,23 +142,23 @@ def _changes(options: dict[str, list[Any]], count: int) -> Iterator[dict[str, An
             yield chosen
 
 
-def _declared(case: Case, node: Node) -> list[Attribute]:
+def declared_attributes(case: Case, node: Node) -> list[Attribute]:
     domain = node.proto.domain
     return attributes_of(node.op_type, domain, case.search.graphs[1].model.opset(domain))
 
 
 def _current(case: Case, node: Node) -> dict[str, Any]:
-    defaults = {a.name: a.default for a in _declared(case, node) if a.default is not None}
+    defaults = {a.name: a.default for a in declared_attributes(case, node) if a.default is not None}
     return defaults | node.attributes
 
 
 def _options(case: Case, node: Node) -> Iterator[tuple[str, list[Any]]]:
-    declared, now = _declared(case, node), _current(case, node)
+    declared, now = declared_attributes(case, node), _current(case, node)
     if not declared or node.op_type in {"Constant", *CONTROL_FLOW}:
         return
     likely = baseline_arguments(case)
     if node.proto.domain or node.op_type in _FUSED:
-        likely = likely + _implied(case)
+        likely = likely + implied_values(case)
     same_ops = [op for op in case.region.ops if isinstance(op, Node) and op.op_type == node.op_type]
     counterparts = [_current(case, op) for op in same_ops]
     rank = np.ndim(case.subject_value(node.inputs[0])) if node.inputs else 0
@@ -148,13 +173,16 @@ def _options(case: Case, node: Node) -> Iterator[tuple[str, list[Any]]]:
         yield name, theirs[:1] + other_values(attribute, now.get(name), likely, rank)
 
 
-def _implied(case: Case) -> list[Any]:
+def implied_values(case: Case) -> list[Any]:
     """A fused op is told what the baseline has only in its shapes and its scalar constants."""
     names = [name for op in case.region.ops for name in op.inputs]
     found = list(filter(None, map(case.baseline.fingerprints.get, names)))
-    scalars = [
-        each.sample.item() for each in found if each.size == 1 and family(each.dtype) == "float"
-    ]
+    scalars = [each for each in baseline_arguments(case) if type(each) is float]
+    for name in names:
+        known = case.baseline.fingerprints.get(name)
+        if name not in case.baseline.input_dependent and (known is None or known.size == 1):
+            value = case.baseline_value(name)
+            scalars += [value.item()] if is_float(value) and value.size == 1 else []
     sizes = [size for each in found if len(each.shape) == 4 for size in each.shape[1:]]
     return list(dict.fromkeys([*sizes, *scalars, *(1 / each for each in scalars if each)]))
 

@@ -2,14 +2,14 @@
 
 from functools import partial
 
-from divergence.causes.case import Case
+from divergence.causes.case import Case, once_per_case
 from divergence.causes.cause import Diagnosis, Need, Remedy, cause
 from divergence.causes.messages import Evidence, call_name, show
 from divergence.causes.runner import Edit, first_to_agree
 from divergence.causes.trace_guards import could_be_frozen, tracing_hint
 from divergence.numerics.dtypes import is_float
 from divergence.program.op_types import LAYOUT, kind_of
-from divergence.program.program import boundary
+from divergence.program.program import Op, boundary
 from divergence.rewriter.patch import Patch, passing_on
 
 _RESCALING = ("add", "sub", "mul", "div")
@@ -17,26 +17,40 @@ _RESCALING = ("add", "sub", "mul", "div")
 
 @cause(Need(lambda case: case.region.extra, "the mapper found no surplus node"))
 def extra_op(case: Case) -> Diagnosis | None:
-    extra = [op for op in case.region.extra if case.subject.depends_on_input(op)]
-    before = [name for name in boundary(case.region.extra) if name in case.subject.input_dependent]
+    extra, before = _surplus(case), _inputs(case)
     if not extra:
         return None
-    always = first_to_agree(case, (Edit(partial(str, name), stops_at=name) for name in before))
     # One arm of a Where is the whole answer for an input that never takes the other.
-    if not always and any(case.agrees(case.subject_value(name)) for name in before):
+    if not _right_before(case) and any(case.agrees(case.subject_value(name)) for name in before):
         return None
     ops = list(dict.fromkeys(map(call_name, extra)))[:6]
     text = "Nothing in {baseline} corresponds to {ops:join}: the value before it is already right."
     words = Evidence(
         text + "{twice}{hint}", ops=ops, twice=_preprocesses(case, before), hint=tracing_hint(case)
     )
-    remedies: tuple[Remedy, ...] = ()
-    if always and case.graph and not could_be_frozen(case):
-        patch = Patch({extra[-1].path: passing_on(always)})
-        remedies = (
-            Remedy(f"take {show([op.label for op in extra])} out", patch, gist="take it out"),
-        )
-    return Diagnosis("extra-op", words, remedies)
+    return Diagnosis("extra-op", words, () if could_be_frozen(case) else taking_out(case))
+
+
+def taking_out(case: Case) -> tuple[Remedy, ...]:
+    """Return the patch without the surplus nodes, if the value before them is always right."""
+    extra, value = _surplus(case), _right_before(case)
+    if not (extra and value and case.graph):
+        return ()
+    patch = Patch({extra[-1].path: passing_on(value)}, infers_types=case.local.changes_form)
+    return (Remedy(f"take {show([op.label for op in extra])} out", patch, gist="take it out"),)
+
+
+def _surplus(case: Case) -> list[Op]:
+    return [op for op in case.region.extra if case.subject.depends_on_input(op)]
+
+
+def _inputs(case: Case) -> list[str]:
+    return [name for name in boundary(case.region.extra) if name in case.subject.input_dependent]
+
+
+@once_per_case
+def _right_before(case: Case) -> str | None:
+    return first_to_agree(case, (Edit(partial(str, name), stops_at=name) for name in _inputs(case)))
 
 
 def _preprocesses(case: Case, before: list[str]) -> Evidence | None:

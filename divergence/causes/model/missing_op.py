@@ -19,10 +19,10 @@ from divergence.causes.cause import (
     proposes,
 )
 from divergence.causes.gaps import after_region, before_region
-from divergence.causes.messages import Evidence, call_name
+from divergence.causes.messages import Evidence, Wording, call_name
 from divergence.causes.runner import Edit
 from divergence.causes.stored.candidates import weight_candidates
-from divergence.causes.trace_guards import tracing_hint
+from divergence.causes.trace_guards import could_be_branch, could_be_frozen, tracing_hint
 from divergence.graph.dataflow import Node
 from divergence.numerics.dtypes import Array
 from divergence.program.op_types import MATMUL_LIKE, RECURRENT
@@ -93,7 +93,11 @@ def missing_op(case: Case) -> Diagnosis | None:
     advice = (
         "Write that line another way, or try the other exporter." if case.stage == "export" else ""
     )
-    if any(_is_users_write(op) for op in torch_ops_of(case.baseline, case.region.ops)):
+    if _is_the_end(case):
+        words = "{Subject} ends before {baseline} does: it gives the value before {ops:join}."
+        advice = f"Do those steps after {Wording(case.result.stage).subject}, or add them to it."
+    writes = any(map(_is_users_write, torch_ops_of(case.baseline, case.region.ops)))
+    if writes:
         words += " It writes in place through a view, and the write never reaches the base tensor."
         advice = "Assign the result instead of writing through the view."
     elif case.graph and any(map(_adds_next_to_nothing, torch_ops_of(case.baseline, list(missing)))):
@@ -101,13 +105,23 @@ def missing_op(case: Case) -> Diagnosis | None:
             "An export optimiser may take so small a constant for zero: use clamp(min=...), or "
             "export with optimize=False."
         )
-    ops = [_missing_part(case, op) for op in missing if not case.baseline.is_alias(op)]
+    # A size seldom decides on those two, which are lost in ways of their own.
+    may_be_frozen = could_be_branch(case) if writes or _is_the_end(case) else could_be_frozen(case)
+    shown = case.baseline.working(missing) or list(missing)
+    ops = [_missing_part(case, op) for op in shown]
     return Diagnosis(
         "missing-op",
         Evidence(words + "{hint}", ops=ops, hint=tracing_hint(case)),
         advice=advice,
         beside=before_region(case),
+        holds_for_any_input=not may_be_frozen,
     )
+
+
+def _is_the_end(case: Case) -> bool:
+    """Tell whether the missing ops are the last ones before an output."""
+    region = case.region
+    return region.value in case.subject.outputs and region.target in region.missing[-1].outputs
 
 
 def _is_users_write(op: EagerOp) -> bool:

@@ -94,6 +94,26 @@ def _diagnosis(case: Case, words: str, **facts: Any) -> Diagnosis:
     return Diagnosis("translation", evidence, advice=advice)
 
 
+@proposes(AN_EXPORT, cheap=True)
+def ignored_statistics(case: Case) -> Proposals:
+    """The nodes normalise with the input's own statistics, where PyTorch has stored ones."""
+    for op in case.torch_ops:
+        is_stored = "batch_norm" in op.op_type and "running_mean" in op.tensors()
+        if is_stored and op.argument("training") is False:
+            changed = op.with_argument("training", True)
+            yield Edit(partial(_own_statistics, op), {op: changed}, side=Side.BASELINE)
+
+
+def _own_statistics(op: EagerOp) -> Diagnosis:
+    template = (
+        "The graph ignores the stored statistics, running_mean and running_var: {call} gives its "
+        "result with the input's own mean and variance."
+    )
+    advice = "Export it as a BatchNorm in eval mode, which takes stored statistics."
+    words = Evidence(template, call=call_name(op))
+    return Diagnosis("translation", words, advice=advice, place=op.place, holds_for_any_input=True)
+
+
 @proposes(AN_EXPORT)
 def ignored_argument(case: Case) -> Proposals:
     """The nodes compute the torch call as if one argument had not been given."""

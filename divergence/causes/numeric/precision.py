@@ -4,25 +4,24 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
 
 from divergence.causes.case import Case
 from divergence.causes.cause import Diagnosis, cause
 from divergence.causes.clauses import magnified_later
 from divergence.causes.messages import Evidence
+from divergence.causes.numeric.inner_overflow import inner_overflow
 from divergence.causes.quantised.keep_float import keep_in_float32
 from divergence.causes.second_runtime import float64_result
 from divergence.causes.stored.candidates import weight_candidates
-from divergence.numerics.compare import Difference, agree, compare
-from divergence.numerics.dtypes import epsilon, is_float, largest
-from divergence.numerics.tolerances import MOST_OF, is_narrow
+from divergence.numerics.compare import agree
+from divergence.numerics.dtypes import is_float, largest
+from divergence.numerics.tolerances import MOST_OF
 from divergence.numerics.values import peak, shaped_like
-from divergence.program.op_types import HALF_TYPES, QDQ
-from divergence.program.program import Given, Op, boundary
+from divergence.program.op_types import QDQ
+from divergence.program.program import boundary
 from divergence.report.data import CauseName
-from divergence.rewriter.patch import edited, with_attributes
 from divergence.search.finding import Kind
-from divergence.search.local_error import run_perturbed
+from divergence.search.narrow_types import in_float32, is_narrow_rounding, narrow_type
 
 _ON_AN_EDGE = 0.1  # of the values; another rounding mode would move half of them
 
@@ -78,29 +77,31 @@ def _one_step_apart(case: Case) -> float | None:
 
 
 def _fewer_bits(case: Case) -> Diagnosis | None:
-    narrow = None if case.is_quantised else _narrow_type(case)
+    narrow = narrow_type(case.search, case.region)
     if narrow is None:
-        return None
-    if not _is_rounding(case, narrow):
+        return _on_integers(case)
+    is_non_finite = case.local.difference.kind == "non-finite"
+    is_too_large = is_non_finite and peak(case.tensors.expected) > largest(narrow)
+    if not (is_too_large or is_narrow_rounding(case.search, case.finding, narrow)):
         return _constant_out_of_range(case, narrow)
-    if case.local.difference.kind == "non-finite":
+    if is_non_finite:
         return _keep_wide(case, "non-finite", _overflow(case, narrow), largest(narrow))
+    if overflow := inner_overflow(case, narrow):
+        return overflow
     words = Evidence("Rounding to {dtype} moves its result that far.", dtype=narrow)
     return _keep_wide(case, "precision", words, largest(narrow))
 
 
-def _is_rounding(case: Case, narrow: np.dtype[Any]) -> bool:
-    """Tell whether the narrow type gives this error: stale weights can be within its tolerance."""
-    seen, step = case.local.difference, epsilon(narrow)
-    if case.local.kind is not Kind.ROUNDS:
-        is_too_large = seen.kind == "non-finite" and peak(case.tensors.expected) > largest(narrow)
-        return is_too_large or _in_float32(case).error <= case.local.tolerance
-    if seen.relative_rms <= step:  # what storing its result alone may cost
-        return True
-    moved = run_perturbed(case.search, case.region, case.tensors, at_least=step)
-    if seen.relative_rms <= step + 2 * compare(case.tensors.expected, moved).relative_rms:
-        return True
-    return _in_float32(case).relative_rms <= seen.relative_rms / 2
+def _on_integers(case: Case) -> Diagnosis | None:
+    """An op that a quantiser left on integers, such as Resize, may truncate its result."""
+    scaling = case.graph.scaling(case.region.value) if case.graph else None
+    seen = case.local.difference
+    if case.is_quantised or scaling is None or seen.worst > 1.5 * float(scaling[0]):
+        return None
+    template = "It computes on integers, and its result is at most one step of {step:.2g} off."
+    return Diagnosis(
+        "precision", Evidence(template, step=float(scaling[0])), advice="Keep it in float."
+    )
 
 
 def _constant_out_of_range(case: Case, narrow: np.dtype[Any]) -> Diagnosis | None:
@@ -114,7 +115,10 @@ def _constant_out_of_range(case: Case, narrow: np.dtype[Any]) -> Diagnosis | Non
         fits = np.abs(right) < peak(stored)
         keeps_signs = (np.sign(right) == np.sign(stored))[~fits].all()
         is_clamped = keeps_signs and agree(right[fits], stored[fits])
-        if is_clamped and _in_float32(case, {name: right}).error <= case.local.tolerance:
+        if not is_clamped:
+            continue
+        wide = in_float32(case.search, case.finding, case.tensors, {name: right})
+        if wide.error <= case.local.tolerance:
             template = (
                 "{name!r} reaches {right:.3g} in {baseline}, which {dtype} cannot hold, and is "
                 "clamped to {stored:.5g}. With the whole value, in float32, it agrees."
@@ -131,36 +135,10 @@ def _overflow(case: Case, narrow: np.dtype[Any]) -> Evidence:
     reach, end = max(peak(case.baseline_value(name)) for name in names), largest(narrow)
     words = "Its values reach {reach:.3g}, past {dtype}, which ends at {end:.5g}."
     words = words if reach > end else "A step inside it leaves the range of {dtype}."
-    return Evidence(words + " The overflow starts here.", reach=reach, dtype=narrow, end=end)
-
-
-def _narrow_type(case: Case) -> np.dtype[Any] | None:
-    """Return a type with fewer bits than float32 that the region gives, reads or works in."""
-    nodes = case.region.nodes
-    names = [case.region.value, *boundary(nodes), *(node.outputs[0] for node in nodes)]
-    for found in map(case.subject.fingerprints.get, names):
-        if found and is_narrow(found.dtype):
-            return found.dtype
-    return None
-
-
-def _in_float32(case: Case, constants: Given = None) -> Difference:
-    """Run the subject's own nodes in float32, on the baseline's inputs and without its casts."""
-    finding, pairs, tensors = case.finding, case.search.pairs, case.tensors
-    given = {}
-    for name in [*boundary(finding.region.nodes), *case.constants]:
-        if is_float(value := case.subject_value(name)):
-            clean = (
-                tensors.baseline_inputs.get(pairs[name].target, value) if name in pairs else value
-            )
-            given[name] = clean.reshape(value.shape).astype(np.float32)
-    given.update(constants or {})
-    casts: dict[Op, Op] = {
-        node: edited(node, with_attributes({"to": TensorProto.FLOAT}))
-        for node in case.nodes
-        if node.op_type == "Cast" and any(a.i in HALF_TYPES for a in node.proto.attribute)
-    }
-    return compare(tensors.expected, case.run_subject(casts, given), by_parts=case.local.by_parts)
+    words += " The overflow starts here."
+    if case.result.impacts[case.finding].is_hidden:
+        words += " These outputs do not show it, so it has no share of their error."
+    return Evidence(words, reach=reach, dtype=narrow, end=end)
 
 
 def _keep_wide(case: Case, tag: CauseName, words: Evidence, limit: float) -> Diagnosis:

@@ -6,19 +6,19 @@ from dataclasses import replace
 import numpy as np
 
 from divergence.causes.case import Case
-from divergence.causes.cause import Diagnosis, Need, Remedy, cause
-from divergence.causes.messages import Evidence, Wording
+from divergence.causes.cause import Diagnosis, Need, cause
+from divergence.causes.messages import Evidence
 from divergence.causes.quantised.keep_float import keep_unquantised, unchecked_advice
 from divergence.causes.quantised.reasons import reason_for
-from divergence.causes.quantised.roundings import Rounding, roundings
+from divergence.causes.quantised.roundings import Rounding, beside_clipping, roundings
 from divergence.causes.quantised.simulation import simulated_error
 from divergence.causes.quantised.weights import Weight, quantised_weights
-from divergence.causes.stored.patch import first_reader, weight_patch
-from divergence.numerics.compare import compare
+from divergence.causes.quantised.wrong_weights import other_weights, scaled_weights
+from divergence.causes.stored.patch import first_reader
 from divergence.numerics.dtypes import as_wide, is_float
 from divergence.numerics.metrics import measure
 from divergence.numerics.tolerances import FLOAT32_TOLERANCE, INT8_RMS, NO_ROUNDING_RMS
-from divergence.numerics.values import arrays, shaped_like
+from divergence.numerics.values import arrays
 from divergence.program.program import products
 
 _MARGIN = 3  # times what the roundings cost one by one, since they may also line up
@@ -56,21 +56,28 @@ def coarse_quantisation(case: Case) -> Diagnosis | None:
 def _explain(case: Case) -> Diagnosis | None:
     """Repeat the region's roundings, and see whether they add up to its error."""
     rms = case.local.difference.relative_rms
-    if not case.is_leading and _is_as_simulated(case):
-        return Diagnosis("precision", Evidence(_SIMULATED))
     if case.local.difference.kind != "values":
         return _infinite_scale(case)
     weights = [_unless_unrelated(each, rms) for each in quantised_weights(case)]
-    if off := [each for each in weights if _steps_off(each) > _OFF_BY]:
-        if fault := _wrong_weights(case, off):
+    if fault := scaled_weights(case, weights):
+        return fault
+    if off := [each for each in weights if each.steps_off > _OFF_BY]:
+        if fault := other_weights(case, off):
             return fault
-        if any(_steps_off(each) > 2 * _OFF_BY and not each.is_bias for each in off):
+        if any(each.steps_off > 2 * _OFF_BY and not each.is_bias for each in off):
             return None  # methods such as GPTQ move weights too, but not this far
     found, is_whole = roundings(case, weights)
-    if rms <= _MARGIN * math.hypot(*(each.error for each in found)) + FLOAT32_TOLERANCE:
+    if _is_within(rms, math.hypot(*(each.error for each in found))):
+        may_clip = is_whole and rms > INT8_RMS and any(each.grid for each in found)
+        if may_clip and not _is_within(*beside_clipping(case, found)):
+            return None
         return _rounding(case, found)
     # Some roundings happen inside a kernel, and cannot be repeated one by one.
     return _rounding(case, []) if not is_whole and _is_as_simulated(case) else None
+
+
+def _is_within(rms: float, rounding: float) -> bool:
+    return rms <= _MARGIN * rounding + FLOAT32_TOLERANCE
 
 
 def _is_as_simulated(case: Case) -> bool:
@@ -109,7 +116,7 @@ def _rounding(case: Case, found: list[Rounding]) -> Diagnosis:
         leading.append(found[len(leading)])
     stands_out = leading and leading[0].by_parts ** 2 > total / 2
     if not case.is_leading:
-        return Diagnosis("precision", Evidence(_MOVES))
+        return Diagnosis("precision", Evidence(_MOVES if found else _SIMULATED))
     reason = reason_for(case, leading[0]) if stands_out else None
     template = _MOVES if found else _SIMULATED
     if reason:
@@ -131,36 +138,5 @@ def _rounding(case: Case, found: list[Rounding]) -> Diagnosis:
 def _unless_unrelated(weight: Weight, rms: float) -> Weight:
     """A weight that is far more wrong than its region has had something folded into it."""
     gap = measure("rms", weight.origin.value, weight.value) if weight.origin else 0.0
-    is_unrelated = _steps_off(weight) > _OFF_BY and gap > 2 * _MARGIN * rms and not weight.is_bias
+    is_unrelated = weight.steps_off > _OFF_BY and gap > 2 * _MARGIN * rms and not weight.is_bias
     return replace(weight, origin=None) if is_unrelated else weight
-
-
-def _steps_off(weight: Weight) -> float:
-    if weight.origin is None:
-        return 0.0
-    gap = weight.levels_of(weight.origin.value) - weight.levels.astype(np.float32)
-    return float(np.sqrt(np.mean(np.square(gap))))
-
-
-def _wrong_weights(case: Case, off: list[Weight]) -> Diagnosis | None:
-    """Quantise the baseline's weights with the file's own scales, and see the error go."""
-    given = {e.name: e.pack(e.levels_of(e.origin.value)) for e in off if e.origin}
-    expected, before = case.tensors.expected, case.local.difference.relative_rms
-    after = compare(expected, shaped_like(case.run_subject(given=given), expected)).relative_rms
-    if not after < before / 2:
-        return None
-    first, baseline = off[0], Wording(case.result.stage).baseline
-    assert first.origin is not None
-    template = (
-        "{name!r} was not quantised from {baseline}'s {weight}: it is {steps:.2g} steps from that "
-        "in rms, where rounding allows half of one. Those values on the same scales take "
-        "{gone:.0%} of its error away."
-    )
-    facts = {"name": first.name, "weight": first.origin.label or "constant"}
-    words = Evidence(template, steps=_steps_off(first), gone=1 - after / before, **facts)
-    gist = f"quantise again from {baseline}'s weights"
-    patch, node = weight_patch(case, given, private=False), first_reader(case, first.name)
-    remedies = (Remedy(gist, patch, leaves=after / before),) if patch else ()
-    return Diagnosis(
-        "weights", words, remedies, f"Quantise again from {baseline}'s weights.", node=node
-    )

@@ -10,6 +10,7 @@ from divergence.causes.messages import Evidence
 from divergence.causes.quantised.roundings import Grid, Rounding, error_with, error_with_weight
 from divergence.causes.quantised.weights import Weight
 from divergence.numerics.dtypes import Array, as_wide
+from divergence.program.program import boundary
 
 _HELPS = 0.5  # of the error may stay, for a change to count as the reason
 _APART = 8  # the ratio between two groups of values, with none between them
@@ -86,9 +87,11 @@ def _of_an_activation(case: Case, rounding: Rounding, grid: Grid) -> Iterator[Re
         )
         words = Evidence(template, least=value.min(), most=value.max(), **facts)
         yield Reason(words, "Calibrate on samples like this one.")
-    if grid.is_dynamic and value.ndim > 1 and len(value) > 1:
-        rows = [Grid.fitted(row) for row in value]
-        if helps(np.stack([each.round(row) for each, row in zip(rows, value, strict=True)])):
+    if grid.is_dynamic and (count := _batch_size(case, name)) > 1:
+        batch = value.reshape(count, -1)
+        rows = [Grid.fitted(row) for row in batch]
+        alone = np.stack([each.round(row) for each, row in zip(rows, batch, strict=True)])
+        if helps(alone.reshape(value.shape)):
             template = (
                 "The scale of {what} depends on the whole batch: row {row} sets a step of "
                 "{step:.2g}, and alone a typical row would get {own:.2g}."
@@ -99,6 +102,23 @@ def _of_an_activation(case: Case, rounding: Rounding, grid: Grid) -> Iterator[Re
     sizes = np.abs(as_wide(value))
     if (edge := _edge(sizes)) and helps(_apart(value, sizes < edge, grid)):
         yield _shared_scale(value, sizes < edge, facts)
+
+
+def _batch_size(case: Case, name: str) -> int:
+    """Return how many rows of the user's batch a value holds one after another, or 0 if unknown.
+
+    Its own first axis does not tell: a Linear folds the tokens into it, and a model may turn them
+    to the front. So the inputs that it is made from must start with that axis too.
+    """
+    baseline = case.baseline
+    sources = {name, *boundary(baseline.ancestors([name]))}.intersection(baseline.feeds)
+    shapes = [np.shape(baseline.feeds[each]) for each in sources]
+    sizes = {shape[0] for shape in shapes if len(shape) > 1}
+    if len(sizes) != 1:
+        return 0
+    (size,) = sizes
+    forms = map(baseline.fingerprints.get, (name, baseline.origin(name)))
+    return size if any(each and each.shape[:1] == (size,) for each in forms) else 0
 
 
 def _edge(sizes: Array) -> float:

@@ -94,6 +94,30 @@ def roundings(case: Case, weights: list[Weight]) -> tuple[list[Rounding], bool]:
     return sorted(found, key=lambda each: -each.by_parts), is_whole
 
 
+def beside_clipping(case: Case, found: list[Rounding]) -> tuple[float, float]:
+    """Return the error that the region's ranges do not account for, and what its steps may cost.
+
+    Unlike rounding, clipping can be repeated exactly. So it excuses only the error that it makes,
+    and not any other of that size.
+    """
+    target, clipped = case.region.target, dict[str, Array]()
+    grids = [(name, grid) for name, grid in _grids(case) if grid]
+    for name, grid in grids:
+        if name != target:
+            clipped[name] = grid.round(clipped.get(name, case.baseline_value(name)))
+    result = case.run_baseline(given=clipped)
+    for name, grid in grids:
+        if name == target:
+            result = grid.round(result)
+    expected, actual = case.tensors.expected, case.tensors.actual
+    left = _errors(case, expected + (actual - shaped_like(result, expected)))[0]
+    steps = [each.error for each in found if each.weight]
+    for name, grid in grids:
+        rounded = grid.round(case.baseline_value(name), clip=False)
+        steps.append(_errors(case, case.run_baseline(given={name: rounded}))[0])
+    return left, math.hypot(*steps)
+
+
 def _errors(case: Case, result: Any) -> tuple[float, float]:
     expected = case.tensors.expected
     result = shaped_like(result, expected)

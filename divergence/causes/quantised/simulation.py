@@ -10,19 +10,17 @@ from divergence.numerics.dtypes import as_wide, is_float
 from divergence.numerics.values import shaped_like
 from divergence.program.program import boundary
 
-_IN_FOUR_BITS = ("MatMulNBits", "GatherBlockQuantized", "MatMulBnb4")
 _LEVELS, _FOUR_BIT_LEVELS = 255, 15
 
 
 def simulated_error(case: Case) -> float:
     """Return the baseline's rms error with its inputs, weights and result rounded to grids."""
     baseline, given = case.baseline, {}
-    has_four_bits = any(node.op_type in _IN_FOUR_BITS for node in case.nodes)
     for name in boundary(case.region.ops):
         value = case.baseline_value(name)
         if name in baseline.input_dependent:
             given[name] = _on_grid(value, _LEVELS)
-        elif np.ndim(value) > 1 and has_four_bits:
+        elif np.ndim(value) > 1 and case.has_four_bits:
             given[name] = _on_grid(value, _FOUR_BIT_LEVELS, axis=-1)
         elif np.ndim(value) > 1:
             given[name] = _on_grid(value, _LEVELS)

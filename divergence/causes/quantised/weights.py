@@ -45,6 +45,15 @@ class Weight:
             steps.astype(np.float64 if self.is_bias else np.float32).clip(*self.limits)
         )
 
+    def steps_from(self, value: Array) -> float:
+        """Return how far the stored integers are, in rms, from those nearest to some floats."""
+        gap = self.levels_of(value) - self.levels.astype(np.float32)
+        return float(np.sqrt(np.mean(np.square(gap))))
+
+    @cached_property
+    def steps_off(self) -> float:
+        return self.steps_from(self.origin.value) if self.origin else 0.0
+
     @property
     def is_bias(self) -> bool:
         return self.limits[1] > 1 << 30

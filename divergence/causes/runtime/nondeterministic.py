@@ -67,7 +67,7 @@ def _side_varies(case: Case) -> Diagnosis | None:
     ):
         seen = case.control(side).variation
         if _is_part_of_it(case, seen):
-            return _diagnosis(case, name, variant.is_on_cpu, seen)
+            return _diagnosis(case, name, variant.may_use_fewer_threads, seen)
     return None
 
 
@@ -91,10 +91,10 @@ def _backend_varies(case: Case) -> Diagnosis | None:
             is_sure = len(gaps) >= _OFTEN and fixed and not _gaps(case, _repeated(case, fixed))
             remedies = (switching(case, "deterministic"),) if is_sure else ()
             worst = max(gaps, key=lambda seen: seen.error)
-            return _diagnosis(case, backend.label, backend.is_on_cpu, worst, remedies)
+            return _diagnosis(case, backend.label, backend.may_use_fewer_threads, worst, remedies)
     if case.local.kind is Kind.VARIES:
-        is_on_cpu = all(each.backend.is_on_cpu for each in case.search.graphs)
-        return _diagnosis(case, "One side", is_on_cpu, case.local.difference)
+        has_threads = all(each.backend.may_use_fewer_threads for each in case.search.graphs)
+        return _diagnosis(case, "One side", has_threads, case.local.difference)
     return None
 
 
@@ -118,11 +118,11 @@ def _is_part_of_it(case: Case, seen: Difference) -> bool:
 
 
 def _diagnosis(
-    case: Case, side: str, is_on_cpu: bool, seen: Difference, remedies: tuple[Remedy, ...] = ()
+    case: Case, side: str, has_threads: bool, seen: Difference, remedies: tuple[Remedy, ...] = ()
 ) -> Diagnosis:
     template = side + " disagrees with itself here: between runs on the same inputs, {seen}."
-    advice = "Its kernel may have a race. Try another way to write it"
-    if is_on_cpu:  # only there can the user choose the number of threads
+    advice = "Its kernel may have a race, or read stale memory. Try another way to write it"
+    if has_threads:
         advice = "Threads may be racing. Try one thread"
     has_indices = any(_WRITES_BY_INDEX.search(op.op_type) for op in case.region.nodes)
     advice += ", or indices that do not repeat." if has_indices else "."

@@ -9,12 +9,38 @@ from divergence.causes.messages import Evidence
 from divergence.causes.second_runtime import third_opinion
 from divergence.numerics.compare import agree
 from divergence.numerics.dtypes import is_float
+from divergence.numerics.values import decimals
 from divergence.program.op_types import LAYOUT
 from divergence.rewriter.promote import how_to_promote
 from divergence.search.finding import Kind
 from divergence.search.locations import unrecorded_inputs
 
 _A_RECORDING = Need(lambda case: case.graph_backend.recorded, "this side can be run")
+
+
+_STEPS = 10  # of the last decimal; the node's recorded inputs are rounded too
+
+
+@cause(ONE_GRAPH, _A_RECORDING, cheap=True)
+def few_decimals(case: Case) -> Diagnosis | None:
+    """`precision`: the values were written as text or rounded, and differ by no more than that."""
+    count = decimals(case.tensors.actual) if case.local.difference.kind == "values" else None
+    if count is None or decimals(case.tensors.expected) is not None:
+        return None
+    recorded = case.graph_backend.recorded
+    assert recorded is not None
+    given = case.tensors.subject_inputs
+    # A result may be round by nature, as that of a Range is, so an input must be round too.
+    if not any(decimals(recorded.read(name, given[name])) for name in given if name in recorded):
+        return None
+    if case.local.difference.worst > _STEPS * 10.0**-count:
+        return None
+    words = Evidence(
+        "The recording has only {count} decimal places, which explains that.", count=count
+    )
+    return Diagnosis(
+        "precision", words, advice='Save the values in full, or pass precision="float16".'
+    )
 
 
 @cause(ONE_GRAPH, _A_RECORDING, cheap=True)

@@ -13,6 +13,7 @@ from divergence.causes.case import Case, torch_ops_of
 from divergence.graph.dataflow import Node
 from divergence.numerics.dtypes import Array, as_wide, family, is_float
 from divergence.numerics.fingerprint import Fingerprint
+from divergence.program.op_types import SHAPE_ONLY
 from divergence.program.program import Op, Program, boundary, has_weights, products
 
 if TYPE_CHECKING:
@@ -91,14 +92,21 @@ def _is_internal(program: Program, op: Op) -> bool:
 
 
 def _label(program: Program, name: str) -> str:
-    """Name a value after the largest float weight that it is made from."""
-    sources = boundary(program.ancestors([name])) if name in program.producer else [name]
+    """Name a value after the largest float weight that it is made from. A size has no name."""
+    makers = program.ancestors([name], lambda each: _is_a_shape(program, each))
+    sources = boundary(makers) if name in program.producer else [name]
+    if any(_is_a_shape(program, each) for each in [name, *sources]):
+        return ""
     named = [each for each in sources if program.weight_name(each) and each not in program.feeds]
     values = {each: program.stored(each) for each in named}
     best = max(
         named, key=lambda each: (is_float(values[each]), np.size(values[each])), default=name
     )
     return program.weight_name(best)
+
+
+def _is_a_shape(program: Program, name: str) -> bool:
+    return name in program.producer and program.producer[name].op_type in SHAPE_ONLY
 
 
 def _forms(case: Case, stored: Array, option: WeightCandidate) -> list[Array]:
@@ -139,20 +147,31 @@ def epsilon_of(norm: EagerOp) -> Any:
 
 
 def _batch_norms(case: Case) -> Iterator[tuple[str, Array]]:
-    for norm in case.torch_ops:
-        tracks = "batch_norm" in norm.op_type and "running_var" in norm.tensors()
-        if not tracks or not (conv := convolution_before(case, norm)):
+    for norm in torch_ops_of(case.baseline, _with_readers(case)):
+        if "batch_norm" not in norm.op_type or "running_var" not in norm.tensors():
             continue
-        stats, stored = parameters(case, norm), parameters(case, conv)
-        name = case.baseline.weight_name(conv.tensors()["weight"]) or "convolution"
-        yield from _folded(
-            name, stored, stats, epsilon_of(norm), int(bool(conv.argument("transposed")))
-        )
+        stats, maker = parameters(case, norm), case.baseline.producer.get(norm.tensors()["input"])
+        if conv := convolution_before(case, norm):
+            name = case.baseline.weight_name(conv.tensors()["weight"]) or "convolution"
+            axis = int(bool(conv.argument("transposed")))
+            yield from _folded(name, parameters(case, conv), stats, epsilon_of(norm), axis)
+        elif maker and maker.op_type in ("mm", "addmm"):
+            weight = maker.inputs[-1]
+            layer = {"weight": weight} | (
+                {"bias": maker.inputs[0]} if maker.op_type == "addmm" else {}
+            )
+            stored = {key: as_wide(case.search.values.get(each)) for key, each in layer.items()}
+            yield from _folded(_label(case.baseline, weight), stored, stats, epsilon_of(norm), 1)
+
+
+def _with_readers(case: Case) -> list[Op]:
+    """Return the baseline's ops and those that read their result, which may be folded in too."""
+    return [*case.region.ops, *case.baseline.consumers.get(case.region.target, ())]
 
 
 def _norm_nodes(case: Case) -> Iterator[tuple[str, Array]]:
     """A simplifier folds a file's BatchNormalization as an exporter does."""
-    for norm in (op for op in case.region.ops if op.op_type == "BatchNormalization"):
+    for norm in (op for op in _with_readers(case) if op.op_type == "BatchNormalization"):
         layer = case.baseline.producer.get(norm.inputs[0])
         if not (
             isinstance(norm, Node) and isinstance(layer, Node) and layer.op_type in _FOLDED_INTO

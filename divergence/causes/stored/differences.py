@@ -12,6 +12,7 @@ from divergence.numerics.fingerprint import RELATED, Fingerprint
 from divergence.numerics.tolerances import RESOLVED, tolerance_of
 
 _ENOUGH = 64  # values, for their spread to show how they were drawn
+_SHOWN = 6  # values, as in a shape, that are printed in full
 _FULL = 0.9  # of its bound, which the largest of that many uniform values reaches
 
 
@@ -27,6 +28,8 @@ def how_it_differs(stored: Array, right: Array) -> str:
     ours, theirs = as_wide(stored).ravel(), as_wide(right).ravel()
     if stored.size == 1:
         return f"it is {show(ours[0])}, not {show(theirs[0])}" + _by_a_converter(stored, theirs)
+    if stored.size <= _SHOWN:
+        return f"it is {show(stored.ravel())}, not {show(right.ravel())}"
     dot = partial(np.einsum, "i,i->", dtype=np.float64)
     factor = dot(ours, theirs) / dot(theirs, theirs)
     if compare(theirs * ours.dtype.type(factor), ours).error <= tolerance_of(stored):

@@ -38,7 +38,9 @@ def weight_patch(case: Case, values: Mapping[str, Array], *, private: bool) -> P
     own = [node for node in case.nodes if not copies.keys().isdisjoint(node.inputs)]
     if any(len(node.path) > 1 for node in own):
         return None  # inside a subgraph or a function, values have other names
-    return Patch(edits | {node.path: reading_copies for node in own}, weights)
+    return Patch(
+        edits | {node.path: reading_copies for node in own}, weights, case.local.changes_form
+    )
 
 
 def first_reader(case: Case, name: str) -> Op | None:

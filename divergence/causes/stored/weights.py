@@ -7,11 +7,12 @@ import numpy as np
 from divergence.causes.case import Case
 from divergence.causes.cause import NOTHING_MISSING, TWO_PROGRAMS, Diagnosis, Remedy, cause
 from divergence.causes.messages import Evidence, Wording
-from divergence.causes.stored.candidates import WeightCandidate, weight_candidates
+from divergence.causes.stored.candidates import WeightCandidate, fitting, weight_candidates
 from divergence.causes.stored.differences import how_it_differs, origin_of, was_never_loaded
 from divergence.causes.stored.patch import first_reader, weight_patch
 from divergence.causes.stored.substitution import substitution
-from divergence.numerics.dtypes import as_wide, is_float
+from divergence.numerics.compare import agree
+from divergence.numerics.dtypes import Array, as_wide, is_float
 
 
 @cause(TWO_PROGRAMS, NOTHING_MISSING, cheap=True, topic="weights")
@@ -45,7 +46,7 @@ def _diagnosis(case: Case, given: dict[str, WeightCandidate]) -> Diagnosis:
     words = Evidence(
         template,
         name=case.subject.weight_name(name) or name,
-        weight=option.label or "constant",
+        weight=option.label or "value there",
         how=how_it_differs(stored, option.value),
         origin=_origin(case, name, option),
         count=len(given),
@@ -63,6 +64,11 @@ def _diagnosis(case: Case, given: dict[str, WeightCandidate]) -> Diagnosis:
     return Diagnosis("weights", words, advice="Load the same weights into both.", node=node)
 
 
+def _has_a_norm_folded_in(case: Case, stored: Array) -> bool:
+    folded = [each for each in weight_candidates(case) if "BatchNorm folded" in each.label]
+    return any(agree(each.value, stored) for each in fitting(case, stored, folded))
+
+
 def _origin(case: Case, name: str, option: WeightCandidate) -> Evidence | None:
     variant, stored = case.result.stage.baseline, case.constants[name]
     if variant.is_graph:
@@ -76,4 +82,10 @@ def _origin(case: Case, name: str, option: WeightCandidate) -> Evidence | None:
     )
     if is_elsewhere:
         return Evidence(". {Baseline} has those values too, and uses them elsewhere")
+    if not option.folded and _has_a_norm_folded_in(case, stored):
+        is_kept = any(
+            op.op_type == "BatchNormalization" for op in case.subject.consumers[case.region.value]
+        )
+        kept = ", which {subject} also keeps, and so applies twice" if is_kept else ""
+        return Evidence(f". It has the BatchNorm after it folded in{kept}")
     return origin_of(stored, option.value) if option.label else None

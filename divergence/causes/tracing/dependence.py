@@ -37,6 +37,12 @@ def decider(case: Case, look_at: Callable[[Program], object]) -> str | None:
     return next((what for what, run in copy(_other_runs(case)) if look_at(run) != seen), None)
 
 
+def is_fixed(case: Case, look_at: Callable[[Program], object]) -> bool:
+    """Tell whether `look_at` sees the same in all other runs, with each dynamic axis resized."""
+    resizings = {f"the size of {axis_name(axes)}" for axes in _open_axes(case)}
+    return not decider(case, look_at) and resizings <= dict(copy(_other_runs(case))).keys()
+
+
 def right_only_for(decider: str) -> Evidence:
     template = (
         "It changes with {what}, so the graph is right only if that is as in the export's example."
@@ -50,6 +56,12 @@ def same_ops(case: Case, program: Program, op: Op) -> list[Op]:
     return [
         each for each in program.ops if each.op_type == op.op_type and program.place(each) == place
     ]
+
+
+def same_op(case: Case, program: Program, op: Op) -> Op | None:
+    """Return the op of another run that has this one's turn on its line."""
+    turn = same_ops(case, case.baseline, op).index(op)
+    return next(islice(same_ops(case, program, op), turn, None), None)
 
 
 def holds_this_path(case: Case, other: Program, ops: list[Op]) -> bool:
@@ -91,7 +103,7 @@ def _other_runs(case: Case) -> Iterator[tuple[str, Program]]:
 def _traced(
     variant: ModuleVariant, calls: list[tuple[str, Arguments]]
 ) -> Iterator[tuple[str, Program]]:
-    from divergence.pytorch.state import same_random_state
+    from divergence.pytorch.randomness import same_random_state
     from divergence.pytorch.tracing.trace import trace
 
     with same_random_state():
@@ -107,12 +119,11 @@ def _traced(
 
 def _other_calls(case: Case, variant: ModuleVariant) -> Iterator[tuple[str, Arguments]]:
     subject, pairs, given = case.result.stage.graphs[1], case.search.pairs, variant.given
-    groups = [g for g in dynamic_axes(subject.model) if all(name in pairs for name, _ in g)]
     arrays = {n: v for n, v in variant.inputs.items() if isinstance(v, np.ndarray) and v.size}
     for turn in (0, 1):
-        for axes in groups:
+        for axes in _open_axes(case):
             if size := subject.given[axes[0][0]].shape[axes[0][1]]:
-                feeds = resized(subject.given, dict.fromkeys(axes, 2 * size if turn else size + 1))
+                feeds = resized(subject.given, dict.fromkeys(axes, size + 1 if turn else 2 * size))
                 changed = {pairs[name].target: feeds[name] for name, _ in axes}
                 yield f"the size of {axis_name(axes)}", given.with_leaves(changed)
         for name, value in given.by_parameter().items():
@@ -122,6 +133,12 @@ def _other_calls(case: Case, variant: ModuleVariant) -> Iterator[tuple[str, Argu
         for name, value in sorted(arrays.items(), key=lambda item: item[1].size):
             if family(value.dtype) != "text":
                 yield f"the values of {name!r}", given.with_leaves({name: _changed(value, turn)})
+
+
+def _open_axes(case: Case) -> list[list[Axis]]:
+    """Return the groups of dynamic axes that must have one size, of the inputs that are paired."""
+    groups = dynamic_axes(case.result.stage.graphs[1].model)
+    return [axes for axes in groups if all(name in case.search.pairs for name, _ in axes)]
 
 
 def _changed(value: Array, turn: int) -> Array:

@@ -4,6 +4,7 @@ from divergence import budgets
 from divergence.causes.case import Case, once_per_search
 from divergence.causes.cause import AN_EXPORT, Diagnosis, cause
 from divergence.causes.messages import Evidence
+from divergence.causes.model.extra_op import taking_out
 from divergence.causes.runner import CouldNotRunError, under_change
 from divergence.comparison.agreement import Agreement
 from divergence.program.program import Place, Source
@@ -30,9 +31,8 @@ def export_only(case: Case) -> Diagnosis | None:
     )
     words = Evidence(template, flag=asked[line or nearest[0]], line=line or "several lines")
     advice = "Make the code for export compute the same as the other, and export again."
-    return Diagnosis(
-        "frozen-value", words, advice=advice, place=Place(place.module, line or place.source)
-    )
+    place = Place(place.module, line or place.source)
+    return Diagnosis("frozen-value", words, taking_out(case), advice, place)
 
 
 @once_per_search

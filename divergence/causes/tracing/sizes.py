@@ -1,19 +1,20 @@
 """`frozen-value`: tracing kept a size that this input changes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from divergence import budgets
-from divergence.causes.case import Case
+from divergence.causes.case import Case, torch_ops_of
 from divergence.causes.cause import AN_EXPORT, Diagnosis, Need, Proposals, proposes
 from divergence.causes.messages import Evidence
 from divergence.causes.runner import Edit
+from divergence.causes.tracing.dependence import is_fixed, same_op
 from divergence.graph.dataflow import Node
 from divergence.numerics.dtypes import family
-from divergence.program.program import Op
+from divergence.program.program import Op, Program
 from divergence.rewriter.patch import edited, with_attributes
 
 Sizes = tuple[int, ...]
@@ -40,7 +41,10 @@ def frozen_size(case: Case) -> Proposals:
             yield Edit(partial(wording, name), *_resized(case, old, new, name))
 
 
-def _diagnosis(case: Case, op: Op, old: Sizes, new: Sizes, holder: str | None) -> Diagnosis:
+def _diagnosis(case: Case, op: Op, old: Sizes, new: Sizes, holder: str | None) -> Diagnosis | None:
+    is_count = any(type(read.value) is int and read.value in new for read in case.reads)
+    if not is_count and is_fixed(case, partial(_sizes_in, case, op, old, new)):
+        return None  # it is only another size, which a later cause can patch
     was, now = (sizes if len(sizes) > 1 else sizes[0] for sizes in (old, new))
     template = (
         "The graph holds the size {was:show} of the export's example{where}, and this "
@@ -53,6 +57,20 @@ def _diagnosis(case: Case, op: Op, old: Sizes, new: Sizes, holder: str | None) -
     )
     words = Evidence(template, was=was, now=now, where=holder and f" in {holder!r}")
     return Diagnosis("frozen-value", words, advice=advice, place=case.baseline.place(op))
+
+
+def _sizes_in(case: Case, op: Op, old: Sizes, new: Sizes, program: Program) -> object:
+    """Return what an op was given in some run, at the places where this run has the new sizes."""
+    changed = {size for size, was in zip(new, old, strict=True) if size != was}
+    ours = [size for sizes in _sizes_of(case.baseline, op) for size in sizes]
+    if (other := same_op(case, program, op)) is None:
+        return None
+    theirs = [size for sizes in _sizes_of(program, other) for size in sizes]
+    return [there for here, there in zip(ours, theirs, strict=False) if here in changed]
+
+
+def _sizes_of(program: Program, op: Op) -> list[Sizes]:
+    return [*_windows(program, op), *_arguments(program, op)]
 
 
 def _resized(
@@ -92,11 +110,11 @@ def _changes(case: Case) -> dict[tuple[Sizes, Sizes], Op]:
     stored = list(_constants(case).values())
     stored += [sizes for node in case.nodes for sizes in _attributes(node).values()]
     extents, found = _extents(case), dict[tuple[Sizes, Sizes], Op]()
-    for op, window in _windows(case):
+    for op, window in _with_ops(case, _windows):
         found.update(
             ((old, window), op) for old in stored if len(old) == len(window) and old != window
         )
-    for op, sizes in _arguments(case):
+    for op, sizes in _with_ops(case, _arguments):
         changes = [(old, sizes) for old in stored if len(old) == len(sizes) > 1]
         changes += [((each,), (size,)) for size in sizes for old in stored for each in old]
         for old, new in changes:
@@ -105,21 +123,26 @@ def _changes(case: Case) -> dict[tuple[Sizes, Sizes], Op]:
     return found
 
 
-def _windows(case: Case) -> Iterator[tuple[Op, Sizes]]:
+def _windows(program: Program, op: Op) -> Iterator[Sizes]:
     """An adaptive pool is exported as a plain one, with the window that suited the example."""
-    for op in (op for op in case.torch_ops if "adaptive" in op.op_type):
-        given, made = map(case.baseline.fingerprints.get, (op.inputs[0], op.outputs[0]))
+    if "adaptive" in op.op_type:
+        given, made = map(program.fingerprints.get, (op.inputs[0], op.outputs[0]))
         if given and made:
             shapes = zip(given.shape[2:], made.shape[2:], strict=True)
-            yield op, tuple(max(before // after, 1) for before, after in shapes)
+            yield tuple(max(before // after, 1) for before, after in shapes)
 
 
-def _arguments(case: Case) -> Iterator[tuple[Op, Sizes]]:
-    for op in case.torch_ops:
-        for name, value, *_ in op.arguments():
-            sizes = tuple(value) if isinstance(value, list | tuple) else (value,)
-            if name not in _NOT_SIZES and all(type(size) is int for size in sizes):
-                yield op, sizes
+def _arguments(program: Program, op: Op) -> Iterator[Sizes]:
+    for name, value, *_ in torch_ops_of(program, [op])[0].arguments():
+        sizes = tuple(value) if isinstance(value, list | tuple) else (value,)
+        if name not in _NOT_SIZES and all(type(size) is int for size in sizes):
+            yield sizes
+
+
+def _with_ops(
+    case: Case, sizes_of: Callable[[Program, Op], Iterator[Sizes]]
+) -> list[tuple[Op, Sizes]]:
+    return [(op, sizes) for op in case.torch_ops for sizes in sizes_of(case.baseline, op)]
 
 
 def _extents(case: Case) -> set[int]:

@@ -73,7 +73,8 @@ def export(
 ) -> Attempt:
     """Export the module in this process, or only its forward pass up to `stop`."""
     options, target = dict(options), module.target
-    buffer: Any = None if uses_dynamo(options) else io.BytesIO()
+    file = options.pop("f")  # the old exporter needs a path to write over 2 GiB
+    file = None if uses_dynamo(options) else file
     with ExitStack() as stack:
         fresh, _ = stack.enter_context(module.running(call))
         for guard in (
@@ -87,13 +88,13 @@ def export(
             _cut_short(module, stop, options)
         try:
             program = torch.onnx.export(
-                target, fresh.args, buffer, kwargs=fresh.kwargs or None, **options
+                target, fresh.args, file, kwargs=fresh.kwargs or None, **options
             )
         except Exception as error:
             return _failure(error)
     if stop is None:
         return Attempt()
-    return Attempt(graph=load_model(program or buffer.getvalue()).skeleton.SerializeToString())
+    return Attempt(graph=load_model(program or file).skeleton.SerializeToString())
 
 
 def _cut_short(module: Module, stop: Stop, options: dict[str, Any]) -> None:

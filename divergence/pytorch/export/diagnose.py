@@ -34,7 +34,7 @@ _ABOUT_SHAPES = re.compile(r"\b(shape|size|rank|dim\w*|unknown)\b", re.IGNORECAS
 
 def diagnose(side: Any, inputs: Any, options: dict[str, Any]) -> ExportDiagnosis:
     module = Module(side)
-    options.pop("f", None)  # nothing is written
+    options.pop("f", None)  # no file of the user's is written
     call = _arguments(module, inputs, options)
     with closing(Exporter(module, call)) as exporter:
         found = _diagnose(exporter, module, call, options)

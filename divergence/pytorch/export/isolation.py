@@ -22,6 +22,7 @@ import torch
 
 from divergence.backends.ort.worker.program import GREETING, connect, read_message, write_message
 from divergence.errors import CrashError, MachineError, exit_reason, first_line
+from divergence.files import temporary_folder
 from divergence.pytorch.export.attempt import Attempt, Stop, export, uses_dynamo
 from divergence.pytorch.fork import can_fork, in_fork
 from divergence.pytorch.module import Module
@@ -47,6 +48,10 @@ class Exporter:
 
     def attempt(self, options: Mapping[str, Any], stop: Stop | None = None) -> Attempt:
         """Export the module, or only its forward pass up to `stop`."""
+        with temporary_folder() as folder:
+            return self._attempt({**options, "f": os.path.join(folder, "model.onnx")}, stop)
+
+    def _attempt(self, options: Mapping[str, Any], stop: Stop | None) -> Attempt:
         if self._forks:
             result = _in_fork(self._module, self._call, options, stop)
             self._forks = _FORK_USED_CUDA not in result.reason  # `forward` itself goes to the GPU

@@ -9,12 +9,14 @@ from types import CodeType, FrameType
 import torch
 
 from divergence.program.program import Source
+from divergence.pytorch import backup, watching
 from divergence.pytorch.private import MODULE_CALL
 
 _NOT_THEIRS = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(__file__) + os.sep,
-    os.path.join(os.path.dirname(os.path.dirname(__file__)), "backup.py"),
+    backup.__file__,
+    watching.__file__,
     "<eval_with_key>",
 )
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]")

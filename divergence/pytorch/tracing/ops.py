@@ -12,7 +12,7 @@ import torch
 
 from divergence.program.program import Op, Place
 from divergence.pytorch.private import schema_of
-from divergence.pytorch.state import RandomState
+from divergence.pytorch.randomness import RandomState
 
 
 @dataclass(frozen=True, slots=True)

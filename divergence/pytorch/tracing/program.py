@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from divergence.numerics.dtypes import is_float
 from divergence.numerics.fingerprint import Fingerprint
 from divergence.program.program import Feeds, Op, Place, Program
 from divergence.pytorch.tensors import to_numpy
-from divergence.pytorch.tracing.ops import EagerOp, Slot, flat
+from divergence.pytorch.tracing.ops import EagerOp, Slot, flat, mapped
 from divergence.pytorch.tracing.rerun import run_op
 
 
@@ -68,6 +69,11 @@ class EagerProgram(Program):
         )
         retyped = before is not None and after is not None and before.dtype != after.dtype
         return super().is_alias(op) and not retyped
+
+    def widened(self, op: EagerOp) -> Op:
+        wider = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
+        template = mapped(op.template, torch.dtype, lambda dtype: wider.get(dtype, dtype))
+        return replace(op, template=template)
 
     def with_tf32(self) -> EagerProgram:
         """Return the same ops, to be run under the user's own TF32 settings."""

@@ -13,7 +13,7 @@ from divergence.numerics.fingerprint import Fingerprint
 from divergence.program.program import Call, Fetch
 from divergence.pytorch.backup import once_each
 from divergence.pytorch.fork import can_fork, in_fork
-from divergence.pytorch.state import same_random_state
+from divergence.pytorch.randomness import same_random_state
 from divergence.pytorch.tensors import as_compared, out_of_memory, to_numpy, to_torch
 from divergence.pytorch.tracing.ops import (
     Argument,

@@ -7,10 +7,10 @@ module, and a function mode gives the call as the user wrote it.
 import math
 import sys
 import threading
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,14 +25,14 @@ from divergence.progress import tracker
 from divergence.pytorch import private, tree
 from divergence.pytorch.backup import Backup, written
 from divergence.pytorch.module import Module
+from divergence.pytorch.randomness import RandomState
 from divergence.pytorch.signature import Arguments
-from divergence.pytorch.state import RandomState
 from divergence.pytorch.tensors import as_exported, fingerprint, is_plain, is_scaled, to_numpy
 from divergence.pytorch.tracing.frames import user_line
 from divergence.pytorch.tracing.ops import EagerOp, Geometry, Slot, flat, mapped, own_generators
 from divergence.pytorch.tracing.program import EagerProgram
 from divergence.pytorch.tracing.rerun import write_through_view
-from divergence.safety import users_code
+from divergence.safety import ignoring_warnings, users_code
 
 _READS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
 _CONVERSIONS = ("item", "__int__", "__float__", "__bool__", "__index__")
@@ -57,7 +57,8 @@ def trace(
     Unless `fused`, attention layers take their plain path, whose ops an export also has.
     `answers` overrides, by position, what `item()` and `if tensor:` return.
     """
-    with module.running(call) as (fresh, snapshot), ExitStack() as stack:
+    again = partial(trace, module, call, wanted, fused=fused, answers=answers)
+    with module.running(call, again) as (fresh, snapshot), ExitStack() as stack:
         recorder = _Recorder(module, fresh, snapshot.backup, answers or {})
         stack.enter_context(recorder.tracking_modules())
         stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
@@ -147,9 +148,8 @@ class _Recorder(private.DispatchMode):
         with (
             hooks.register_module_forward_pre_hook(enter),
             hooks.register_module_forward_hook(leave, always_call=True),
-            warnings.catch_warnings(),
+            ignoring_warnings("Using `torch.compile.* global hooks"),
         ):
-            warnings.filterwarnings("ignore", "Using `torch.compile.* global hooks")
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -164,13 +164,17 @@ class _Recorder(private.DispatchMode):
             template = mapped((args, kwargs), torch.Tensor, self._slot)
             targets = written(func, args, kwargs)
             changed = frozenset(self._slot(tensor).name for tensor in targets)
+            self._backup.before_op(func, args, kwargs)
             for tensor in targets:
                 self._before_write(tensor)
             op = self._new_op(name, func, template, changed)
             op.is_random = _draws(op)
-            if op.is_random:
+            is_custom = getattr(func, "namespace", "aten") != "aten"  # and so may draw untagged
+            if op.is_random or is_custom:
                 op.random_state, op.template = RandomState(), own_generators(template)
             result = func(*args, **kwargs)
+            if is_custom and op.random_state:
+                op.is_random |= op.random_state.has_moved
             if isinstance(result, bool | int | float) and op.op_type in _READS:
                 result = self._answers.get(len(self._reads), result)
                 explicit = self.call is not None and self.call.name in _CONVERSIONS
@@ -286,7 +290,6 @@ class _Recorder(private.DispatchMode):
         return op.outputs[0]
 
     def _before_write(self, tensor: torch.Tensor) -> None:
-        self._backup.before_write(tensor)
         storage = self._storage(tensor, computed=False)
         for name in storage.constants:
             self._constants[name] = self._constants[name].clone()

@@ -10,7 +10,8 @@ from divergence.backends.ort.worker import program
 # It reads the program from its input, so no file is needed where it runs. An empty entry in
 # sys.path is the working folder, where a stray json.py would shadow the real one.
 _BOOTSTRAP = (
-    "import sys; sys.path[:] = filter(None, sys.path); exec(eval(sys.stdin.buffer.readline()))"
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "exec(eval(sys.stdin.buffer.raw.readline()))"  # a buffer would swallow the first request
 )
 # At a prompt, an error would only print, and leave the interpreter waiting for the next line.
 _GUARDED = """try: exec({source!a})

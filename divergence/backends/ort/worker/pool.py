@@ -33,6 +33,7 @@ _IMPATIENCE = 6  # once something has hung, the runs that only narrow it down wa
 _KILLED = -getattr(signal, "SIGKILL", 9)
 _BY_SIGNAL, _SIGNALS = 128, 64  # a shell exits with the first plus the signal's number
 
+_FAULT_HANDLER = re.compile("Fatal Python error|Windows fatal exception")
 _T = TypeVar("_T")
 _NVIDIA_LIBRARY = re.compile(
     r"/.*/lib(?:cudart|cublas|cudnn|cufft|curand|nvrtc|nvJitLink|nvinfer|nvonnxparser)[^/]*\.so[.\d]*$",
@@ -54,6 +55,8 @@ class Pool:
 
     def process(self, host: Host) -> Process:
         """Return the worker on a host, and start it if it is not running."""
+        if host in self._processes and self._processes[host].was_stopped:
+            self._end(host)
         if host not in self._processes:
             log.debug("starting a worker for %s", host.name)
             self._processes[host] = Process(host, _setup(host))
@@ -67,13 +70,14 @@ class Pool:
     def greeting(self, host: Host) -> dict[str, Any]:
         """Return what a worker has, or raise MachineError with its own words."""
         try:
-            return self.process(host).greeting()
+            process = self.process(host)
+            return process.greeting()
         except OSError as error:
             said = str(error)
         except RefusedError as refusal:
             said = failures.plain_message(str(refusal))
         except EndedError as ended:
-            said = _last_words(self.process(host), ended.code)
+            said = _last_words(process, ended.code)
         self._end(host)
         raise failures.cannot_start(host, said)
 
@@ -99,20 +103,28 @@ class Pool:
         patience /= _IMPATIENCE if narrowing and self._has_hung else 1
         return _given_timeout() or patience + _SLOWER * self.cpu_seconds
 
-    def attempt(self, host: Host, action: Callable[[Process], _T], limit: float = 0) -> _T:
+    def attempt(
+        self,
+        host: Host,
+        action: Callable[[Process], _T],
+        limit: float = 0,
+        doubts: type[RunError] = CrashError,
+    ) -> _T:
         """Do something in the worker. Raise RunError if it fails, and MachineError if it cannot.
 
-        An earlier run may have damaged the worker, so a crash counts only in a fresh one.
+        An earlier run may have damaged the worker, so the errors that it `doubts` count only in a
+        fresh one.
         """
         is_used = self.process(host).runs > 0
         try:
             return self._once(host, action, limit, may_be_killed=True)
         except HangError:
             raise
-        except CrashError as crash:
-            if not is_used and not isinstance(crash, _KilledError):
+        except doubts as error:
+            if not is_used and not isinstance(error, _KilledError):
                 raise
-            first = str(crash)
+            first = str(error)
+        self._end(host)
         result = self._once(host, action, limit, may_be_killed=False)
         self.notes.append(
             f"One {short_name(host.name)} run failed ({first}), and worked when it was "
@@ -190,7 +202,7 @@ def _crash_code(host: Host, process: Process, code: int | None) -> int | None:
         return code
     if _BY_SIGNAL < code <= _BY_SIGNAL + _SIGNALS:
         return _BY_SIGNAL - code
-    if "Fatal Python error" in process.printed():
+    if _FAULT_HANDLER.search(process.printed()):
         return code
     raise failures.link_lost(host, _last_words(process, code))
 

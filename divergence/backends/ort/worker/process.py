@@ -1,6 +1,7 @@
 """The caller's end of one worker process."""
 
 import itertools
+import math
 import os
 import subprocess
 import tempfile
@@ -12,8 +13,8 @@ from typing import IO, Any, cast
 
 from divergence.backends.ort.worker import program
 from divergence.backends.ort.worker.host import Host
-from divergence.errors import cannot_write
-from divergence.progress import log
+from divergence.errors import OutOfTime, cannot_write
+from divergence.progress import log, tracker
 
 _LOG_BYTES = 4000
 _EXIT_SECONDS = 5
@@ -55,7 +56,7 @@ class Process:
         self._dropped: list[int] = []
         self._greeting: dict[str, Any] | None = None
         self._log_start = 0
-        self._timed_out = False
+        self.was_stopped = False
         self.runs = self.bytes_sent = 0
         self._start: dict[str, Any] | None = {"do": "start", "drop": [], **setup}
         self._loader = [host.loader] if host.loader else []
@@ -73,23 +74,25 @@ class Process:
                 if program.GREETING not in iter(self._replies.readline, b""):
                     raise self._ended()
             self._send_start()
-            self._greeting = self._reply()[0]
+            with self._within(math.inf):  # it loads its libraries, or the user's function
+                self._greeting = self._reply()[0]
         return self._greeting
 
-    def request(self, header: dict[str, Any], blobs: list[Any], limit: float = 0) -> Reply:
-        """Send a request and wait for its reply, for at most `limit` seconds if that is given."""
+    def request(self, header: dict[str, Any], blobs: list[Any], limit: float = math.inf) -> Reply:
+        """Send a request and wait for its reply, for at most `limit` seconds."""
+        tracker().check_time()
         self.greeting()
         self._log_start = os.fstat(self._log.fileno()).st_size
         dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
         self.bytes_sent += sum(map(len, blobs))
-        with suppress(OSError):  # reading the reply tells why
+        with self._within(math.inf), suppress(OSError):  # reading the reply tells why
             program.write_message(self._requests, {**header, "drop": dropped}, blobs)
         with self._within(limit):
             return self._reply()
 
     def flush(self) -> None:
         """Have the worker free, now, what the caller has let go of."""
-        if self._dropped:
+        if self._dropped and not self.was_stopped:
             with suppress(EndedError):
                 self.request({"do": "wait"}, [])
 
@@ -144,12 +147,18 @@ class Process:
 
     @contextmanager
     def _within(self, limit: float) -> Iterator[None]:
-        timer = threading.Timer(limit, self._stop_hung)
+        """Stop the worker after `limit` seconds, or raise OutOfTime if the user's pass first."""
+        seconds = min(limit, tracker().seconds_left)
+        timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), self._stop)
         timer.daemon = True
         try:
-            if limit:
+            if seconds < math.inf:
                 timer.start()
             yield
+        except EndedError:
+            if self.was_stopped and seconds < limit:
+                raise OutOfTime from None
+            raise
         finally:
             timer.cancel()
 
@@ -162,11 +171,11 @@ class Process:
             raise RefusedError(header["error"])
         return header, blobs
 
-    def _stop_hung(self) -> None:
-        self._timed_out = True
+    def _stop(self) -> None:
+        self.was_stopped = True
         self._child.kill()
 
     def _ended(self) -> EndedError:
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(_EXIT_SECONDS)
-        return EndedError(None if self._timed_out else self._child.returncode or 0)
+        return EndedError(None if self.was_stopped else self._child.returncode or 0)

@@ -19,12 +19,14 @@ import json
 import os
 import platform
 import queue
+import re
 import signal
 import struct
 import sys
 import tempfile
 import threading
 import warnings
+from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 GREETING = b"divergence-worker 1\n"
@@ -33,6 +35,7 @@ TOO_OLD = "This release of ONNX Runtime is too old"
 _LENGTH = struct.Struct("<I")
 _PACKED_TYPES = ("bfloat16", "float8", "float4", "int4", "int2")
 _PR_SET_PDEATHSIG = 1
+_VERBOSE = 0
 
 
 class Packed(NamedTuple):
@@ -85,8 +88,7 @@ def encode(value: Any, blobs: list[Any]) -> Any:
     if isinstance(value, dict):
         return {"pairs": [[np.asarray(each).item() for each in pair] for pair in value.items()]}
     if value.dtype.kind in "OUS":
-        texts = [each.decode() if isinstance(each, bytes) else str(each) for each in value.flat]
-        return {"texts": texts, "shape": value.shape}
+        return {"texts": list(map(str, value.flat)), "shape": value.shape}
     blobs.append(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
     return {"dtype": value.dtype.str, "shape": value.shape, "blob": len(blobs) - 1}
 
@@ -134,15 +136,20 @@ def create_session(source: Any, config: dict[str, Any], weights: Any = None) -> 
     if weights:
         values = list(map(ort.OrtValue.ortvalue_from_numpy, weights.values()))
         options.add_external_initializers(list(weights), values)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return ort.InferenceSession(
-            source,
-            options,
-            providers=[tuple(each) for each in config["providers"]],
-            disabled_optimizers=config["disabled"],
-            enable_fallback=0,
-        )
+    providers = [tuple(each) for each in config["providers"]]
+    return without_fallback(
+        source, options, providers=providers, disabled_optimizers=config["disabled"]
+    )
+
+
+def without_fallback(source: Any, options: Any, **arguments: Any) -> Any:
+    """Make a session that never turns to the CPU. Before 1.23, `enable_fallback` is ignored."""
+    import onnxruntime as ort
+
+    class Session(ort.InferenceSession):  # type: ignore[misc]
+        _enable_fallback = property(lambda _: False, lambda _, __: None)
+
+    return Session(source, options, enable_fallback=0, **arguments)
 
 
 def placement(session: Any) -> list[tuple[str, str, str]] | None:
@@ -151,6 +158,21 @@ def placement(session: Any) -> list[tuple[str, str, str]] | None:
         return None
     groups = session.get_provider_graph_assignment_info()
     return [(g.ep_name, node.op_type, node.name) for g in groups for node in g.get_nodes()]
+
+
+def placement_in(log: str) -> list[tuple[str, str, str]] | None:
+    """Return the same from a verbose log, which names no node if one provider has them all."""
+    found, provider = [], ""
+    for line in log.splitlines():
+        said = line.partition("VerifyEachNodeIsAssignedToAnEp] ")[2]
+        heading = re.match(r" (All nodes|Node\(s\)) placed on \[(\w+)\]", said)
+        node = re.match(r"  (\S+) \((.*)\)", said)
+        if heading:
+            provider = heading[2]
+            found += [(provider, "", "")] if heading[1] == "All nodes" else []
+        elif node:
+            found.append((provider, node[1], node[2]))
+    return found or None
 
 
 def run_session(session: Any, feeds: dict[str, Any], options: Any = None) -> list[Any]:
@@ -257,23 +279,25 @@ class Server:
             name: self._value(data).view(dtype).reshape(shape)
             for name, (data, dtype, shape) in weights.items()
         }
-        self._kept[number] = session = create_session(source, config, arrays)
+        import onnxruntime as ort
+
+        if placed and not hasattr(ort.InferenceSession, "get_provider_graph_assignment_info"):
+            config["options"]["log_severity_level"] = _VERBOSE
+            with _logging() as log:
+                session = create_session(source, config, arrays)
+            nodes = placement_in(log[0])
+        else:
+            session = create_session(source, config, arrays)
+            nodes = placement(session) if placed else None
         session.weights = arrays  # it may go on using their memory
-        providers = session.get_providers()
-        return {"providers": providers, "placement": placement(session) if placed else None}
+        self._kept[number] = session
+        return {"providers": session.get_providers(), "placement": nodes}
 
     def log_of(self, model: Any, config: dict[str, Any]) -> dict[str, Any]:
         """Give what the runtime logs while it loads a model. Only that names its passes."""
-        with tempfile.TemporaryFile() as log:
-            saved = os.dup(2)
-            os.dup2(log.fileno(), 2)
-            try:
-                create_session(self._value(model).tobytes(), config)
-            finally:
-                os.dup2(saved, 2)
-                os.close(saved)
-            log.seek(0)
-            return {"log": log.read().replace(b"\0", b"").decode(errors="replace")}  # or UTF-16
+        with _logging() as log:
+            create_session(self._value(model).tobytes(), config)
+        return {"log": log[0]}
 
     def run(self, session: int, feeds: dict[str, Any], keep: list[int]) -> dict[str, Any]:
         """`keep` numbers the outputs, so that they can be fed later without being sent back."""
@@ -292,6 +316,23 @@ class Server:
         return value
 
 
+@contextlib.contextmanager
+def _logging() -> Iterator[list[str]]:
+    """Give a list that gets the runtime's log at the end. All but its chatter is printed too."""
+    texts: list[str] = []
+    with tempfile.TemporaryFile() as log:
+        saved = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            yield texts
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
+            log.seek(0)
+            texts.append(log.read().replace(b"\0", b"").decode(errors="replace"))  # or UTF-16
+            print(re.sub(r".*\[[VI]:onnxruntime.*\n", "", texts[0]), file=sys.stderr, flush=True)
+
+
 def _load_libraries(paths: list[str]) -> None:
     """One may need another that is later in the list, so go round until no more of them load."""
     while paths:
@@ -304,11 +345,11 @@ def _load_libraries(paths: list[str]) -> None:
         paths = failed if len(failed) < len(paths) else []
 
 
-def _listen(requests: queue.Queue[Any]) -> None:
+def _listen(stream: IO[bytes], requests: queue.Queue[Any]) -> None:
     """Read in a thread, so that the worker ends with its caller even while a kernel hangs."""
     try:
         while True:
-            requests.put(read_message(sys.stdin.buffer))
+            requests.put(read_message(stream))
     finally:
         os._exit(0)
 
@@ -316,7 +357,7 @@ def _listen(requests: queue.Queue[Any]) -> None:
 def connect() -> tuple[queue.Queue[Any], IO[bytes]]:
     """Tie this process to its caller; return the requests as they come, and where replies go."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    faulthandler.enable()  # through ssh, only this tells a crash from a dropped link
+    faulthandler.enable(os.dup(2))  # through ssh, only this tells a crash from a dropped link
     if sys.platform == "linux":  # also where a fork of the caller still holds the pipe open
         with contextlib.suppress(OSError, AttributeError):
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -324,15 +365,19 @@ def connect() -> tuple[queue.Queue[Any], IO[bytes]]:
     sys.stdout.flush()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    # So do requests. On Windows, loading a library waits for any read of the standard input.
+    stream = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     replies.write(b"\n" + GREETING)
     replies.flush()
     requests: queue.Queue[Any] = queue.Queue()
-    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    threading.Thread(target=_listen, args=(stream, requests), daemon=True).start()
     return requests, replies
 
 
 def serve(server: Server) -> None:
     requests, replies = connect()
+    warnings.simplefilter("ignore")
     while True:
         write_message(replies, *server.answer(*requests.get()))
 

@@ -1,0 +1,88 @@
+"""Gives a recording's own inputs their shapes and types, from what the graph declares."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import onnx
+
+from divergence.backends.feeds import signature
+from divergence.backends.ort.backend import PLAIN_CPU
+from divergence.backends.program import OnnxProgram
+from divergence.backends.recording.values import OTHER_TYPES, Recorded
+from divergence.backends.storage import in_type
+from divergence.errors import DivergenceError
+from divergence.graph.model import Model
+from divergence.numerics.compare import compare
+from divergence.numerics.dtypes import Array, family
+from divergence.numerics.tolerances import FLOAT32_TOLERANCE, MOST_OF
+from divergence.program.evaluator import Evaluator
+from divergence.report.text import listed
+
+
+def recorded_inputs(recorded: Recorded, model: Model) -> dict[str, Any]:
+    if missing := [repr(each.name) for each in model.inputs if each.name not in recorded]:
+        raise DivergenceError(
+            f"The recording lacks the input {listed(missing, 4)}. Pass the inputs that it was "
+            "made with, or record them too."
+        )
+    return {each.name: _input(recorded, each) for each in model.inputs}
+
+
+def with_raw_type(recorded: Recorded, model: Model) -> Recorded:
+    """Work out which float type raw files hold, if they have the inputs.
+
+    Where an axis is open, bytes of another type fit as another number of rows. So each type is
+    tried, and judged by how near the model then comes to the first value that was recorded.
+    """
+    if not recorded.raw or not all(each.name in recorded for each in model.inputs):
+        return recorded
+    best, least = recorded, _first_error(recorded, model)
+    for dtype in (None, *OTHER_TYPES["float"]):
+        if least <= FLOAT32_TOLERANCE:
+            break
+        other = replace(recorded, raw_floats=dtype)
+        if (error := _first_error(other, model)) < MOST_OF * least:
+            best, least = other, error
+    return best
+
+
+def _first_error(recorded: Recorded, model: Model) -> float:
+    try:
+        program = OnnxProgram(model, PLAIN_CPU, recorded_inputs(recorded, model), model.outputs)
+        made = (name for op in program.working(program.ops) for name in op.outputs)
+        if (name := next(filter(recorded.__contains__, made), None)) is None:
+            return math.inf
+        ours = Evaluator(program, keep=0).get(name)
+        return compare(ours, recorded.read(name, ours)).relative_rms
+    except DivergenceError:
+        return math.inf
+
+
+def _input(recorded: Recorded, declared: onnx.ValueInfoProto) -> Array:
+    name, (dtype, axes) = declared.name, signature(declared)
+    value = stored = recorded.read(name)
+    if dtype is None or recorded.is_of_this_model:
+        return value
+    try:
+        if name in recorded.raw:
+            other = recorded.raw_floats if family(dtype) == "float" else None
+            value = value.view(dtype if other is None else other)
+        if axes is not None and (name in recorded.raw or value.ndim != len(axes)):
+            value = _with_axes(value, axes)
+    except ValueError:
+        has = f"{stored.size} bytes" if name in recorded.raw else f"shape {list(stored.shape)}"
+        raise DivergenceError(
+            f"The recorded input {recorded.place_of(name)} should be {dtype}{axes}, which cannot "
+            f"be made of its {has}. Check that it is whole, or pass the inputs as arrays."
+        ) from None
+    return in_type(value, dtype)
+
+
+def _with_axes(value: Array, axes: list[int | str]) -> Array:
+    """Raise ValueError unless the value lacks just its batch axis, or one size is open at most."""
+    sizes = zip(value.shape, axes[1:], strict=False)
+    fits_rest = all(isinstance(axis, str) or size == axis for size, axis in sizes)
+    if value.ndim + 1 == len(axes) > 2 and fits_rest:
+        return value[None]
+    return value.reshape([each if isinstance(each, int) else -1 for each in axes])

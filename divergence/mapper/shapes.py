@@ -1,0 +1,103 @@
+"""Finds the node where a size first differs.
+
+Values are paired by their elements, whatever their shapes. That suits an op such as Relu, but a
+Softmax that gets [4, 8] for [8, 4] does not have the same input, and is not at fault.
+"""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+
+from divergence import budgets
+from divergence.numerics.compare import agree
+from divergence.numerics.fingerprint import Fingerprint
+from divergence.numerics.values import shaped_like
+from divergence.program.program import Op, Program, results_of
+from divergence.search.finding import Pair, Region, Tensors
+from divergence.search.state import Search
+
+
+class ShapeTrail:
+    """Follows other shapes back from one faulty region.
+
+    `classes` has, for each subject value with known elements, the first baseline value with them.
+    """
+
+    def __init__(
+        self, search: Search, classes: Mapping[str, str], fingerprints: Mapping[str, Fingerprint]
+    ) -> None:
+        self._search, self._classes, self._fingerprints = search, classes, fingerprints
+        self._subject, self._baseline = search.subject, search.baseline
+
+    def start(self, region: Region, tensors: Tensors) -> dict[str, Pair]:
+        """Return the earliest values that make the region right in the baseline's shapes.
+
+        Several may be needed together, as the query, key and value are with another head count.
+        """
+        trail = list(islice(self._behind(region), budgets.DOUBTED_OPS))
+        starts = {name: pair for name, pair in reversed(trail) if self._can_start_at(name)}
+        choices = [{name: pair} for name, pair in starts.items()]
+        later = set(results_of(self._subject.descendants(starts)))
+        earliest = {name: pair for name, pair in starts.items() if name not in later}
+        choices += [each for each in (earliest, starts) if len(each) > 1]
+        return next((each for each in choices if self._makes_right(each, region, tensors)), {})
+
+    def _behind(self, region: Region) -> Iterator[tuple[str, Pair]]:
+        """Yield each value that is read in another shape, and then those that it is made from."""
+        regions, seen = [region], set()
+        for each in regions:
+            for name, pair in self._misshaped_inputs(each):
+                if name in seen or name not in self._subject.producer:
+                    continue
+                seen.add(name)
+                yield name, pair
+                if not self._subject.is_alias(self._subject.producer[name]):
+                    regions.append(self._search.region(name, self._classes[name]))
+
+    def _misshaped_inputs(self, region: Region) -> Iterator[tuple[str, Pair]]:
+        baseline = self._baseline
+        theirs: dict[str, list[str]] = {}
+        for op in baseline.working(region.ops):
+            for name in baseline.input_dependent.intersection(op.inputs):
+                theirs.setdefault(baseline.origin(name), []).append(_as_passed(baseline, op, name))
+        for node in self._subject.working(region.nodes):
+            for name in node.inputs:
+                ours, targets = (
+                    self._fingerprints.get(name),
+                    theirs.get(self._classes.get(name, "")),
+                )
+                found = [baseline.fingerprints.get(each) for each in targets or ()]
+                if (
+                    ours
+                    and targets
+                    and found[0]
+                    and all(f and f.shape != ours.shape for f in found)
+                ):
+                    yield name, Pair(targets[0], found[0].shape, ours.dtype)
+
+    def _can_start_at(self, name: str) -> bool:
+        """A reshape sets its own shape. After any other node, only the baseline may reshape."""
+        if self._subject.is_alias(self._subject.producer[name]):
+            return True
+        made = self._baseline.fingerprints.get(self._classes[name])
+        is_made_right = made is not None and made.shape == self._fingerprints[name].shape
+        return is_made_right and len(self._subject.consumers[name]) == 1
+
+    def _makes_right(self, pairs: dict[str, Pair], region: Region, tensors: Tensors) -> bool:
+        search, subject = self._search, self._subject
+        nodes = subject.descendants(pairs, set(subject.ancestors([region.value])))
+        given = {name: pair.convert(search.values.get(pair.target)) for name, pair in pairs.items()}
+        others = search.corrected(search.pairs).get
+        result = subject.run_ops(nodes, others, [region.value], given)[region.value]
+        is_output = region.value in subject.outputs  # whose own shape counts too
+        return agree(
+            tensors.expected, result if is_output else shaped_like(result, tensors.expected)
+        )
+
+
+def _as_passed(program: Program, reader: Op, name: str) -> str:
+    """Return a value as the user's code passed it, before the torch function reshaped it."""
+    while reader.call and (op := program.producer.get(name)) and op.call is reader.call:
+        if not program.is_alias(op):
+            break
+        name = op.inputs[0]
+    return name
