@@ -79,7 +79,7 @@ class Case:
         """Tell whether a result of one side is the one that the other side gave."""
         wanted = self.tensors.expected if side is Side.SUBJECT else self.tensors.actual
         seen, tolerance = self.local.difference, self.local.tolerance
-        value = value if seen.kind == "shape" else shaped_like(value, wanted)
+        value = self.local.aligned(value, wanted)
         if self.is_quantised and self.search.reduced_precision and seen.kind == "values":
             left = quantised_remainder(seen.relative_rms, has_four_bits=self.has_four_bits)
             return compare(wanted, value).relative_rms <= left

@@ -86,10 +86,10 @@ def observation(finding: Finding, group: Sequence[Op], doubt: str) -> str:
     gap = f"differ by up to {percent(seen.error)} of their size"
     if finding.local.kind is Kind.ROUNDS:
         return f"{start}, and its values {gap}."
-    return (
-        f"{start}, and {seen.count} of {seen.size} values {gap}, where rounding explains "
-        f"{percent(tolerance)}."
-    )
+    words = f"{start}, and {seen.count} of {seen.size} values {gap}"
+    if finding.region.is_quantised:  # its scales decide how it rounds, and not its type
+        return f"{words}."
+    return f"{words}, where rounding explains {percent(tolerance)}."
 
 
 def call_name(op: Op) -> str:

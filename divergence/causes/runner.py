@@ -24,7 +24,7 @@ from divergence.comparison.agreement import Agreement
 from divergence.comparison.variants import Change
 from divergence.numerics.compare import Failure, compare, is_close
 from divergence.numerics.tolerances import INT8_RMS
-from divergence.numerics.values import shaped_like, size_of
+from divergence.numerics.values import size_of
 from divergence.program.program import Op
 
 _T = TypeVar("_T", covariant=True)
@@ -83,7 +83,8 @@ def differs_elsewhere(case: Case) -> bool:
         expected = case.run_baseline(given=inputs.baseline)
         actual = case.run_subject(given=inputs.subject)
         if not isinstance(expected, Failure) and not isinstance(actual, Failure):
-            seen = compare(expected, _as(case, actual, expected), by_parts=case.local.by_parts)
+            actual = case.local.aligned(actual, expected)
+            seen = compare(expected, actual, by_parts=case.local.by_parts)
             if seen.error > case.local.tolerance:
                 return True
     return False
@@ -110,13 +111,8 @@ def _holds_elsewhere(case: Case, edit: Edit[Any]) -> bool:
             own, expected = inputs.baseline, case.run_subject(given=inputs.subject)
         if not is_usable(expected):
             continue
-        result = _as(case, _run(case, edit, own), expected)
+        result = case.local.aligned(_run(case, edit, own), expected)
         if case.is_quantised:
             return compare(expected, result).relative_rms <= INT8_RMS
         return is_close(expected, result)
     return True
-
-
-def _as(case: Case, result: Any, expected: Any) -> Any:
-    """Give a result the other side's shape, unless the shape is what differs."""
-    return result if case.local.difference.kind == "shape" else shaped_like(result, expected)

@@ -10,7 +10,7 @@ from divergence.causes.messages import Evidence
 from divergence.causes.trace_guards import could_be_branch
 from divergence.numerics.compare import compare
 from divergence.numerics.dtypes import Array, as_wide, family
-from divergence.numerics.values import peak, shaped_like
+from divergence.numerics.values import peak
 from divergence.program.program import Given
 
 
@@ -90,8 +90,7 @@ def _agree_on(case: Case, ours: Given, theirs: Given, *, may_be_uniform: bool) -
     expected, actual = case.run_baseline(given=ours), case.run_subject(given=theirs)
     if not all(isinstance(each, np.ndarray) for each in (expected, actual)):
         return False
-    if case.local.difference.kind != "shape":
-        expected = shaped_like(expected, actual)
+    expected = case.local.aligned(expected, actual)
     if expected.shape != actual.shape or not expected.size:
         return False
     is_uniform = expected.size > 1 and not (expected != expected.flat[0]).any()

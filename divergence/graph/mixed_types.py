@@ -41,7 +41,20 @@ class Mismatch(NamedTuple):
 
 
 def mismatches(model: Model) -> list[Mismatch]:
-    """Return them in order. Each is found as if those before it had their Casts."""
+    """Return them in order. Each is found as if those before it had their Casts.
+
+    Where a Cast could go on either input, the model's outputs keep the types that it declares.
+    """
+    declared = {v.name: v.type.tensor_type.elem_type for v in model.skeleton.graph.output}
+    for preferred in [None, *dict.fromkeys(declared.values())]:
+        found, types = _cast_in_turn(model, preferred)
+        if not found or all(types.get(name) in (None, 0, each) for name, each in declared.items()):
+            return found
+    return _cast_in_turn(model, None)[0]
+
+
+def _cast_in_turn(model: Model, preferred: int | None) -> tuple[list[Mismatch], dict[str, int]]:
+    """Return the mismatches, and each value's type once they all have their Casts."""
     types = {value.name: value.type.tensor_type.elem_type for value in model.inputs}
     types.update((name, tensor.data_type) for name, tensor in model.initializers.items())
     constants, found = constant_values(model.nodes, model.initializers), []
@@ -50,12 +63,13 @@ def mismatches(model: Model) -> list[Mismatch]:
         for names in _alike_inputs(model, node):
             known = {name: given[name] for name in names if given[name]}
             if len(set(known.values())) > 1:
-                kept = _input_to_keep(model, node, known, constants)
+                wanted = _stored_type(model, node) or preferred
+                kept = min(known, key=lambda name: (known[name] != wanted, name in constants))
                 odd = {name: each for name, each in known.items() if each != known[kept]}
                 found.append(Mismatch(node, kept, known[kept], odd))
                 given.update(dict.fromkeys(odd, known[kept]))
         types.update(_result_types(model, node, given))
-    return found
+    return found, types
 
 
 def _schema(model: Model, node: Node) -> defs.OpSchema | None:
@@ -77,16 +91,15 @@ def _alike_inputs(model: Model, node: Node) -> list[list[str]]:
     return list(groups.values())
 
 
-def _input_to_keep(model: Model, node: Node, known: dict[str, int], constants: set[str]) -> str:
-    """Prefer the type that the file stores for the result, and then that of the data."""
+def _stored_type(model: Model, node: Node) -> int | None:
+    """Return the type that the file stores for a node's result."""
     graph = model.skeleton.graph
     stored = (
         v.type.tensor_type.elem_type
         for v in [*graph.value_info, *graph.output]
         if v.name in node.outputs
     )
-    wanted = next(stored, None)
-    return min(known, key=lambda name: (known[name] != wanted, name in constants))
+    return next(stored, None)
 
 
 def _result_types(model: Model, node: Node, given: dict[str, int]) -> dict[str, int]:

@@ -5,13 +5,14 @@ from collections.abc import Container
 from divergence.numerics.fingerprint import RELATED, Fingerprint
 from divergence.program.op_types import kind_of
 from divergence.program.program import Op, products, results_of
+from divergence.search.finding import Pair
 from divergence.search.state import Search
 
 
 def match_by_name(
     search: Search, op: Op, name: str, found: Fingerprint, depth: int, live: Container[Op]
-) -> str | None:
-    """Return the baseline value of the same name, if this one is a wrong or rounded version of it.
+) -> Pair | None:
+    """Pair a value with the baseline's of the same name, if it is a wrong or rounded version of it.
 
     At full precision the same kind of node must make both, from the same paired inputs. `depth` is
     the number of ops since paired values.
@@ -21,12 +22,15 @@ def match_by_name(
         name = name.removesuffix("_quantized")
     if name not in baseline.fingerprints or baseline.producer.get(name) not in live:
         return None
-    maker = baseline.producer[name]
-    if search.reduced_precision:
-        return _rounded(search, op, value, name, found)
+    maker, shape = baseline.producer[name], baseline.fingerprints[name].shape
     same_node = (maker.op_type, maker.inputs) == (op.op_type, op.inputs) and depth == 1
-    same_shape = baseline.fingerprints[name].shape == found.shape
-    return name if same_node and same_shape and name not in search.matched else None
+    is_counterpart = same_node and name not in search.matched
+    if not search.reduced_precision:
+        return Pair.like(name, found) if is_counterpart and shape == found.shape else None
+    if is_counterpart and shape != found.shape:  # else a later value would pair, and hide it
+        return Pair(name, shape, found.dtype)
+    target = _rounded(search, op, value, name, found)
+    return Pair.like(target, found) if target else None
 
 
 def _rounded(search: Search, op: Op, value: str, name: str, found: Fingerprint) -> str | None:

@@ -23,7 +23,7 @@ from divergence.mapper.structural_diff import no_op_counterpart, with_extra
 from divergence.numerics.compare import Failure, compare
 from divergence.numerics.dtypes import family, is_float
 from divergence.numerics.fingerprint import Fingerprint
-from divergence.numerics.tolerances import FLOAT32_TOLERANCE, ulp_of
+from divergence.numerics.tolerances import FLOAT32_TOLERANCE, tolerance_of, ulp_of
 from divergence.numerics.values import arrays, shaped_like
 from divergence.program.evaluator import Evaluator
 from divergence.program.op_types import ALIAS, CASTS, LAYOUT, QDQ, RECURRENT
@@ -135,9 +135,9 @@ class LockStep:
             return
         if not match and is_dynamic and self.program.has_names:
             depth = self.depth[name]
-            if target := match_by_name(self.search, op, name, found, depth, self.matcher.live):
-                self.search.log_pair("paired by name", name, target)
-                self.force(name, Pair.like(target, value))
+            if pair := match_by_name(self.search, op, name, found, depth, self.matcher.live):
+                self.search.log_pair("paired by name", name, pair.target)
+                self.force(name, pair)
                 return
         log.debug("no match: %r (%s %r)", name, op.op_type, op.label)
 
@@ -231,7 +231,7 @@ class LockStep:
             region = replace(region, node=self.program.ops[tensors.actual.origin], op=op)
         local = measure_region(search, region, tensors).local
         faulty = is_fault(search, local)
-        if faulty and (others := self._other_pairs(region, tensors, raised=local.raised)):
+        if faulty and (others := self._other_pairs(region, tensors, local)):
             self._reassign(others)
             return
         search.local_errors[region.node] = error = local.difference.error
@@ -247,13 +247,15 @@ class LockStep:
         self._pair(name, pair, search.clean(name))
         self._queue_again(self.unpaired_ahead(name))
 
-    def _other_pairs(self, region: Region, tensors: Tensors, *, raised: bool) -> Pairs:
+    def _other_pairs(self, region: Region, tensors: Tensors, local: LocalError) -> Pairs:
         """Return new pairs for earlier values, if a faulty region is right with those."""
         search = self.search
-        reshaped = ShapeTrail(search, self._reshapes, self.fingerprints).start(region, tensors)
+        tolerance = max(local.tolerance, tolerance_of(tensors.expected))
+        trail = ShapeTrail(search, self._reshapes, self.fingerprints)
+        reshaped = trail.start(region, tensors, tolerance)
         if reshaped and self.reassigned.isdisjoint(reshaped):
             return reshaped
-        if raised or search.reduced_precision:
+        if local.raised or search.reduced_precision:
             return {}
         return Doubt(search, self.matcher, region, self._partners, self.reassigned).resolve(tensors)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 
 from divergence import budgets
-from divergence.numerics.compare import agree
+from divergence.numerics.compare import compare
 from divergence.numerics.fingerprint import Fingerprint
 from divergence.numerics.values import shaped_like
 from divergence.program.program import Op, Program, results_of
@@ -28,7 +28,7 @@ class ShapeTrail:
         self._search, self._classes, self._fingerprints = search, classes, fingerprints
         self._subject, self._baseline = search.subject, search.baseline
 
-    def start(self, region: Region, tensors: Tensors) -> dict[str, Pair]:
+    def start(self, region: Region, tensors: Tensors, tolerance: float) -> dict[str, Pair]:
         """Return the earliest values that make the region right in the baseline's shapes.
 
         Several may be needed together, as the query, key and value are with another head count.
@@ -39,7 +39,10 @@ class ShapeTrail:
         later = set(results_of(self._subject.descendants(starts)))
         earliest = {name: pair for name, pair in starts.items() if name not in later}
         choices += [each for each in (earliest, starts) if len(each) > 1]
-        return next((each for each in choices if self._makes_right(each, region, tensors)), {})
+        for pairs in choices:
+            if self._error_with(pairs, region, tensors) <= tolerance:
+                return pairs
+        return {}
 
     def _behind(self, region: Region) -> Iterator[tuple[str, Pair]]:
         """Yield each value that is read in another shape, and then those that it is made from."""
@@ -82,16 +85,15 @@ class ShapeTrail:
         is_made_right = made is not None and made.shape == self._fingerprints[name].shape
         return is_made_right and len(self._subject.consumers[name]) == 1
 
-    def _makes_right(self, pairs: dict[str, Pair], region: Region, tensors: Tensors) -> bool:
+    def _error_with(self, pairs: dict[str, Pair], region: Region, tensors: Tensors) -> float:
         search, subject = self._search, self._subject
         nodes = subject.descendants(pairs, set(subject.ancestors([region.value])))
         given = {name: pair.convert(search.values.get(pair.target)) for name, pair in pairs.items()}
         others = search.corrected(search.pairs).get
         result = subject.run_ops(nodes, others, [region.value], given)[region.value]
         is_output = region.value in subject.outputs  # whose own shape counts too
-        return agree(
-            tensors.expected, result if is_output else shaped_like(result, tensors.expected)
-        )
+        result = result if is_output else shaped_like(result, tensors.expected)
+        return compare(tensors.expected, result).error
 
 
 def _as_passed(program: Program, reader: Op, name: str) -> str:

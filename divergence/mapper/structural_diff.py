@@ -260,7 +260,7 @@ def with_extra(search: Search, region: Region) -> Region:
     name = next((n for n in paired if baseline.origin(search.pairs[n].target) == right), None)
     extra = [node for node in region.nodes if not subject.is_alias(node)]
     only_converts = search.reduced_precision and all(node.op_type == "Cast" for node in extra)
-    if name is None or not extra or only_converts:
+    if name is None or not subject.working(extra) or only_converts:
         return region
     start = subject.origin(name)
     earlier = search.region(start, right)

@@ -86,13 +86,17 @@ def to_tf32(value: Array) -> Array:
     return np.asarray((bits + (1 << _TF32_DROPS - 1)) & -(1 << _TF32_DROPS)).view(np.float32)
 
 
-def perturb_one_ulp(value: Any, seed: int = 0, at_least: float = 0.0) -> Any:
+def perturb_one_ulp(
+    value: Any, seed: int = 0, at_least: float = 0.0, *, upward: bool = False
+) -> Any:
     """Move each float up or down by one ulp, or by a larger share of itself. Zeros stay."""
     if not is_float(value) or not value.size:
         return value
     wide = as_wide(value)
-    # A prime period keeps the signs from lining up with any axis.
-    signs = np.random.default_rng(seed).integers(0, 2, min(value.size, 4099)) * 2 - 1
+    if upward:
+        signs = np.where(wide.real < 0, np.int8(-1), np.int8(1))
+    else:  # a prime period keeps the signs from lining up with any axis
+        signs = np.random.default_rng(seed).integers(0, 2, min(value.size, 4099)) * 2 - 1
     factors = np.resize(
         (1 + signs * max(epsilon(value.dtype), at_least)).astype(wide.dtype), value.shape
     )

@@ -77,6 +77,7 @@ _SUMMING = _names(
     """ReduceSum ReduceMean ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum ReduceLogSumExp CumSum
     GlobalAveragePool GlobalLpPool"""
 )
+TOTALS = _names("ReduceSum ReduceMean CumSum GlobalAveragePool sum mean cumsum")  # terms may cancel
 IN_FOUR_BITS = _names("MatMulNBits GatherBlockQuantized MatMulBnb4")
 QDQ = _names("QuantizeLinear DequantizeLinear")
 # One node, and one torch call that runs several ops for each step of the sequence.

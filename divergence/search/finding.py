@@ -14,6 +14,7 @@ from divergence.graph.products import is_foreign
 from divergence.numerics.compare import Difference
 from divergence.numerics.dtypes import Array, as_real_pairs
 from divergence.numerics.fingerprint import Fingerprint
+from divergence.numerics.values import shaped_like
 from divergence.program.op_types import prominence, quantises
 from divergence.program.program import Op, Program
 
@@ -122,6 +123,10 @@ class LocalError:
     def by_parts(self) -> bool:
         """Whether it shows only in a part that is small beside the rest."""
         return self.difference.whole_error is not None
+
+    def aligned(self, result: Any, wanted: Any) -> Any:
+        """Give a result the other side's shape, unless the shape is what differs."""
+        return result if self.difference.kind == "shape" else shaped_like(result, wanted)
 
     @property
     def changes_form(self) -> bool:

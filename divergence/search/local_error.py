@@ -20,7 +20,7 @@ from divergence.numerics.tolerances import (
     ulp_of,
 )
 from divergence.numerics.values import shaped_like
-from divergence.program.op_types import FOURIER, SATURATING
+from divergence.program.op_types import FOURIER, SATURATING, TOTALS
 from divergence.search.arithmetic import is_their_rounding
 from divergence.search.choices import chooses
 from divergence.search.finding import Finding, Kind, LocalError, Region, Tensors
@@ -113,7 +113,11 @@ def _terms(region: Region, tensors: Tensors) -> int:
 def _is_ill_conditioned(
     search: Search, region: Region, tensors: Tensors, local: LocalError
 ) -> bool:
-    """Tell whether moving the inputs by one ulp moves the baseline about as far and as widely."""
+    """Tell whether moving the inputs by one ulp moves the baseline about as far and as widely.
+
+    Random moves mostly cancel in a long sum, whose own roundings need not. So where a region has
+    one, its inputs are also all moved upward.
+    """
     seen, expected = local.difference, tensors.expected
     if seen.kind != "values" or not is_float(expected):
         return False
@@ -121,14 +125,26 @@ def _is_ill_conditioned(
         return False  # no error in a choice is a small one
     # A small part of a sum is off by the rounding of its large terms, in the subject's type.
     step = ulp_of(local.tolerance) if local.by_parts else 0.0
-    moved = run_perturbed(search, region, tensors, at_least=step)
-    noise = compare(expected, moved, local.tolerance / NOISE_MARGIN, by_parts=local.by_parts)
-    is_as_far = noise.kind == "values" and seen.error <= NOISE_MARGIN * noise.error
-    return is_as_far and seen.count <= 2 * noise.count
+    has_a_sum = any(op.op_type in TOTALS for op in region.ops)
+    for upward in (False, True) if has_a_sum else (False,):
+        moved = run_perturbed(search, region, tensors, at_least=step, upward=upward)
+        noise = compare(expected, moved, local.tolerance / NOISE_MARGIN, by_parts=local.by_parts)
+        # The upward move is the worst that one ulp can do, so it needs no margin.
+        margin = 1 if upward else NOISE_MARGIN
+        is_as_far = noise.kind == "values" and seen.error <= margin * noise.error
+        if is_as_far and seen.count <= 2 * noise.count:
+            return True
+    return False
 
 
 def run_perturbed(
-    search: Search, region: Region, tensors: Tensors, seed: int = 0, at_least: float = 0.0
+    search: Search,
+    region: Region,
+    tensors: Tensors,
+    seed: int = 0,
+    at_least: float = 0.0,
+    *,
+    upward: bool = False,
 ) -> Any:
     """Run the baseline's region with its inputs moved by one ulp.
 
@@ -136,7 +152,8 @@ def run_perturbed(
     """
     program, inputs = search.baseline, tensors.baseline_inputs
     given = {
-        name: perturb_one_ulp(inputs[name], seed + at, at_least) for at, name in enumerate(inputs)
+        name: perturb_one_ulp(inputs[name], seed + at, at_least, upward=upward)
+        for at, name in enumerate(inputs)
     }
     for op in region.ops:
         if op.op_type in _INEXACT and not program.depends_on_input(op):

@@ -83,7 +83,7 @@ def in_float32(
     given.update(constants or {})
     nodes = list(map(subject.widened, region.nodes))
     result = subject.guarded().result(nodes, tensors.subject_inputs, region.value, given)
-    result = shaped_like(result, tensors.expected)
+    result = finding.local.aligned(result, tensors.expected)
     return compare(tensors.expected, result, by_parts=finding.local.by_parts)
 
 

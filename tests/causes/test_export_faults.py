@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from graphs import anonymise
-from modules import dense, export, vision
+from modules import Op, dense, export, vision
 from torch import nn
 from torch.nn import functional as F
 
@@ -200,6 +200,26 @@ def test_active_dropout_is_one_suspect(dynamo):
     module, x = dense(lambda x: F.dropout(x, 0.3)), torch.randn(6, 8)
     report = dv.find_first_divergence(module, export(module, x, dynamo), x)
     assert [(s.op_type, s.cause) for s in report.suspects] == [("Dropout", "training-mode")]
+
+
+def test_norm_and_dropout_in_one_region_are_both_named():
+    module, x = (
+        nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(0.05)),
+        torch.randn(4, 8),
+    )
+    first = dv.find_first_divergence(module, export(copy.deepcopy(module).eval(), x), x).first
+    assert (first.op_type, first.module) == ("BatchNormalization", "1")
+    assert "statistics" in first.explanation and first.cause == "training-mode"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_mean_whose_terms_cancel_is_no_wrong_translation(seed):
+    torch.manual_seed(seed)
+    module, x = Op(lambda x: x / x.mean()), torch.randn(4, 80, 80)
+    x += torch.tensor([1, 1, -1, -1]).view(4, 1, 1)  # so that the partial sums are large
+    x += 1e-5 - x.mean()
+    report = dv.find_first_divergence(module, export(module, x), x)
+    assert {each.cause for each in report.suspects} <= {"precision"}
 
 
 @pytest.mark.parametrize("distribution", ["cauchy_", "log_normal_"])

@@ -85,6 +85,22 @@ def test_folded_size_is_named_after_no_weight():
     assert "value there: it is 4, not 8" in first.explanation
 
 
+def test_constant_that_the_reference_does_not_read_is_not_said_to_be_used():
+    shapes = {"tall": np.int64([8, 4]), "square": np.int64([2, 16])}
+    right, wrong = (graph(f"s = Reshape(h, {name})  r = Softmax(s)", **shapes) for name in shapes)
+    assert "elsewhere" not in between_files(right, wrong).explanation
+
+
+def test_merged_concats_in_another_order():
+    parts = "a = Exp(h)  b = Sin(h)  c = Cos(h)  e = Abs(h)"
+    rest = "r = MatMul(joined, tall)"
+    inner = "inner = Concat<axis=1>(b, c)  joined = Concat<axis=1>(a, inner, e)"
+    merged = "joined = Concat<axis=1>(a, e, b, c)"
+    models = (graph(f"{parts} {each} {rest}", tall=normal(32, 8)) for each in (inner, merged))
+    first = between_files(*models)
+    assert first.cause == "translation" and "With ['a', 'b', 'c', 'e']" in first.explanation
+
+
 def split(sizes):
     def function(x):
         left, right = x.split(sizes, 1)
@@ -118,6 +134,28 @@ def test_scale_that_follows_the_input_is_frozen():
     first = dv.find_first_divergence(module, model, torch.randn(1, 4, 8, 8)).first
     assert (first.cause, first.fix) == ("frozen-value", None)
     assert "[1, 1, 2, 2]" in first.explanation and "=3" in first.explanation
+
+
+@pytest.mark.parametrize("batch", [lambda x: -1, len], ids=["open batch", "measured batch"])
+def test_wrong_shape_beside_a_size_that_follows_the_input_is_not_frozen(batch):
+    def softmax_over(batch, *sizes):
+        return Op(lambda x: x.tanh().reshape(batch(x), *sizes).softmax(-1).flatten(1))
+
+    module, x = softmax_over(batch, 4, 6), torch.randn(2, 24)
+    axes = {"input_names": ["x"], "dynamic_axes": {"x": [0]}}
+    first = against_export(module, export(softmax_over(lambda x: -1, 6, 4), x, **axes), x)
+    assert first.cause == "attribute" and "to [-1, 4, 6]" in first.fix.description
+    assert "test_sizes_and_losses.py" in str(first.source)
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_scale_of_attention_is_given_as_the_user_wrote_it(dynamo):
+    def scaled(scale):
+        return lambda x: F.scaled_dot_product_attention(x * 9, x.sin(), x.cos(), scale=scale)
+
+    module, x = dense(scaled(0.5)), torch.randn(1, 2, 5, 8)
+    first = against_export(module, export(with_block(module, scaled(0.2)), x, dynamo=dynamo), x)
+    assert first.cause == "attribute" and "scale=0.5" in first.explanation
 
 
 def test_threshold_of_nms():
@@ -206,6 +244,14 @@ def test_norm_that_is_folded_in_and_also_kept():
     assert (first.module, first.cause) == ("conv", "weights") and "twice" in first.explanation
 
 
+def test_norm_that_is_applied_twice_is_blamed_in_the_layer_with_the_weights():
+    conv, norm = nn.Conv2d(4, 4, 3).eval(), trained(nn.BatchNorm2d(4))
+    module, x = nn.Sequential(conv, norm, nn.Tanh()).eval(), torch.randn(1, 4, 6, 6)
+    doubled = nn.Sequential(nn.utils.fuse_conv_bn_eval(conv, norm), *module[1:]).eval()
+    first = against_export(module, export(doubled, x, do_constant_folding=False), x)
+    assert (first.op_type, first.module) == ("Conv", "0") and "twice" in first.explanation
+
+
 def test_wrong_bias_of_a_linear_with_its_norm_folded_in():
     module = nn.Sequential(nn.Linear(8, 8), trained(nn.BatchNorm1d(8)), nn.Tanh(), nn.Linear(8, 2))
     folded = nn.Sequential(nn.utils.fuse_linear_bn_eval(*module.eval()[:2]), *module[2:])
@@ -228,6 +274,13 @@ def test_file_that_mixes_types(dtype):
     assert (first.node, first.cause) == ("m", "stored-type")
     assert f"'c' is {np.dtype(dtype)}" in first.explanation
     assert "Cast of 'c' to float32" in first.fix.description
+
+
+def test_cast_keeps_the_type_that_the_file_declares_for_its_output():
+    text = "g (float[4,8] x) => (float[4,8] y) {{ h = {}(x)  s = Add(h, c)  y = Tanh(s) }}"
+    models = (parse(text.format(op), c=np.float32(0.3)) for op in ("Identity", "Cast<to = 10>"))
+    fix = dv.find_first_divergence(*models, X).first.fix
+    assert run(fix.model, {"x": X})[0].dtype == np.float32
 
 
 def test_file_that_mixes_types_on_both_sides():
@@ -300,7 +353,7 @@ def shuffle(groups):
     return shuffled
 
 
-def split(sizes):
+def split_last_axis(sizes):
     def joined(x):
         first, second = x.split(sizes, 2)
         return torch.cat([first.exp(), second.softmax(2)], 2)
@@ -324,7 +377,11 @@ def check_at_other_sizes(fix, module):
 
 @pytest.mark.parametrize(
     ("make", "right", "wrong", "op_type"),
-    [(attention, 2, 4, "Reshape"), (shuffle, 2, 4, "Reshape"), (split, [5, 11], [7, 9], "Split")],
+    [
+        (attention, 2, 4, "Reshape"),
+        (shuffle, 2, 4, "Reshape"),
+        (split_last_axis, [5, 11], [7, 9], "Split"),
+    ],
 )
 def test_size_that_does_not_follow_the_input_is_not_frozen(make, right, wrong, op_type):
     module, x = around(make(right)), torch.randn(2, 6, 8)

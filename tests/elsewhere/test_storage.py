@@ -103,6 +103,16 @@ def test_value_that_is_cut_short_names_its_file(run, name, suffix, tmp_path):
         dv.find_first_divergence(MODEL, dv.Recording(MODEL, tmp_path))
 
 
+@pytest.mark.parametrize("inputs", [None, X], ids=["own inputs", "given inputs"])
+@pytest.mark.parametrize("length", [0.5, 2])
+def test_input_of_the_wrong_length_is_not_read_as_another_type(length, inputs, tmp_path):
+    model = parse("g (float[1,6,8] x) => (float[1,6,8] y) { t = Tanh(x)  y = Mul(t, t) }")
+    np.resize(X, int(length * X.size)).tofile(tmp_path / "x.bin")
+    (1.2 * np.tanh(X) ** 2).tofile(tmp_path / "y.bin")
+    with pytest.raises(dv.DivergenceError, match=r"x\.bin"):
+        dv.find_first_divergence(model, dv.Recording(model, tmp_path), inputs)
+
+
 @pytest.mark.parametrize("stray", ["y.raw", "y_.bin", "y.npy", "output_0.pb"])
 def test_two_files_for_one_value(stray, tmp_path):
     normal(1, 6, 4).tofile(tmp_path / "y.bin")

@@ -222,3 +222,46 @@ def test_overflow_that_the_outputs_do_not_show_has_no_share(factor):
     last = report.suspects[-1]
     assert (last.node, last.cause, last.impact) == ("square", "non-finite", 0)
     assert report.first.cause == ("precision" if factor == 1 else "weights")
+
+
+def test_quantised_layer_is_not_held_to_the_rounding_of_float32():
+    module, x = nn.Sequential(nn.Linear(32, 32), nn.Tanh()).eval(), torch.randn(6, 32)
+    first = dv.find_first_divergence(module, narrowed("dynamic", module, x), x).first
+    assert first.cause == "precision" and "rounding explains" not in first.observation
+
+
+HEADS = """rows = Reshape(h, sizes)  q = Transpose<perm=[0,2,1,3]>(rows)
+    k = Transpose<perm=[0,2,3,1]>(rows)  s = MatMul(q, k)  p = Softmax(s)  m = MatMul(p, q)
+    t = Transpose<perm=[0,2,1,3]>(m)  y = Reshape(t, flat)"""
+SIZES = {
+    "heads": (HEADS, [2, 6, 4, 4], [2, 6, 2, 8], "[2, 6, 2, 8], not [2, 6, 4, 4]"),
+    "last reshape": (
+        "rows = Reshape(h, sizes)  p = Softmax(rows)  y = Reshape(p, flat)",
+        [2, 6, 4, 4],
+        [2, 6, 2, 8],
+        "[2, 6, 2, 8], not [2, 6, 4, 4]",
+    ),
+    "split": (
+        """rows, rest = Split<axis=2>(h, sizes)  a = ReduceMax<axes=[2]>(rows)
+        b = ReduceMean<axes=[2]>(rest)  c = Add(a, b)  y = Mul(h, c)""",
+        [4, 12],
+        [8, 8],
+        "[2, 6, 8], not [2, 6, 4]",
+    ),
+}
+
+
+@pytest.mark.parametrize("form", [HALF, "dynamic"])
+@pytest.mark.parametrize("kind", SIZES)
+def test_wrong_size_is_no_rounding(kind, form):
+    nodes, right, wrong, shapes = SIZES[kind]
+    text = (
+        f"g (float[2,6,16] x) => (float[2,6,16] y) {{ d = MatMul(x, w)  h = Add(d, b0) {nodes} }}"
+    )
+    stored = {"w": normal(16, 16, scale=0.3), "b0": normal(16), "flat": np.int64([2, 6, 16])}
+    wide, other = (parse(text, 17, sizes=np.int64(each), **stored) for each in (right, wrong))
+    feeds = {"x": normal(2, 6, 16, seed=1)}
+    first = dv.find_first_divergence(wide, narrow(form, other, [feeds]), feeds).first
+    assert first.node == "rows" and first.cause != "precision"
+    assert shapes in first.observation
+    assert gap(wide, first.fix.model, feeds) < gap(wide, other, feeds) / 5

@@ -2,19 +2,19 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 
 from divergence.backends.feeds import signature
 from divergence.backends.ort.backend import PLAIN_CPU
 from divergence.backends.program import OnnxProgram
-from divergence.backends.recording.values import OTHER_TYPES, Recorded
+from divergence.backends.recording.values import ALIKE, OTHER_TYPES, Recorded
 from divergence.backends.storage import in_type
 from divergence.errors import DivergenceError
 from divergence.graph.model import Model
 from divergence.numerics.compare import compare
-from divergence.numerics.dtypes import Array, family
+from divergence.numerics.dtypes import Array, family, is_float
 from divergence.numerics.tolerances import FLOAT32_TOLERANCE, MOST_OF
 from divergence.program.evaluator import Evaluator
 from divergence.report.text import listed
@@ -33,30 +33,41 @@ def with_raw_type(recorded: Recorded, model: Model) -> Recorded:
     """Work out which float type raw files hold, if they have the inputs.
 
     Where an axis is open, bytes of another type fit as another number of rows. So each type is
-    tried, and judged by how near the model then comes to the first value that was recorded.
+    tried, and judged by how near the model then comes to the first value that was recorded. A
+    file that was cut in half fits another type too: that value must be near, or of that type also.
     """
     if not recorded.raw or not all(each.name in recorded for each in model.inputs):
         return recorded
-    best, least = recorded, _first_error(recorded, model)
+    best, least = recorded, _first_value(recorded, model).error
     for dtype in (None, *OTHER_TYPES["float"]):
         if least <= FLOAT32_TOLERANCE:
             break
         other = replace(recorded, raw_floats=dtype)
-        if (error := _first_error(other, model)) < MOST_OF * least:
+        error, has_that_type = _first_value(other, model)
+        if error < MOST_OF * least and (error <= ALIKE or has_that_type):
             best, least = other, error
     return best
 
 
-def _first_error(recorded: Recorded, model: Model) -> float:
+class _Fit(NamedTuple):
+    error: float = math.inf
+    has_raw_type: bool = False  # it is raw too, with as many bytes as `raw_floats` makes it
+
+
+def _first_value(recorded: Recorded, model: Model) -> _Fit:
     try:
         program = OnnxProgram(model, PLAIN_CPU, recorded_inputs(recorded, model), model.outputs)
         made = (name for op in program.working(program.ops) for name in op.outputs)
         if (name := next(filter(recorded.__contains__, made), None)) is None:
-            return math.inf
+            return _Fit()
         ours = Evaluator(program, keep=0).get(name)
-        return compare(ours, recorded.read(name, ours)).relative_rms
+        error = compare(ours, recorded.read(name, ours)).relative_rms
     except DivergenceError:
-        return math.inf
+        return _Fit()
+    if name not in recorded.raw or not is_float(ours):
+        return _Fit(error)
+    dtype = ours.dtype if recorded.raw_floats is None else recorded.raw_floats
+    return _Fit(error, recorded.read(name).size == ours.size * dtype.itemsize)
 
 
 def _input(recorded: Recorded, declared: onnx.ValueInfoProto) -> Array:

@@ -95,11 +95,12 @@ def _of_model(recorded: Recorded, model: Model, label: str) -> Recorded:
     made = {name for node in model.nodes for name in node.outputs}
     known = made.union(each.name for each in model.inputs)
     others = listed([repr(name) for name in recorded.readers if name not in known], 4)
+    what = "The recording" if label == "recording" else f"The recording {label}"
     if made.isdisjoint(recorded.readers) and not others:
-        raise DivergenceError(f"The {label} holds only inputs. Record at least an output too.")
+        raise DivergenceError(f"{what} holds only inputs. Record at least an output too.")
     if made.isdisjoint(recorded.readers):
         raise DivergenceError(
-            f"The {label} holds no value that this model computes, only {others}. "
+            f"{what} holds no value that this model computes, only {others}. "
             f"Is it of another model? Use the graph's names, such as {model.outputs[0]!r}."
         )
     notes = recorded.notes

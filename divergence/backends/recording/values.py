@@ -20,7 +20,7 @@ OTHER_TYPES = {
     "int": tuple(map(np.dtype, ("int32", "int64"))),
     "bool": tuple(map(np.dtype, ("int32", "float32"))),
 }
-_ALIKE = 0.25  # the relative rms error up to which bytes are taken to be of another type
+ALIKE = 0.25  # the relative rms error up to which bytes are taken to be of another type
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,4 +91,4 @@ class Recorded:
 
 def _is_like(value: Array, like: Array) -> bool:
     restored = in_type(value, like.dtype).reshape(like.shape)
-    return compare(like, restored).relative_rms <= _ALIKE
+    return compare(like, restored).relative_rms <= ALIKE

@@ -45,8 +45,7 @@ def _advice(case: Case, template: str) -> str:
 
 def _batch_norm(case: Case) -> Diagnosis | None:
     for op in [*case.torch_ops, *torch_ops_of(case.subject, case.region.nodes)]:
-        tracks = "batch_norm" in op.op_type and "running_mean" in op.tensors()
-        if tracks and op.argument("training") and (words := _eval_mode_evidence(case, op)):
+        if _norm_trains(op) and (words := _eval_mode_evidence(case, op)):
             layer = "InstanceNorm" if "instance" in call_name(op) else "BatchNorm"
             side = Evidence("{baseline}" if op in case.torch_ops else "{subject}")
             node = absorbing_node(case, op) if case.graph else None
@@ -62,6 +61,11 @@ def _batch_norm(case: Case) -> Diagnosis | None:
                 "training-mode", evidence, remedies, _advice(case, _NORM_ADVICE), op.place, node
             )
     return None
+
+
+def _norm_trains(op: EagerOp) -> bool:
+    tracks = "batch_norm" in op.op_type and "running_mean" in op.tensors()
+    return tracks and bool(op.argument("training"))
 
 
 def _eval_mode_evidence(case: Case, op: EagerOp) -> str:
@@ -98,11 +102,11 @@ def _dropout(case: Case) -> Diagnosis | None:
         program, ops = case.program_and_ops(side)
         for op in torch_ops_of(program, ops):
             if program.draws(op) and re.search("dropout|attention", op.op_type + call_name(op)):
-                words = Evidence(
-                    f"Dropout is active in {name}: it draws a new random mask on each run."
-                )
-                advice = _advice(case, _DROPOUT_ADVICE)
-                return Diagnosis("training-mode", words, (_EVAL,), advice, op.place)
+                words = f"Dropout is active in {name}: it draws a new random mask on each run."
+                if norm := next(filter(_norm_trains, torch_ops_of(program, ops)), None):
+                    words = f"The norm is in training mode, and uses batch statistics. {words}"
+                advice, place = _advice(case, _DROPOUT_ADVICE), (norm or op).place
+                return Diagnosis("training-mode", Evidence(words), (_EVAL,), advice, place)
     return None
 
 

@@ -29,7 +29,6 @@ from divergence.causes.trace_guards import NOT_FROZEN, is_one_call
 from divergence.graph.products import is_foreign
 from divergence.numerics.compare import Failure, compare
 from divergence.numerics.tolerances import MOST_OF
-from divergence.numerics.values import shaped_like
 
 if TYPE_CHECKING:
     from divergence.pytorch.tracing.ops import Argument, EagerOp
@@ -78,8 +77,7 @@ def _second_runtime_agrees(case: Case) -> bool:
         raise CouldNotRunError
     actual, seen = case.tensors.actual, case.local.difference
     allowed = max(seen.share(MOST_OF), case.local.tolerance * MOST_OF)
-    if seen.kind != "shape":
-        result = shaped_like(result, actual)
+    result = case.local.aligned(result, actual)
     return compare(actual, result, by_parts=case.local.by_parts).error <= allowed
 
 

@@ -49,7 +49,7 @@ def _mixed_up(node: Node, name: str, other: str) -> Diagnosis:
 
 @proposes(TWO_PROGRAMS, A_GRAPH, NOT_FROZEN, topic="other inputs")
 def wrong_inputs(case: Case) -> Proposals:
-    """A node agrees with its inputs swapped, or with one that only the baseline's region reads."""
+    """A node agrees with its inputs reordered, or with one that only the baseline's reads."""
     others = _unread(case)
     for node in reversed(case.nodes):
         for inputs in _rewirings(case, node, list(others)):
@@ -84,6 +84,9 @@ def _rewirings(case: Case, node: Node, others: list[str]) -> Iterator[list[str]]
         if _family(case, inputs[a]) == _family(case, inputs[b]):
             swapped = {a: inputs[b], b: inputs[a]}
             yield [swapped.get(at, name) for at, name in enumerate(inputs)]
+    # Merging two Concats can put the inner one's inputs at the end.
+    for start, end in combinations(range(len(inputs)) if node.op_type == "Concat" else (), 2):
+        yield [*inputs[:start], *inputs[end:], *inputs[start:end]]
 
 
 def _family(case: Case, name: str) -> str:

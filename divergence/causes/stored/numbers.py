@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import product
+from itertools import compress, product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ from divergence.causes.cause import (
 from divergence.causes.messages import Evidence, call_name, show
 from divergence.causes.runner import Edit
 from divergence.causes.stored.patch import first_reader, weight_patch
-from divergence.causes.tracing.dependence import decider, right_only_for, same_ops
+from divergence.causes.tracing.dependence import decider, right_only_for, same_op
 from divergence.numerics.dtypes import Array, family
 from divergence.program.program import Program
 
@@ -103,8 +103,9 @@ def _with_list(constants: Constants, given: Any, _: list[_Given]) -> Iterator[Co
         is_of_its_type = family(now.dtype) == ("int" if type(given[0]) is int else "float")
         if is_of_its_type and now.ndim == 1 and len(now) >= len(given):
             new = np.array([*now[: len(now) - len(given)], *given], now.dtype)
-            if not np.array_equal(new, now):
-                yield {name: new}
+            # The -1 of a shape suits any input, so it is kept if it can be.
+            choices = [np.where(now == -1, now, new), new] if -1 in now else [new]
+            yield from ({name: each} for each in choices if not np.array_equal(each, now))
 
 
 def _with_number(constants: Constants, given: Any, others: list[_Given]) -> Iterator[Constants]:
@@ -128,6 +129,9 @@ def _with_number(constants: Constants, given: Any, others: list[_Given]) -> Iter
         yield from ({name: value} for name, value in changed.items())
         if len(changed) > 1:
             yield changed
+        # An exporter puts the root of attention's scale on the queries, and again on the keys.
+        if kind == "float" and new > 0 and all(value.size == 1 for value in changed.values()):
+            yield {name: np.full_like(value, new**0.5) for name, value in changed.items()}
 
 
 def _diagnosis(case: Case, given: _Given, values: Constants) -> Diagnosis:
@@ -139,7 +143,7 @@ def _diagnosis(case: Case, given: _Given, values: Constants) -> Diagnosis:
     now, node = case.constants[name].squeeze(), first_reader(case, name)
     facts = {"name": name, "now": now, "right": right.squeeze(), "given": given}
     words = Evidence(template, call=call_name(given.op), **facts)
-    if source := decider(case, partial(_as_given_in, case, given)):
+    if source := decider(case, partial(_as_given_in, case, given, right != case.constants[name])):
         words = Evidence("{words} {only}", words=words, only=right_only_for(source))
         advice = "Compute it from tensors (no int(), float() or len()), and export again."
         return Diagnosis("frozen-value", words, advice=advice, place=given.op.place, node=node)
@@ -149,6 +153,10 @@ def _diagnosis(case: Case, given: _Given, values: Constants) -> Diagnosis:
     return Diagnosis("attribute", words, remedies, node=node)
 
 
-def _as_given_in(case: Case, given: _Given, program: Program) -> object:
-    ops = torch_ops_of(program, same_ops(case, program, given.op))
-    return {repr(each.argument(given.name)) for each in ops}
+def _as_given_in(case: Case, given: _Given, is_wrong: Array, program: Program) -> object:
+    """Return an argument in some run. Of a list, only what the graph has wrong counts."""
+    op = same_op(case, program, given.op)
+    value = torch_ops_of(program, [op])[0].argument(given.name) if op else given.value
+    if isinstance(value, list | tuple) and is_wrong.size >= len(value) > 1:
+        return list(compress(value, is_wrong.ravel()[-len(value) :]))
+    return repr(value)

@@ -13,6 +13,8 @@ from divergence.causes.stored.patch import first_reader, weight_patch
 from divergence.causes.stored.substitution import substitution
 from divergence.numerics.compare import agree
 from divergence.numerics.dtypes import Array, as_wide, is_float
+from divergence.program.program import Place
+from divergence.report.data import CauseName
 
 
 @cause(TWO_PROGRAMS, NOTHING_MISSING, cheap=True, topic="weights")
@@ -60,8 +62,16 @@ def _diagnosis(case: Case, given: dict[str, WeightCandidate]) -> Diagnosis:
         remedy = Remedy(f"{gist} for {', '.join(map(repr, given))}", patch, gist=gist)
         # Newer opsets take as an input what older ones had as the attribute `axes`.
         is_axes = node and node.op_type.startswith("Reduce") and not is_float(stored)
-        return Diagnosis("attribute" if is_axes else "weights", words, (remedy,), node=node)
+        place = _place_of(case, option) if node is not case.region.node else None
+        tag: CauseName = "attribute" if is_axes else "weights"
+        return Diagnosis(tag, words, (remedy,), place=place, node=node)
     return Diagnosis("weights", words, advice="Load the same weights into both.", node=node)
+
+
+def _place_of(case: Case, option: WeightCandidate) -> Place | None:
+    """Return where the module uses a weight, if the subject is a graph."""
+    readers = (op for op in case.torch_ops if option.name in op.inputs)
+    return next((op.place for op in readers), None) if case.graph else None
 
 
 def _has_a_norm_folded_in(case: Case, stored: Array) -> bool:
@@ -72,9 +82,8 @@ def _has_a_norm_folded_in(case: Case, stored: Array) -> bool:
 def _origin(case: Case, name: str, option: WeightCandidate) -> Evidence | None:
     variant, stored = case.result.stage.baseline, case.constants[name]
     if variant.is_graph:
-        is_known = variant.model.is_stored(name) and np.array_equal(
-            variant.model.array(name), stored
-        )
+        is_used = variant.model.is_stored(name) and bool(case.baseline.consumers.get(name))
+        is_known = is_used and np.array_equal(variant.model.array(name), stored)
     else:
         is_known = variant.module.has_weight(stored)
     is_elsewhere = (
@@ -83,9 +92,8 @@ def _origin(case: Case, name: str, option: WeightCandidate) -> Evidence | None:
     if is_elsewhere:
         return Evidence(". {Baseline} has those values too, and uses them elsewhere")
     if not option.folded and _has_a_norm_folded_in(case, stored):
-        is_kept = any(
-            op.op_type == "BatchNormalization" for op in case.subject.consumers[case.region.value]
-        )
+        nearby = [*case.region.nodes, *case.subject.consumers[case.region.value]]
+        is_kept = any(op.op_type == "BatchNormalization" for op in nearby)
         kept = ", which {subject} also keeps, and so applies twice" if is_kept else ""
         return Evidence(f". It has the BatchNorm after it folded in{kept}")
     return origin_of(stored, option.value) if option.label else None

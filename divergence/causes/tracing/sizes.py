@@ -61,7 +61,8 @@ def _diagnosis(case: Case, op: Op, old: Sizes, new: Sizes, holder: str | None) -
 
 def _sizes_in(case: Case, op: Op, old: Sizes, new: Sizes, program: Program) -> object:
     """Return what an op was given in some run, at the places where this run has the new sizes."""
-    changed = {size for size, was in zip(new, old, strict=True) if size != was}
+    # A -1 in the graph follows the input by itself.
+    changed = {size for size, was in zip(new, old, strict=True) if was not in (size, -1)}
     ours = [size for sizes in _sizes_of(case.baseline, op) for size in sizes]
     if (other := same_op(case, program, op)) is None:
         return None
