@@ -129,9 +129,7 @@ def _is_ill_conditioned(
     for upward in (False, True) if has_a_sum else (False,):
         moved = run_perturbed(search, region, tensors, at_least=step, upward=upward)
         noise = compare(expected, moved, local.tolerance / NOISE_MARGIN, by_parts=local.by_parts)
-        # The upward move is the worst that one ulp can do, so it needs no margin.
-        margin = 1 if upward else NOISE_MARGIN
-        is_as_far = noise.kind == "values" and seen.error <= margin * noise.error
+        is_as_far = noise.kind == "values" and seen.error <= NOISE_MARGIN * noise.error
         if is_as_far and seen.count <= 2 * noise.count:
             return True
     return False
