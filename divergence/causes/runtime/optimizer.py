@@ -1,5 +1,6 @@
 """`rewrite`: one of the runtime's graph optimisers changes what some nodes compute."""
 
+import math
 from functools import partial
 
 from divergence.causes.case import Case
@@ -47,4 +48,4 @@ def _only_rounds(case: Case) -> bool:
     maker, seen = case.subject.producer.get(case.region.value), case.local.difference
     if not maker or maker.op_type != "QuantizeLinear":
         return False
-    return seen.worst == 1 and seen.count <= _ON_AN_EDGE * seen.size
+    return seen.worst == 1 and seen.count <= math.ceil(_ON_AN_EDGE * seen.size)
