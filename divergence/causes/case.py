@@ -15,10 +15,10 @@ from divergence.comparison.agreement import Agreement
 from divergence.graph.dataflow import Node
 from divergence.graph.model import dynamic_axes
 from divergence.numerics.compare import Difference, compare
-from divergence.numerics.dtypes import Array
+from divergence.numerics.dtypes import Array, is_float
 from divergence.numerics.tolerances import MOST_OF, MUCH_OF, quantised_remainder
 from divergence.numerics.values import shaped_like
-from divergence.program.op_types import IN_FOUR_BITS
+from divergence.program.op_types import IN_FOUR_BITS, QDQ, computes_in_integers
 from divergence.program.program import Given, Op, Program, Read, boundary
 from divergence.search.finding import Finding, Tensors
 from divergence.search.stage_result import StageResult
@@ -168,7 +168,16 @@ class Case:
         ]
         names += [node.outputs[0] for node in self.region.nodes if node.op_type == "Constant"]
         values = {name: self.subject_value(name) for name in names}
-        return {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+        arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+        return {name: each for name, each in arrays.items() if not self._is_a_scale(name, each)}
+
+    def _is_a_scale(self, name: str, value: Array) -> bool:
+        """Tell whether a value only says how to quantise, so that none of the baseline's is it."""
+        readers = self.subject.consumers[name]
+        if not (readers and self.search.reduced_precision and is_float(value)):
+            return False
+        take_scales = all(op.op_type in QDQ or computes_in_integers(op.op_type) for op in readers)
+        return take_scales and all(op.inputs[0] != name for op in readers)
 
     @cached_property
     def reads(self) -> list[Read]:

@@ -87,6 +87,7 @@ _ORDER = (
     "stored.constants:fitted_constant",
     "model.translation:special_values",  # on which runtimes may differ, and neither be wrong
     "runtime.cpu_kernel:cpu_kernel",
+    "numeric.precision:lost_digits",
     "model.translation:translation",  # the least specific
 )
 CAUSES: tuple[Cause, ...] = tuple(resolve_name(f"{__package__}.{name}") for name in _ORDER)

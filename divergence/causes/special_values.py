@@ -50,7 +50,8 @@ _KINDS = (
 
 def needed_values(case: Case) -> str:
     """Name the kind of value without which the two regions agree; "" if there is none."""
-    if could_be_branch(case):
+    agrees_already = case.local.difference.error <= case.local.tolerance
+    if agrees_already or could_be_branch(case):
         return ""
     for kind in _KINDS:
         ours, theirs = {}, {}

@@ -17,13 +17,13 @@ from divergence.numerics.tolerances import (
     SMALLEST_SCALE,
     tolerance_of,
 )
-from divergence.program.op_types import MATMUL_LIKE
+from divergence.program.op_types import FOURIER, MATMUL_LIKE
 from divergence.program.program import boundary
 from divergence.search.finding import Finding, Kind, LocalError, Region, Tensors
 from divergence.search.local_error import run_perturbed
 from divergence.search.state import Search
 
-_CANCELLING = ("ReduceSum", "ReduceMean", "ReduceLogSum", "ReduceLogSumExp")
+_CANCELLING = {"ReduceSum", "ReduceMean", "ReduceLogSum", "ReduceLogSumExp", *MATMUL_LIKE, *FOURIER}
 _SEEDS = (0, 10, 20)  # one perturbation may happen to cancel at some element
 
 
@@ -38,7 +38,7 @@ def blame(search: Search, region: Region, tensors: Tensors) -> Finding:
     found = as_amplifier(region, tensors, tolerance_of(tensors.expected, tensors.actual))
     for producer in islice(_upstream(search, region), budgets.UPSTREAM_OPS):
         # A sum's error is relative to its terms, so a small result that is far off shows nothing.
-        sums = any(op.op_type in MATMUL_LIKE or op.op_type in _CANCELLING for op in producer.nodes)
+        sums = any(op.op_type in _CANCELLING for op in producer.nodes)
         if not sums and (culprit := _as_culprit(search, producer, found)):
             return culprit
     return found

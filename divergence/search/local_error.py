@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from divergence.numerics.compare import compare
-from divergence.numerics.dtypes import is_float
+from divergence.numerics.dtypes import Array, is_float
+from divergence.numerics.metrics import gain_and_rest
 from divergence.numerics.tolerances import (
     FLOAT32_TOLERANCE,
+    MOST_OF,
     NOISE_MARGIN,
     ULPS_OF_ONE,
     accumulated_rounding,
@@ -116,7 +118,7 @@ def _is_ill_conditioned(
     """Tell whether moving the inputs by one ulp moves the baseline about as far and as widely.
 
     Random moves mostly cancel in a long sum, whose own roundings need not. So where a region has
-    one, its inputs are also all moved upward.
+    one, its inputs are also all moved upward. In 16 bits that would excuse a sum that stalls.
     """
     seen, expected = local.difference, tensors.expected
     if seen.kind != "values" or not is_float(expected):
@@ -126,13 +128,25 @@ def _is_ill_conditioned(
     # A small part of a sum is off by the rounding of its large terms, in the subject's type.
     step = ulp_of(local.tolerance) if local.by_parts else 0.0
     has_a_sum = any(op.op_type in TOTALS for op in region.ops)
-    for upward in (False, True) if has_a_sum else (False,):
+    is_wide = tolerance_of(expected, tensors.actual) <= FLOAT32_TOLERANCE
+    for upward in (False, True) if has_a_sum and is_wide else (False,):
         moved = run_perturbed(search, region, tensors, at_least=step, upward=upward)
         noise = compare(expected, moved, local.tolerance / NOISE_MARGIN, by_parts=local.by_parts)
         is_as_far = noise.kind == "values" and seen.error <= NOISE_MARGIN * noise.error
-        if is_as_far and seen.count <= 2 * noise.count:
+        if is_as_far and seen.count <= 2 * noise.count and not _is_a_gain(tensors, moved):
             return True
     return False
+
+
+def _is_a_gain(tensors: Tensors, moved: Array) -> bool:
+    """Tell whether a result is off by one factor, which is far more than noise adds up to.
+
+    A variance over n - 1 in place of n is no further off than noise, but always the same way.
+    """
+    gain, rest = gain_and_rest(tensors.expected, tensors.actual)
+    own_gain, own_rest = gain_and_rest(tensors.expected, moved)
+    by_chance = max(abs(own_gain), own_rest / math.sqrt(moved.size))
+    return rest < MOST_OF * abs(gain) and abs(gain) > NOISE_MARGIN * by_chance
 
 
 def run_perturbed(

@@ -222,6 +222,34 @@ def test_mean_whose_terms_cancel_is_no_wrong_translation(seed):
     assert {each.cause for each in report.suspects} <= {"precision"}
 
 
+def test_long_sum_of_equal_terms_is_no_wrong_translation():
+    module, x = Op(lambda x: x.mean(1)), torch.full((1, 100_000, 3), 0.7)
+    first = dv.find_first_divergence(module, export(module, x), x).first
+    assert first.cause == "precision" and "in float64" in first.explanation
+
+
+def test_log_spectrum_of_a_pure_tone_is_no_wrong_translation():
+    def spectrum(x):
+        parts = torch.stft(x, 256, 128, window=torch.hann_window(256), return_complex=False)
+        return (parts.pow(2).sum(-1) + 1e-10).log()
+
+    module, x = Op(spectrum), torch.sin(2 * np.pi * 440 * torch.arange(2048) / 16000)[None]
+    report = dv.find_first_divergence(module, export(module, x, opset_version=17), x)
+    assert [(each.op_type, each.cause) for each in report.suspects] == [("Log", "amplified")]
+
+
+@pytest.mark.parametrize("offset", [300, 3000])
+@pytest.mark.parametrize("unbiased", [False, True])
+def test_steady_factor_is_no_rounding_however_ill_conditioned(unbiased, offset):
+    def by_hand(x):
+        spread = (x.var(-1, unbiased, keepdim=True) + 1e-5).sqrt()
+        return (x - x.mean(-1, keepdim=True)) / spread
+
+    module, x = Op(lambda x: F.layer_norm(x, (512,))), torch.randn(8, 512) + offset
+    report = dv.find_first_divergence(module, export(Op(by_hand), x), x)
+    assert report.verdict == ("diverged" if unbiased else "match")
+
+
 @pytest.mark.parametrize("distribution", ["cauchy_", "log_normal_"])
 def test_every_distribution_is_known_to_be_random(distribution):
     module, x = dense(lambda x: x + getattr(torch.empty(6, 8), distribution)()), torch.randn(6, 8)

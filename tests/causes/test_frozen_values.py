@@ -202,3 +202,20 @@ def test_branch_that_has_no_else():
     module, x = Op(sometimes).eval(), torch.randn(3, 8)
     first = dv.find_first_divergence(module, export(module, x + 3), x - 3).first
     assert (first.cause, first.source.text) == ("frozen-value", "if x.sum() > 0:")
+
+
+class Tempered(nn.Module):
+    def __init__(self, temperature, number):
+        super().__init__()
+        self.temperature, self.number = nn.Parameter(torch.tensor(temperature)), number
+
+    def forward(self, x):
+        return x.tanh() / self.number(self.temperature)
+
+
+@pytest.mark.parametrize("number", [torch.Tensor.item, lambda value: float(value.exp())])
+def test_number_that_is_read_from_a_parameter_is_not_frozen(number):
+    module, x = Tempered(0.5, number).eval(), torch.randn(3, 8)
+    first = dv.find_first_divergence(module, export(Tempered(0.7, number), x), x).first
+    assert first.cause == "weights"
+    np.testing.assert_allclose(run(first.fix.model, [9 * x])[0], module(9 * x), atol=1e-5)

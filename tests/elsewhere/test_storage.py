@@ -113,6 +113,21 @@ def test_input_of_the_wrong_length_is_not_read_as_another_type(length, inputs, t
         dv.find_first_divergence(model, dv.Recording(model, tmp_path), inputs)
 
 
+def test_only_the_input_in_16_bits(run):
+    faulty, values = run
+    recording = dv.Recording(MODEL, values | {"x": X.astype(np.float16)})
+    check(dv.find_first_divergence(MODEL, recording), faulty)
+
+
+@pytest.mark.parametrize(
+    "store", [lambda y: y.astype(str), lambda y: y.astype(np.float16).view(np.uint16)]
+)
+def test_type_that_cannot_hold_a_value_names_its_file(run, store, tmp_path):
+    np.savez(path := tmp_path / "run.npz", **run[1] | {"y": store(run[1]["y"])})
+    with pytest.raises(dv.DivergenceError, match=r"'y' in .*run\.npz holds"):
+        dv.find_first_divergence(MODEL, dv.Recording(MODEL, path), X)
+
+
 @pytest.mark.parametrize("stray", ["y.raw", "y_.bin", "y.npy", "output_0.pb"])
 def test_two_files_for_one_value(stray, tmp_path):
     normal(1, 6, 4).tofile(tmp_path / "y.bin")

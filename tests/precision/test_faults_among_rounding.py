@@ -8,6 +8,7 @@ import onnx
 import pytest
 import torch
 from graphs import change_weight, normal, parse, run, without
+from modules import Op
 from narrowing import narrow
 from onnxruntime.quantization import QuantType
 from torch import nn
@@ -228,6 +229,34 @@ def test_quantised_layer_is_not_held_to_the_rounding_of_float32():
     module, x = nn.Sequential(nn.Linear(32, 32), nn.Tanh()).eval(), torch.randn(6, 32)
     first = dv.find_first_divergence(module, narrowed("dynamic", module, x), x).first
     assert first.cause == "precision" and "rounding explains" not in first.observation
+
+
+def in_int8(right, wrong, form="QDQ"):
+    """Compare a float file with one that was quantised with another step between its layers."""
+    torch.manual_seed(0)
+    first, last, x = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3), 4 * torch.randn(2, 3, 18, 18)
+    wide, other = (nn.Sequential(first, Op(each), last).eval() for each in (right, wrong))
+    return dv.find_first_divergence(exported(wide, x), narrowed(form, other, x), x)
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+@pytest.mark.parametrize("factor", [0.2, 0.3])
+def test_wrong_number_is_neither_rounding_nor_a_wrong_scale(factor, form):
+    first = in_int8(lambda h: h * 0.25, lambda h: h * factor, form).first
+    assert first.module == "1" and first.cause != "precision"
+    assert "_scale" not in first.explanation
+
+
+@pytest.mark.parametrize("threshold", [0.46, 0.8])
+def test_threshold_after_a_quantiser(threshold):
+    report = in_int8(lambda h: h * (h > 0.46), lambda h: h * (h > threshold))
+    (choice,) = (each for each in report.suspects if each.op_type == "Greater")
+    assert (choice.cause == "precision") == (threshold == 0.46)
+    assert "probe failed" not in choice.explanation
+
+
+def test_range_that_clips_may_be_a_surplus_relu():
+    assert "folded a Relu or Clip" in in_int8(lambda h: h, torch.relu).first.explanation
 
 
 HEADS = """rows = Reshape(h, sizes)  q = Transpose<perm=[0,2,1,3]>(rows)

@@ -67,14 +67,15 @@ class Recording(OnnxSide):
 
 
 def _with_types(recorded: Recorded, model: Model) -> Recorded:
-    """Work out what its floats were stored as. Outputs that have 16 bits give its precision."""
+    """Work out what its floats were stored as. Outputs or inputs in 16 bits give its precision."""
     if recorded.is_of_this_model:
         return recorded
     stated = recorded.precision
     if recorded.raw and stated in ("float16", "bfloat16"):
         recorded = replace(recorded, raw_floats=np.dtype(stated))
     recorded = with_raw_type(recorded, model)
-    for name in _last_values(recorded, model):
+    inputs = [each.name for each in model.inputs if each.name in recorded]
+    for name in [*_last_values(recorded, model), *inputs]:
         stored = recorded.raw_floats if name in recorded.raw else recorded.read(name).dtype
         declared = signature(model.types[name])[0] if name in model.types else None
         precision = None if stored is None else narrowed_to(stored, declared)

@@ -11,7 +11,7 @@ from divergence.backends.storage import in_shape, in_type, narrowed_to, with_ope
 from divergence.errors import DivergenceError
 from divergence.numerics.arithmetic import Precision
 from divergence.numerics.compare import compare
-from divergence.numerics.dtypes import Array, family
+from divergence.numerics.dtypes import Array, family, is_float, is_whole
 
 Readers = Mapping[str, Callable[[], Array]]
 # What raw bytes may hold in place of the model's own type.
@@ -47,6 +47,7 @@ class Recorded:
         if not isinstance(like, np.ndarray) or self.is_of_this_model:
             return value
         stored = self._typed(name, value, like) if name in self.raw else value
+        self._refuse_other_family(name, stored, like)
         value = in_shape(stored, like.shape)
         if (name in self.raw and value.size != like.size) or value.ndim < like.ndim:
             value = self._with_other_rows(name, stored, like)
@@ -59,6 +60,17 @@ class Recorded:
 
     def place_of(self, name: str) -> str:
         return f"{name!r} in {self.files[name]}" if name in self.files else repr(name)
+
+    def _refuse_other_family(self, name: str, value: Array, like: Array) -> None:
+        """Raise if a value has text for numbers, or integers for fractions."""
+        is_text = family(value.dtype) == "text" != family(like.dtype)
+        is_integer = family(value.dtype) == "int" and is_float(like)
+        if is_text or (is_integer and not is_whole(like).all()):
+            raise DivergenceError(
+                f"The recorded {self.place_of(name)} holds {value.dtype}, and the model gives "
+                f"{like.dtype}. Save it as numbers of that type: not as text, quantised steps, or "
+                "the bits of 16-bit floats."
+            )
 
     def _typed(self, name: str, data: Array, like: Array) -> Array:
         """Return raw bytes as numbers. Any type but the known one must give about our values."""

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from divergence.causes.case import Case
-from divergence.causes.cause import Diagnosis, cause
+from divergence.causes.cause import A_GRAPH, A_RESULT, TWO_PROGRAMS, Diagnosis, cause
 from divergence.causes.clauses import magnified_later
 from divergence.causes.messages import Evidence
 from divergence.causes.numeric.inner_overflow import inner_overflow
 from divergence.causes.quantised.keep_float import keep_in_float32
-from divergence.causes.second_runtime import float64_result
+from divergence.causes.second_runtime import float64_result, is_affordable
 from divergence.causes.stored.candidates import weight_candidates
 from divergence.numerics.compare import agree
 from divergence.numerics.dtypes import is_float, largest
@@ -49,6 +49,17 @@ def precision(case: Case) -> Diagnosis | None:
         advice = "Compute it in a wider type, or centre and scale its inputs first."
         return Diagnosis("precision", words, advice=advice)
     return None
+
+
+@cause(TWO_PROGRAMS, A_GRAPH, A_RESULT)
+def lost_digits(case: Case) -> Diagnosis | None:
+    """The nodes are right, and their rounding adds up, as in a long sum of equal terms."""
+    is_plain = case.local.difference.kind == "values" and not case.search.reduced_precision
+    if not (is_plain and is_affordable(case) and case.agrees(float64_result(case))):
+        return None
+    words = "Its rounding errors add up: in float64, the same nodes give {baseline}'s result."
+    advice = "Compute it in float64, or add up a long sum in stages."
+    return Diagnosis("precision", Evidence(words), advice=advice)
 
 
 def _float64_resolves(case: Case) -> bool:

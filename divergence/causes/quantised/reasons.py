@@ -85,6 +85,11 @@ def _of_an_activation(case: Case, rounding: Rounding, grid: Grid) -> Iterator[Re
             "Calibration clips {what}: it runs from {least:.3g} to {most:.3g} here, and was "
             "calibrated for {low:.3g} to {high:.3g}."
         )
+        if case.baseline.origin(name) not in case.baseline.feeds:
+            template += (
+                " If this sample is like those that were used, the quantiser may have folded a "
+                "Relu or Clip into that range which {baseline} does not have."
+            )
         words = Evidence(template, least=value.min(), most=value.max(), **facts)
         yield Reason(words, "Calibrate on samples like this one.")
     if grid.is_dynamic and (count := _batch_size(case, name)) > 1:

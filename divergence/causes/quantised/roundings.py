@@ -110,8 +110,10 @@ def beside_clipping(case: Case, found: list[Rounding]) -> tuple[float, float]:
         if name == target:
             result = grid.round(result)
     expected, actual = case.tensors.expected, case.tensors.actual
-    left = _errors(case, expected + (actual - shaped_like(result, expected)))[0]
-    steps = [each.error for each in found if each.weight]
+    result, steps = shaped_like(result, expected), [each.error for each in found if each.weight]
+    if not is_float(expected):  # the same steps must give the very same choices
+        return compare(result, actual).relative_rms, math.hypot(*steps)
+    left = _errors(case, expected + (actual - result))[0]
     for name, grid in grids:
         rounded = grid.round(case.baseline_value(name), clip=False)
         steps.append(_errors(case, case.run_baseline(given={name: rounded}))[0])

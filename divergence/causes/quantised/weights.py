@@ -47,7 +47,10 @@ class Weight:
 
     def steps_from(self, value: Array) -> float:
         """Return how far the stored integers are, in rms, from those nearest to some floats."""
-        gap = self.levels_of(value) - self.levels.astype(np.float32)
+        nearest = self.levels_of(value)
+        if self.levels.size == 1 and not self.is_bias and self.scale.all():
+            nearest = np.rint(value / self.scale) + self.zero  # its range was made to hold it
+        gap = nearest - self.levels.astype(np.float32)
         return float(np.sqrt(np.mean(np.square(gap))))
 
     @cached_property

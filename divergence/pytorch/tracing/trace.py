@@ -115,6 +115,7 @@ class _Recorder(private.DispatchMode):
         self._opaque: dict[int, tuple[str, torch.Tensor]] = {}
         self._producers: dict[str, EagerOp] = {}
         self._reads: list[Read] = []
+        self._of_parameters: set[str] = set()  # the values that are made from parameters alone
         self._stack: list[str] = []
         self._count = 0
         self.call: Call | None = None
@@ -125,6 +126,7 @@ class _Recorder(private.DispatchMode):
             for name, tensor in [*root.named_parameters(), *root.named_buffers()]
             if is_plain(tensor)
         }
+        self._parameters = {name for name, _ in root.named_parameters()}
         self._feeds = {}
         for path, leaf in call.leaves().items():
             if isinstance(leaf, torch.Tensor):
@@ -175,7 +177,8 @@ class _Recorder(private.DispatchMode):
             result = func(*args, **kwargs)
             if is_custom and op.random_state:
                 op.is_random |= op.random_state.has_moved
-            if isinstance(result, bool | int | float) and op.op_type in _READS:
+            is_read = isinstance(result, bool | int | float) and op.op_type in _READS
+            if is_read and not self._is_of_parameters(op):  # which no input can change
                 result = self._answers.get(len(self._reads), result)
                 explicit = self.call is not None and self.call.name in _CONVERSIONS
                 self._reads.append(Read(len(self._ops), result, op.place, explicit))
@@ -225,9 +228,14 @@ class _Recorder(private.DispatchMode):
             return
         op.outputs = tuple(self._name() for _ in results)
         self._ops.append(op)
+        if self._is_of_parameters(op) and not (op.is_random or targets):
+            self._of_parameters.update(op.outputs)
         for name, tensor in zip(op.outputs, results, strict=True):
             self._producers[name] = op
             self._define(tensor, name, wrote=any(tensor is target for target in targets))
+
+    def _is_of_parameters(self, op: EagerOp) -> bool:
+        return bool(op.inputs) and self._of_parameters.issuperset(op.inputs)
 
     def _name(self) -> str:
         self._count += 1
@@ -268,6 +276,8 @@ class _Recorder(private.DispatchMode):
             storage.constants.append(name)
             if label := self._owned.get((private.storage_key(tensor), geometry)):
                 self._labels[name] = label
+            if label in self._parameters:
+                self._of_parameters.add(name)
         elif not name or seen < len(storage.writes):
             name = self._refresh(tensor, storage, geometry)
         return Slot(name, tensor.device, geometry)
