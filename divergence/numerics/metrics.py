@@ -48,9 +48,9 @@ def signal_to_noise(expected: Any, actual: Any, mask: Array | None = None) -> fl
 def gain_and_rest(expected: Array, actual: Array) -> tuple[float, float]:
     """Split an error in two: a factor on the whole, less one, and the relative rms that is left."""
     left, right = (np.ravel(as_wide(each).real).astype(np.float64) for each in (expected, actual))
-    gap, size = right - left, float(left @ left)
-    if not 0 < size < math.inf:
+    if not 0 < (size := float(left @ left)) < math.inf:
         return 0.0, math.inf
+    gap = right - left
     gain = float(gap @ left) / size
     return gain, math.sqrt(float(np.sum(np.square(gap - gain * left))) / size)
 
