@@ -58,11 +58,9 @@ def magnified_later(case: Case) -> Evidence:
     assert case.finding.amplifier is not None
     element, dtype = worst_element(case), case.tensors.expected.dtype
     template = "Its error is tiny beside its other values, but not beside the small ones"
-    ulps = 0.0
-    if case.local.difference.error > DRIFT_ULPS * epsilon(dtype):
-        template = "It drifts by {ulps:.0f} ulps, which is more than rounding"
-        right, wrong = element["expected"], element["actual"]
-        ulps = abs(float(wrong - right) / float(np.spacing(right)))
+    ulps = case.local.difference.error / epsilon(dtype)
+    if ulps > DRIFT_ULPS:
+        template = "It drifts by {ulps:.0f} ulps of its values' size, which is more than rounding"
     template += (
         ": {subject} gives {actual:show} where {baseline} gives {expected:show}. {by.op_type} "
         "{by.label!r} magnifies that."

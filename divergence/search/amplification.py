@@ -23,7 +23,7 @@ from divergence.search.finding import Finding, Kind, LocalError, Region, Tensors
 from divergence.search.local_error import run_perturbed
 from divergence.search.state import Search
 
-_CANCELLING = {"ReduceSum", "ReduceMean", "ReduceLogSum", "ReduceLogSumExp", *MATMUL_LIKE, *FOURIER}
+_CANCELLING = ("ReduceSum", "ReduceMean", "ReduceLogSum", "ReduceLogSumExp")
 _SEEDS = (0, 10, 20)  # one perturbation may happen to cancel at some element
 
 
@@ -38,7 +38,7 @@ def blame(search: Search, region: Region, tensors: Tensors) -> Finding:
     found = as_amplifier(region, tensors, tolerance_of(tensors.expected, tensors.actual))
     for producer in islice(_upstream(search, region), budgets.UPSTREAM_OPS):
         # A sum's error is relative to its terms, so a small result that is far off shows nothing.
-        sums = any(op.op_type in _CANCELLING for op in producer.nodes)
+        sums = any(op.op_type in MATMUL_LIKE or op.op_type in _CANCELLING for op in producer.nodes)
         if not sums and (culprit := _as_culprit(search, producer, found)):
             return culprit
     return found
@@ -61,6 +61,9 @@ def _as_culprit(search: Search, producer: Region, amplifier: Finding) -> Finding
     seen = compare(tensors.expected, tensors.actual)
     if not is_float(tensors.expected) or seen.kind != "values":
         return None
+    is_spectrum = any(node.op_type in FOURIER for node in producer.nodes)
+    if is_spectrum and seen.error <= DRIFT_ULPS * epsilon(tensors.expected.dtype):
+        return None  # its quiet bins are only off by the rounding of the loud ones
     relative = _relative_errors(search, producer, tensors)
     if not relative.any():
         return None
