@@ -13,7 +13,6 @@ from divergence.causes.verify_fixes import Fixes
 from divergence.errors import OutOfTime
 from divergence.graph.dataflow import Node
 from divergence.numerics.picture import picture
-from divergence.program.op_types import quantises
 from divergence.program.program import Op, boundary, in_order
 from divergence.report.data import Suspect, Values
 from divergence.reproducer.minimize import save_reproducer
@@ -163,9 +162,8 @@ def _was_added_later(result: StageResult, region: Region, node: Op) -> bool:
     model = result.stage.subject.model
     if result.stage.kind != "export" or model is None or not isinstance(node, Node):
         return False
-    is_quantised = any(quantises(each.op_type) for each in region.nodes)
     return node.proto.domain.startswith("com.microsoft") or (
-        is_quantised and model.skeleton.producer_name == "onnx.quantize"
+        region.is_quantised and model.skeleton.producer_name == "onnx.quantize"
     )
 
 

@@ -46,11 +46,13 @@ def mismatches(model: Model) -> list[Mismatch]:
     Where a Cast could go on either input, the model's outputs keep the types that it declares.
     """
     declared = {v.name: v.type.tensor_type.elem_type for v in model.skeleton.graph.output}
+    tried = []
     for preferred in [None, *dict.fromkeys(declared.values())]:
         found, types = _cast_in_turn(model, preferred)
         if not found or all(types.get(name) in (None, 0, each) for name, each in declared.items()):
             return found
-    return _cast_in_turn(model, None)[0]
+        tried.append(found)
+    return tried[0]
 
 
 def _cast_in_turn(model: Model, preferred: int | None) -> tuple[list[Mismatch], dict[str, int]]:

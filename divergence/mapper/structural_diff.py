@@ -175,8 +175,7 @@ def _agrees_without(search: Search, finding: Finding, source: str, skipped: str)
     value = np.asarray(inputs[source] if source in inputs else search.values.get(source))
     given = {name: shaped_like(value, baseline.fingerprints.get(name)) for name in names}
     result = baseline.result(ops, inputs, finding.region.target, given)
-    if finding.local.difference.kind != "shape":
-        result = shaped_like(result, tensors.actual)
+    result = finding.local.aligned(result, tensors.actual)
     if search.reduced_precision and finding.region.is_quantised:
         left = quantised_remainder(finding.local.difference.relative_rms)
         return compare(result, tensors.actual).relative_rms <= left

@@ -13,7 +13,7 @@ import numpy as np
 from divergence.comparison.agreement import Acceptance, Agreement
 from divergence.numerics.values import size_of
 from divergence.program.evaluator import Evaluator
-from divergence.program.op_types import SHAPE_ONLY, quantises
+from divergence.program.op_types import SHAPE_ONLY
 from divergence.program.program import Op, Program, boundary, in_order
 from divergence.progress import log
 from divergence.search.finding import (
@@ -180,7 +180,7 @@ class Search:
         pair = self.pairs.get(region.value)
         if pair and pair.shape and np.size(actual) == np.size(expected):
             expected = expected.reshape(pair.shape)
-        if not any(quantises(node.op_type) for node in region.nodes):
+        if not region.is_quantised:
             expected = self.subject.rounded(region.value, expected)  # as its inputs were
         return Tensors(given, inputs, expected, actual)
 

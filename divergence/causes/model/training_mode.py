@@ -64,8 +64,7 @@ def _batch_norm(case: Case) -> Diagnosis | None:
 
 
 def _norm_trains(op: EagerOp) -> bool:
-    tracks = "batch_norm" in op.op_type and "running_mean" in op.tensors()
-    return tracks and bool(op.argument("training"))
+    return op.has_statistics and bool(op.argument("training"))
 
 
 def _eval_mode_evidence(case: Case, op: EagerOp) -> str:

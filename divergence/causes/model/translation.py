@@ -96,8 +96,7 @@ def _diagnosis(case: Case, words: str, **facts: Any) -> Diagnosis:
 def ignored_statistics(case: Case) -> Proposals:
     """The nodes normalise with the input's own statistics, where PyTorch has stored ones."""
     for op in case.torch_ops:
-        is_stored = "batch_norm" in op.op_type and "running_mean" in op.tensors()
-        if is_stored and op.argument("training") is False:
+        if op.has_statistics and op.argument("training") is False:
             changed = op.with_argument("training", True)
             yield Edit(partial(_own_statistics, op), {op: changed}, side=Side.BASELINE)
 

@@ -9,8 +9,8 @@ from divergence.causes.case import Case, once_per_search
 from divergence.causes.cause import Diagnosis, Need, Remedy, cause
 from divergence.causes.messages import Evidence
 from divergence.program.program import NodePath, Op
+from divergence.rewriter.casts import casting
 from divergence.rewriter.patch import NodeEdit, Patch, with_attributes
-from divergence.rewriter.writer import Writer
 from divergence.search.finding import Kind
 from divergence.search.float32_nodes import float32_ops, has_type
 
@@ -47,7 +47,7 @@ def _in_float64(case: Case) -> Remedy | None:
         if node.op_type == "Cast":
             edits[node.path] = _TO_FLOAT64
         elif narrow:
-            edits[node.path] = partial(_reading_float64, narrow, graph.model.opset())
+            edits[node.path] = partial(casting, dict.fromkeys(narrow, onnx.TensorProto.DOUBLE))
     words = "compute in float64 wherever the other side does"
     return Remedy(words, Patch(edits, infers_types=True), is_general=True)
 
@@ -71,10 +71,3 @@ def _is_float32(case: Case, name: str) -> bool:
     if name in subject.producer:
         return has_type(subject, name, np.float32)
     return getattr(subject.source(name), "dtype", None) == np.float32
-
-
-def _reading_float64(names: list[str], opset: int, node: onnx.NodeProto) -> list[onnx.NodeProto]:
-    graph = Writer(f"{node.output[0]}/", opset)
-    wide = {name: graph.cast(name, np.float64) for name in names}
-    node.input[:] = [wide.get(name, name) for name in node.input]
-    return [*graph.nodes, node]

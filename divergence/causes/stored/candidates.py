@@ -148,7 +148,7 @@ def epsilon_of(norm: EagerOp) -> Any:
 
 def _batch_norms(case: Case) -> Iterator[tuple[str, Array]]:
     for norm in torch_ops_of(case.baseline, _with_readers(case)):
-        if "batch_norm" not in norm.op_type or "running_var" not in norm.tensors():
+        if not norm.has_statistics:
             continue
         stats, maker = parameters(case, norm), case.baseline.producer.get(norm.tensors()["input"])
         if conv := convolution_before(case, norm):

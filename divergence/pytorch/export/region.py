@@ -3,7 +3,6 @@
 import io
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -34,16 +33,6 @@ def export_ops(
     """Return a serialised model whose inputs and outputs keep their names."""
     if not can_fork():  # the exporter keeps global state, and may crash
         raise RunError("there is no fork to export in")
-    return bytes(in_fork(partial(_export, ops, inputs, stored, outputs, opset), _SECONDS))
-
-
-def _export(
-    ops: Sequence[EagerOp],
-    inputs: Mapping[str, Array],
-    stored: Mapping[str, Array],
-    outputs: Sequence[str],
-    opset: int,
-) -> bytes:
     weights = {name: to_torch(value) for name, value in stored.items()}
 
     class Replay(torch.nn.Module):
@@ -67,10 +56,13 @@ def _export(
         )
         return bytes(file.getvalue())
 
-    with ignoring_warnings():
-        with suppress(RuntimeError):  # a norm needs to know its channels
-            return exported({name: list(range(value.ndim)) for name, value in inputs.items()})
-        return exported({})
+    def for_any_size() -> bytes:
+        with ignoring_warnings():
+            with suppress(RuntimeError):  # a norm needs to know its channels
+                return exported({name: list(range(value.ndim)) for name, value in inputs.items()})
+            return exported({})
+
+    return bytes(in_fork(for_any_size, _SECONDS))
 
 
 def _replay(ops: list[EagerOp], values: Values) -> None:

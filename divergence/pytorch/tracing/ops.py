@@ -81,6 +81,11 @@ class EagerOp(Op):
         given = {spec.name: value for spec, value in zip(self._specs, args, strict=False)} | kwargs
         return {name: slot.name for name, slot in given.items() if isinstance(slot, Slot)}
 
+    @property
+    def has_statistics(self) -> bool:
+        """Tell whether this is a norm that was given running statistics."""
+        return "batch_norm" in self.op_type and "running_mean" in self.tensors()
+
     def with_argument(self, name: str, value: Any) -> EagerOp:
         args, kwargs = self.template
         at = [spec.name for spec in self._specs].index(name)
