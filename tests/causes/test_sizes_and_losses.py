@@ -101,6 +101,22 @@ def test_merged_concats_in_another_order():
     assert first.cause == "translation" and "With ['a', 'b', 'c', 'e']" in first.explanation
 
 
+def test_wrong_kernel_in_one_of_two_files_is_no_rounding():
+    """The runtime's Resize ignores its box if the size stays. onnx.reference crops, in any type."""
+    text = "g (float[1,1,5,5] x) => (float[1,1,5,5] y) {{ t = Tanh(x)  {}  y = Exp(r) }}"
+    mix = np.float32([np.maximum(0, 1 - abs(np.arange(5) - at)) for at in np.linspace(1, 3, 5)])
+    right = parse(
+        text.format("m = MatMul(rows, t)  r = MatMul(m, columns)"), rows=2 * mix, columns=mix.T
+    )
+    modes = 'mode="linear", coordinate_transformation_mode="tf_crop_and_resize"'
+    crop = f"s = Add(t, t)  r = Resize<{modes}>(s, box, , n)"
+    box, x = np.float32([0, 0, 0.25, 0.25, 1, 1, 0.75, 0.75]), normal(1, 1, 5, 5)
+    wrong = parse(text.format(crop), box=box, n=np.int64(x.shape))
+    report = dv.find_first_divergence(right, wrong, x)
+    assert report.verdict == "diverged"
+    assert "precision" not in [each.cause for each in report.suspects]
+
+
 def split(sizes):
     def function(x):
         left, right = x.split(sizes, 1)

@@ -11,7 +11,7 @@ from divergence.causes.clauses import magnified_later
 from divergence.causes.messages import Evidence
 from divergence.causes.numeric.inner_overflow import inner_overflow
 from divergence.causes.quantised.keep_float import keep_in_float32
-from divergence.causes.second_runtime import float64_result, is_affordable
+from divergence.causes.second_runtime import float64_result, is_affordable, reference_result
 from divergence.causes.stored.candidates import weight_candidates
 from divergence.numerics.compare import agree
 from divergence.numerics.dtypes import is_float, largest
@@ -57,6 +57,8 @@ def lost_digits(case: Case) -> Diagnosis | None:
     is_plain = case.local.difference.kind == "values" and not case.search.reduced_precision
     if not (is_plain and is_affordable(case) and case.agrees(float64_result(case))):
         return None
+    if case.agrees(reference_result(case)):
+        return None  # then it is the other runtime that cures it, and not the wider type
     words = "Its rounding errors add up: in float64, the same nodes give {baseline}'s result."
     advice = "Compute it in float64, or add up a long sum in stages."
     return Diagnosis("precision", Evidence(words), advice=advice)

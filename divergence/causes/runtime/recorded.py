@@ -35,9 +35,11 @@ def few_decimals(case: Case) -> Diagnosis | None:
         return None
     if case.local.difference.worst > _STEPS * 10.0**-count:
         return None
-    words = Evidence(
-        "The recording has only {count} decimal places, which explains that.", count=count
+    template = (
+        "The recording has only {count} decimal places, an input here is rounded too, and it is "
+        "off by at most {steps} units of the last. That may be their rounding alone."
     )
+    words = Evidence(template, count=count, steps=_STEPS)
     return Diagnosis(
         "precision", words, advice='Save the values in full, or pass precision="float16".'
     )

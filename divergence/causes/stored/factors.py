@@ -45,7 +45,7 @@ def _scaled(value: Array, scale: float) -> Array:
 
 def _diagnosis(case: Case, name: str, value: Array, how: str) -> Diagnosis:
     words = Evidence(
-        "It agrees once {how}: only one of the two sides applies that factor to it.", how=how
+        "It agrees once {how}, as if only one of the two sides applied that factor to it.", how=how
     )
     patch = weight_patch(case, {name: value}, private=True)
     remedies = (Remedy(f"store {name!r} so", patch, gist="store it so"),) if patch else ()
