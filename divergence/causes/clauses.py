@@ -15,12 +15,15 @@ from divergence.numerics.tolerances import DRIFT_ULPS
 from divergence.program.op_types import LAYOUT
 from divergence.program.program import Op, Program, products
 from divergence.report.text import listed
+from divergence.search.finding import Kind
 
 
 def example(case: Case) -> Evidence | None:
     """Show the worst element: the inputs that line up with it, and both results."""
     seen, tensors = case.local.difference, case.tensors
     if seen.kind not in ("values", "non-finite") or not isinstance(tensors.expected, np.ndarray):
+        return None
+    if case.local.kind is Kind.VARIES:  # both results are then one side's
         return None
     # A kernel that is at fault is seldom elementwise, and a product never is.
     lines_up = not case.same_graph and not products(case.region.ops)

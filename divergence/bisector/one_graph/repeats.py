@@ -4,17 +4,23 @@ Bisection trusts every run, so these must be known, and left out of it, before i
 """
 
 from collections.abc import Container, Iterator
+from functools import partial
 from typing import Any
 
 from divergence import budgets
 from divergence.backends.backend import Backend
 from divergence.comparison.agreement import Agreement
 from divergence.comparison.variants import GraphVariant
+from divergence.graph.dataflow import Node
+from divergence.graph.scatters import overwrites, updates_collide
 from divergence.numerics.compare import agree, compare
 from divergence.numerics.tolerances import SOME_OF, tolerance_of
 from divergence.numerics.values import size_of
+from divergence.program.evaluator import Evaluator
 from divergence.program.program import NodePath, Op
 from divergence.progress import log, tracker
+from divergence.report.text import listed
+from divergence.safety import attempt
 from divergence.search.finding import Finding, Kind, LocalError, Region, Tensors
 from divergence.search.stage_result import StageResult
 from divergence.search.state import Search
@@ -39,10 +45,42 @@ def variation_note(variant: GraphVariant, error: float) -> str:
     return f"{variant.label} is nondeterministic: two sessions differ by {error:.1e}."
 
 
+def colliding_scatters(search: Search, left_out: Container[NodePath]) -> list[Op]:
+    """Return the scatters whose threads may race, which is known without luck from their inputs."""
+    program, found = search.graphs[0], list[Op]()
+    values = Evaluator(program)
+
+    def collides(node: Node) -> bool:
+        return updates_collide(node, values.many(node.inputs))
+
+    for op in _nodes_to_repeat(search, left_out):
+        node = program.ops[op.index]
+        if overwrites(node) and attempt(partial(collides, node)):
+            found.append(node)
+    return found
+
+
+def collision_note(scatters: list[Op]) -> str:
+    names = [f"{op.op_type} {op.label!r}" for op in scatters]
+    return (
+        f"Different updates go to one place in {listed(names, 4)}, and the spec lets any of them "
+        "win. That may be the reason, but no node was seen to vary on its own."
+    )
+
+
 def find_varying(search: Search, backend: Backend, left_out: Container[NodePath] = ()) -> None:
     """Add a finding for each node that differs between runs on the same inputs."""
+    repeat_nodes(search, backend, _nodes_to_repeat(search, left_out))
+
+
+def _nodes_to_repeat(search: Search, left_out: Container[NodePath]) -> list[Op]:
     program = search.graphs[0]
-    nodes = [n for n in program.without_constants(program.live) if n.path[:1] not in left_out]
+    return [n for n in program.without_constants(program.live) if n.path[:1] not in left_out]
+
+
+def repeat_nodes(search: Search, backend: Backend, nodes: list[Op]) -> None:
+    """Run each of these nodes again and again, and add a finding for each that varies."""
+    program = search.graphs[0]
     tracker().begin("Repeating nodes", len(nodes))
     for done, node in enumerate(nodes):
         tracker().reach(done)

@@ -19,7 +19,14 @@ from divergence.bisector.one_graph.fusions import (
 )
 from divergence.bisector.one_graph.node_replay import replay
 from divergence.bisector.one_graph.passes import name_passes
-from divergence.bisector.one_graph.repeats import find_varying, unrepeatable, variation_note
+from divergence.bisector.one_graph.repeats import (
+    colliding_scatters,
+    collision_note,
+    find_varying,
+    repeat_nodes,
+    unrepeatable,
+    variation_note,
+)
 from divergence.bisector.one_graph.windows import Windows
 from divergence.comparison.variants import GraphVariant
 from divergence.errors import LoadError
@@ -28,7 +35,7 @@ from divergence.numerics.tolerances import type_tolerance
 from divergence.program.program import Program, is_quantised
 from divergence.progress import within_time
 from divergence.search.finding import Finding, Kind
-from divergence.search.impact import measure_impacts
+from divergence.search.impact import impacts_of, measure_impacts
 from divergence.search.noise import explains, measure_noise
 from divergence.search.overflow import add_overflows
 from divergence.search.stage_result import StageResult
@@ -49,10 +56,10 @@ def search_same_model(result: StageResult, *, thorough: bool) -> StageResult:
         has_outputs_to_explain = result.needs_explaining and not result.stage.subject.raised
         if result.stage.kind == "optimizer" and has_outputs_to_explain:
             result = replace(result, noise=measure_noise(search, result.tolerance))
-        if varying := _unrepeatable(result):
-            result = replace(result, varies=True)
-            if obstacle := _find_what_varies(result, search, *varying):
-                return result.noting(obstacle, search=None)
+        if _is_worth_repeating(result):
+            result = _repeat(result, search)
+            if result.search is None:
+                return result
         search = look_inside(
             _walk(result, search, thorough), partial(_walk_inside, result, thorough)
         )
@@ -69,24 +76,43 @@ def _is_unexplained(result: StageResult, search: Search) -> bool:
     return not (result.is_within_rounding or result.left_out or result.is_explained_by(search))
 
 
-def _unrepeatable(result: StageResult) -> tuple[GraphVariant, float] | None:
-    """Run both variants again, where the error is worth that."""
+def _is_worth_repeating(result: StageResult) -> bool:
     is_expensive = result.stage.subject.on_device or explains(result.noise, result.agreement)
-    if not result.needs_explaining or (result.is_within_rounding and is_expensive):
-        return None
-    return unrepeatable(result)
+    return result.needs_explaining and not (result.is_within_rounding and is_expensive)
 
 
-def _find_what_varies(
-    result: StageResult, search: Search, variant: GraphVariant, error: float
-) -> str:
-    """Add the nodes that vary. If none is found, and no earlier stage has one, say so."""
+def _repeat(result: StageResult, search: Search) -> StageResult:
+    """Add the nodes that vary. If a side varies and no node is seen to, end the search there."""
+    varying = unrepeatable(result)
+    if varying is None:
+        _repeat_scatters(result, search)  # two runs of a race may agree by chance
+        return replace(result, varies=bool(search.findings))
+    variant, error = varying
+    result = replace(result, varies=True)
     if not variant.backend.compiles:  # that would take a load for each node
         find_varying(search, variant.backend, result.left_out)
     were_other_runs = variant.unlike_rebuilt or variant.by_node
     if search.findings or result.left_out or were_other_runs:
-        return ""
-    return variation_note(variant, error)
+        return result
+    result = result.noting(variation_note(variant, error), search=None)
+    scatters = colliding_scatters(search, result.left_out)
+    return result.noting(collision_note(scatters)) if scatters else result
+
+
+def _repeat_scatters(result: StageResult, search: Search) -> None:
+    """Repeat the scatters that may race, on each variant that computes in several threads."""
+    threaded = []
+    for variant in reversed(result.stage.graphs):
+        has_threads = variant.on_device or variant.may_use_fewer_threads
+        if has_threads and not (variant.raised or variant.backend.compiles):
+            threaded.append(variant)
+    scatters = colliding_scatters(search, result.left_out) if threaded else []
+    for variant in threaded:
+        if scatters and not search.findings:
+            repeat_nodes(search, variant.backend, scatters)
+    # Padding is often written to a spare row, where a race explains nothing.
+    measure_impacts(search)
+    search.findings = [each for each, impact in impacts_of(search).items() if impact.matters]
 
 
 def _walk_inside(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from divergence.causes.cause import A_RESULT, Diagnosis, Need, Remedy, cause
 from divergence.causes.clauses import example
 from divergence.causes.messages import Evidence, everywhere, sentence
 from divergence.causes.runtime.sites import site_of
+from divergence.graph.scatters import overwrites, places_written
 from divergence.numerics.compare import agree
 from divergence.numerics.dtypes import Array, as_wide, family, is_float
 from divergence.rewriter.equivalents import defined, reductions
@@ -55,16 +56,11 @@ def _differs_only_out_of_range(site: Site, expected: Array, actual: Array) -> bo
 
 
 def _is_any_of_the_updates(site: Site, expected: Array, actual: Array) -> bool:
-    if site.attribute("reduction", "none") != "none":
+    if not overwrites(site.node):
         return False
     indices, updates = (site.values[name] for name in site.inputs[1:])
     numbers = np.arange(site.data.size).reshape(site.data.shape)
-    if site.node.op_type == "ScatterND":
-        targets = numbers[tuple(np.moveaxis(indices, -1, 0))]
-    else:
-        places: list[Any] = list(np.indices(indices.shape, sparse=True))
-        places[site.attribute("axis", 0)] = indices
-        targets = numbers[tuple(places)]
+    targets = numbers[places_written(site.node, indices)]
     is_allowed = _same(actual, site.data).ravel()
     is_allowed[targets] = False
     is_allowed[targets[_same(actual.ravel()[targets], updates)]] = True
