@@ -58,6 +58,7 @@ FIXES_CHECKED_ALONE = 3  # if they fail together; each costs a run of the whole 
 LAST_CALLS, LAST_OPS = 3, 8  # of a region, whose arguments are tried
 FRESH_SESSIONS = 3  # each of which may pick other algorithms
 RACE_RUNS = 32  # in one session, where a race is suspected
+CURED_SESSIONS = 5  # each of that many runs: by luck, a race may skip one whole session
 EQUAL_SIZES = 4  # constants of one value that are changed one at a time
 ARGUMENT_VALUES = 2  # scalars of a region that are tried as a dropped argument
 FLOAT_WEIGHTS = 4  # the likest to a quantised one, which are compared in full

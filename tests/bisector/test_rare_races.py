@@ -77,6 +77,11 @@ def race(monkeypatch):
     return start
 
 
+def is_optimised_sine(session):
+    level = session.get_session_options().graph_optimization_level
+    return level != ort.GraphOptimizationLevel.ORT_DISABLE_ALL and b"Sin" in session._model_bytes
+
+
 def compare(model, feeds):
     return dv.find_first_divergence(dv.OnnxRuntime(model, optimize=False), model, feeds)
 
@@ -129,11 +134,32 @@ def test_race_in_a_row_that_nothing_reads_takes_no_blame_for_another_fault(race,
     racing = ort.InferenceSession.run
 
     def wrong_if_optimised(session, *arguments):
-        level = session.get_session_options().graph_optimization_level
-        is_wrong = level != level.ORT_DISABLE_ALL and b"Sin" in session._model_bytes
-        return [each * (2 if is_wrong else 1) for each in racing(session, *arguments)]
+        factor = 2 if is_optimised_sine(session) else 1
+        return [each * factor for each in racing(session, *arguments)]
 
     monkeypatch.setattr(ort.InferenceSession, "run", wrong_if_optimised)
     padded = np.minimum(np.arange(UPDATES), 5)[:, None]
     report = compare(model, {"x": normal(UPDATES, 16), "at": padded})
     assert [s.node for s in report.suspects] == ["y"]
+
+
+@pytest.mark.parametrize("is_cured", [False, True])
+def test_deterministic_setting_is_a_fix_only_if_it_ends_the_race(monkeypatch, is_cured):
+    """Where it is not cured, the race is lucky for the first 40 runs under the setting."""
+    model = parse("g (float[4,8] x) => (float[4,8] y) { t = Neg(x)  y = Sin(t) }")
+    real, runs = ort.InferenceSession.run, {False: 0, True: 0}
+
+    def racing(session, *arguments):
+        results = real(session, *arguments)
+        if is_optimised_sine(session):
+            is_set = session.get_session_options().use_deterministic_compute
+            runs[is_set] += 1
+            is_quiet = is_set and (is_cured or runs[is_set] <= 40)
+            if runs[is_set] % 2 and not is_quiet:
+                results[0].flat[0] = runs[is_set] + 5
+        return results
+
+    monkeypatch.setattr(ort.InferenceSession, "run", racing)
+    first = compare(model, normal(4, 8)).first
+    assert (first.node, first.cause, bool(first.fix)) == ("y", "nondeterministic", is_cured)
+    assert ("use_deterministic_compute" in str(first.fix)) == is_cured

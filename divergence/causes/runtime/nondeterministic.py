@@ -88,7 +88,7 @@ def _backend_varies(case: Case) -> Diagnosis | None:
             gaps += _gaps(case, _repeated(case, backend))
         if gaps:
             fixed = backend.switched("deterministic") if program is case.subject else None
-            is_sure = len(gaps) >= _OFTEN and fixed and not _gaps(case, _repeated(case, fixed))
+            is_sure = len(gaps) >= _OFTEN and fixed and _never_varies(case, fixed)
             remedies = (switching(case, "deterministic"),) if is_sure else ()
             worst = max(gaps, key=lambda seen: seen.error)
             return _diagnosis(case, backend.label, backend.may_use_fewer_threads, worst, remedies)
@@ -96,6 +96,10 @@ def _backend_varies(case: Case) -> Diagnosis | None:
         has_threads = all(each.backend.may_use_fewer_threads for each in case.search.graphs)
         return _diagnosis(case, "One side", has_threads, case.local.difference)
     return None
+
+
+def _never_varies(case: Case, backend: Backend) -> bool:
+    return not any(_gaps(case, _repeated(case, backend)) for _ in range(budgets.CURED_SESSIONS))
 
 
 def _repeated(case: Case, backend: Backend) -> list[Any]:
