@@ -72,6 +72,35 @@ def test_raw_files(run, form, inputs, tmp_path):
     check(dv.find_first_divergence(MODEL, dv.Recording(MODEL, tmp_path), inputs), faulty)
 
 
+@pytest.mark.parametrize("inputs", [None, X], ids=["own inputs", "given inputs"])
+@pytest.mark.parametrize("names", ["all", "all but x", "x", "y", "act", "label"])
+def test_big_endian_file_is_named_as_that(run, names, inputs, tmp_path):
+    for name, value in run[1].items():
+        is_big = names in ("all", name) or (names == "all but x" and name != "x")
+        (value.byteswap() if is_big else value).tofile(tmp_path / f"{name}.bin")
+    with pytest.raises(dv.DivergenceError, match=r"\.bin is big-endian"):
+        dv.find_first_divergence(MODEL, dv.Recording(MODEL, tmp_path), inputs, thorough=True)
+
+
+@pytest.mark.parametrize(("x", "y"), [(-1, 1), (1, 0)])
+def test_wrong_round_numbers_are_not_taken_for_reversed_zeros(x, y, tmp_path):
+    model = parse("g (float[8] x) => (float[8] y) { y = Relu(x) }")
+    for name, value in {"x": x, "y": y}.items():
+        np.full(8, value, np.float32).tofile(tmp_path / f"{name}.bin")
+    assert dv.find_first_divergence(model, dv.Recording(model, tmp_path)).first.node == "y"
+
+
+def test_loop_count_is_not_run_with_its_bytes_reversed(tmp_path):
+    model = parse(
+        """g (float[8] x, int64[1] turns) => (float[8] y) {
+        y = Loop(turns, "", x) <body = t (int64 i, bool go, float[8] a) => (bool on, float[8] b) {
+            on = Identity(go)  b = Sin(a) }> }"""
+    )
+    for name, value in {"x": normal(8), "turns": np.array([3]), "y": normal(8, seed=1)}.items():
+        value.tofile(tmp_path / f"{name}.bin")
+    assert dv.find_first_divergence(model, dv.Recording(model, tmp_path)).verdict == "diverged"
+
+
 def test_rounded_to_the_stated_precision(run):
     faulty, values = run
     stored = {n: floats_as(np.float16)(v).astype(v.dtype) for n, v in values.items()}

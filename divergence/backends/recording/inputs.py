@@ -4,12 +4,19 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 
 from divergence.backends.feeds import signature
 from divergence.backends.ort.backend import PLAIN_CPU
 from divergence.backends.program import OnnxProgram
-from divergence.backends.recording.values import ALIKE, OTHER_TYPES, Recorded
+from divergence.backends.recording.values import (
+    ALIKE,
+    OTHER_TYPES,
+    ByteOrderError,
+    Recorded,
+    shows_byte_order,
+)
 from divergence.backends.storage import in_type
 from divergence.errors import DivergenceError
 from divergence.graph.model import Model
@@ -18,6 +25,7 @@ from divergence.numerics.dtypes import Array, family, is_float
 from divergence.numerics.tolerances import FLOAT32_TOLERANCE, MOST_OF
 from divergence.program.evaluator import Evaluator
 from divergence.report.text import listed
+from divergence.safety import attempt
 
 
 def recorded_inputs(recorded: Recorded, model: Model) -> dict[str, Any]:
@@ -46,7 +54,25 @@ def with_raw_type(recorded: Recorded, model: Model) -> Recorded:
         error, has_that_type = _first_value(other, model)
         if error < MOST_OF * least and (error <= ALIKE or has_that_type):
             best, least = other, error
+    if least > ALIKE:
+        _refuse_big_endian_inputs(recorded, model)
     return best
+
+
+def _refuse_big_endian_inputs(recorded: Recorded, model: Model) -> None:
+    """Raise if the raw inputs give the first recorded value once their bytes are reversed."""
+    swapped = replace(recorded, swaps_inputs=True)
+    inputs = attempt(lambda: recorded_inputs(swapped, model)) or {}
+    telling = [name for name in inputs if name in recorded.raw and shows_byte_order(inputs[name])]
+    # A right size or loop count is huge once it is reversed, and must not be run.
+    may_be_right = telling and not any(_is_smaller_reversed(inputs[name]) for name in telling)
+    if may_be_right and _first_value(swapped, model).error <= ALIKE:
+        raise ByteOrderError.about(recorded.place_of(telling[0]))
+
+
+def _is_smaller_reversed(value: Array) -> bool:
+    other = value.byteswap()
+    return shows_byte_order(other) and bool(np.abs(other).max() < np.abs(value).max())
 
 
 class _Fit(NamedTuple):
@@ -62,6 +88,8 @@ def _first_value(recorded: Recorded, model: Model) -> _Fit:
             return _Fit()
         ours = Evaluator(program, keep=0).get(name)
         error = compare(ours, recorded.read(name, ours)).relative_rms
+    except ByteOrderError:
+        raise
     except DivergenceError:
         return _Fit()
     if name not in recorded.raw or not is_float(ours):
@@ -79,6 +107,7 @@ def _input(recorded: Recorded, declared: onnx.ValueInfoProto) -> Array:
         if name in recorded.raw:
             other = recorded.raw_floats if family(dtype) == "float" else None
             value = value.view(dtype if other is None else other)
+            value = value.byteswap() if recorded.swaps_inputs else value
         if axes is not None and (name in recorded.raw or value.ndim != len(axes)):
             value = _with_axes(value, axes)
     except ValueError:

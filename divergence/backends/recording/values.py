@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from divergence.backends.storage import in_shape, in_type, narrowed_to, with_open_rows
@@ -23,6 +24,18 @@ OTHER_TYPES = {
 ALIKE = 0.25  # the relative rms error up to which bytes are taken to be of another type
 
 
+class ByteOrderError(DivergenceError):
+    """A raw file is big-endian, so no other reading of it needs trying."""
+
+    @classmethod
+    def about(cls, place: str) -> "ByteOrderError":
+        return cls(
+            f"The recorded {place} is big-endian: it fits the model only with its bytes reversed. "
+            "Write all raw files little-endian; in Java, with a ByteBuffer after "
+            "order(ByteOrder.LITTLE_ENDIAN)."
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class Recorded:
     """`untouched` has the outputs of a run with no inner value exposed, if there was one."""
@@ -36,6 +49,7 @@ class Recorded:
     files: Mapping[str, Path] = field(default_factory=dict)  # that holds each value
     raw: Collection[str] = ()  # the values that are bytes, with neither a type nor a shape
     raw_floats: np.dtype[Any] | None = None  # their floats' type, if it is not the model's
+    swaps_inputs: bool = False  # set only to find out whether raw inputs are big-endian
     open_sized: Collection[str] = ()  # the values whose size the data decides
 
     def __contains__(self, name: str) -> bool:
@@ -77,10 +91,15 @@ class Recorded:
         kind, known = family(like.dtype), like.dtype
         if kind == "float" and self.raw_floats is not None and data.size != like.nbytes:
             known = self.raw_floats
-        if data.size != like.size * known.itemsize:
-            for dtype in OTHER_TYPES.get(kind, ()):
-                if data.size == like.size * dtype.itemsize and _is_like(data.view(dtype), like):
-                    return data.view(dtype)
+        has_known_size = data.size == like.size * known.itemsize
+        for dtype in [known] if has_known_size else OTHER_TYPES.get(kind, ()):
+            if data.size == like.size * dtype.itemsize:
+                value = data.view(dtype)
+                if _is_like(value, like):
+                    return value
+                swapped = value.byteswap()
+                if shows_byte_order(swapped) and _is_like(swapped, like):
+                    raise ByteOrderError.about(self.place_of(name))
         if data.size % known.itemsize:
             raise self._misfit(name, f"{data.size} bytes", like)
         return data.view(known)
@@ -99,6 +118,13 @@ class Recorded:
             f"{like.dtype}{list(like.shape)}, which takes {like.nbytes} bytes. Check that it is "
             "whole, of that type, and from the same inputs. For 16-bit floats, pass precision=."
         )
+
+
+def shows_byte_order(value: Array) -> bool:
+    """Tell whether a value's fit proves its byte order. Any round float, reversed, is next to 0."""
+    if not is_float(value):
+        return value.itemsize > 1 and bool(value.any())
+    return bool((np.abs(value) >= ml_dtypes.finfo(value.dtype).smallest_normal).any())
 
 
 def _is_like(value: Array, like: Array) -> bool:
