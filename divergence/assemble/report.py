@@ -134,7 +134,7 @@ def _notes(conclusion: Conclusion) -> Iterator[str]:
 def _may_vary(searched: Searched) -> bool:
     """Tell whether two runs may differ by chance, so that no setting can be credited with that."""
     causes = {diagnosis.cause for diagnosis in searched.diagnoses.values()}
-    has_varied = any(each.varies for each in searched.results)
+    has_varied = any(each.has_varied for each in searched.results)
     return has_varied or not causes.isdisjoint(("nondeterministic", "unspecified"))
 
 

@@ -107,7 +107,8 @@ def _search_stage(plan: Plan, stage: Stage, done: list[StageResult]) -> StageRes
     run = plan.inner_run
     agreement = stage.agreement(baseline.outputs, subject.outputs, run.acceptance)
     log.debug("stage %s: the outputs' error is %.1e", stage, agreement.error)
-    result = StageResult(stage, agreement, run, left_out=_faulty_kernels(baseline, done))
+    left_out, varies = _faulty_kernels(baseline, done), any(each.has_varied for each in done)
+    result = StageResult(stage, agreement, run, left_out=left_out, varies=varies)
     if agreement.agrees and not plan.thorough and not stage.narrows:
         return result
     if baseline.raised and subject.raised:

@@ -54,6 +54,12 @@ class StageResult:
         return replace(self, notes=(*self.notes, *notes), **changes)
 
     @property
+    def has_varied(self) -> bool:
+        """Tell whether a side or one of its nodes was seen to differ from itself."""
+        findings = self.search.findings if self.search else []
+        return self.varies or any(each.local.kind is Kind.VARIES for each in findings)
+
+    @property
     def account(self) -> Account:
         agrees = self.agreement.agrees and self.shown is not Account.FAULT
         return Account.AGREES if agrees else self.shown

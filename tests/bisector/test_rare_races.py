@@ -163,3 +163,24 @@ def test_deterministic_setting_is_a_fix_only_if_it_ends_the_race(monkeypatch, is
     first = compare(model, normal(4, 8)).first
     assert (first.node, first.cause, bool(first.fix)) == ("y", "nondeterministic", is_cured)
     assert ("use_deterministic_compute" in str(first.fix)) == is_cured
+
+
+@pytest.mark.parametrize("comes_and_goes", [False, True])
+def test_no_memory_reuse_is_no_cure_for_a_fault_that_comes_and_goes(monkeypatch, comes_and_goes):
+    """Only the whole model is wrong, and never without reuse. It may then stop by itself."""
+    model = parse("g (float[4,8] x) => (float[4,8] y) { t = Neg(x)  y = Sin(t) }")
+    model.producer_name = "the whole model"
+    real, spared = ort.InferenceSession.run, []
+
+    def stale(session, *arguments):
+        if not session.get_session_options().enable_mem_reuse:
+            spared.append(session)
+            return real(session, *arguments)
+        is_whole = is_optimised_sine(session) and b"the whole model" in session._model_bytes
+        is_wrong = is_whole and not (comes_and_goes and spared)
+        return [each * (2 if is_wrong else 1) for each in real(session, *arguments)]
+
+    monkeypatch.setattr(ort.InferenceSession, "run", stale)
+    report = compare(model, normal(4, 8))
+    assert report.verdict == "inconclusive"
+    assert any("cures it" in note for note in report.notes) != comes_and_goes

@@ -66,7 +66,8 @@ def search_same_model(result: StageResult, *, thorough: bool) -> StageResult:
         result = replace(result, search=search)
         if result.stage.kind == "optimizer":
             result = replace(result, passes=name_passes(result, search))
-        if _is_unexplained(result, search):
+        # A race may skip a few runs under any setting, so none can be credited with a cure.
+        if _is_unexplained(result, search) and not result.has_varied:
             result = result.noting(*_without_memory_reuse(result))
     return result
 
@@ -86,7 +87,7 @@ def _repeat(result: StageResult, search: Search) -> StageResult:
     varying = unrepeatable(result)
     if varying is None:
         _repeat_scatters(result, search)  # two runs of a race may agree by chance
-        return replace(result, varies=bool(search.findings))
+        return result
     variant, error = varying
     result = replace(result, varies=True)
     if not variant.backend.compiles:  # that would take a load for each node
@@ -191,6 +192,10 @@ def _without_memory_reuse(result: StageResult) -> Iterator[str]:
     # A fresh session must show the fault first, or its being fresh would pass for the fix.
     if backend is not None and not explains(result.noise, result.agreement) and not agrees(subject):
         how = subject.backend.how_to("no memory reuse").removeprefix("pass ")
-        # One run might agree by luck.
-        works = all(agrees(subject.varied(backend=backend)) for _ in range(budgets.CONFIRMATIONS))
-        yield f"{how} {'cures it' if works else 'does not cure it'}."
+        for _ in range(budgets.CONFIRMATIONS):  # one run might agree by luck
+            if not agrees(subject.varied(backend=backend)):
+                yield f"{how} does not cure it."
+                return
+            if agrees(subject):  # the fault comes and goes by itself
+                return
+        yield f"{how} cures it."
