@@ -184,3 +184,17 @@ def test_no_memory_reuse_is_no_cure_for_a_fault_that_comes_and_goes(monkeypatch,
     report = compare(model, normal(4, 8))
     assert report.verdict == "inconclusive"
     assert any("cures it" in note for note in report.notes) != comes_and_goes
+
+
+def test_buffer_that_only_a_whole_session_reuses_is_no_race():
+    """Two axes of one name have other lengths, so the runtime reuses a buffer of the wrong size."""
+    model = parse(
+        """g (float[n,8] a, float[n,8] b) => (float[n,8] y) {
+            a1 = MatMul(a, w)  a2 = Tanh(a1)  mean = ReduceMean(a2)
+            b1 = Add(b, mean)  b2 = MatMul(b1, w)  b3 = Tanh(b2)  y = MatMul(b3, w) }""",
+        w=normal(8, 8),
+    )
+    spared = dv.OnnxRuntime(model, session_options={"enable_mem_reuse": False})
+    report = dv.find_first_divergence(spared, model, {"a": normal(5, 8), "b": normal(9, 8)})
+    assert "re-use buffer" in " ".join(str(report).split())
+    assert any(note.endswith("cures it.") for note in report.notes)

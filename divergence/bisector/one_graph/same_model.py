@@ -89,7 +89,8 @@ def _repeat(result: StageResult, search: Search) -> StageResult:
         _repeat_scatters(result, search)  # two runs of a race may agree by chance
         return result
     variant, error = varying
-    result = replace(result, varies=True)
+    if not variant.by_node:  # else a session was compared with lone nodes, and not with itself
+        result = replace(result, varies=True)
     if not variant.backend.compiles:  # that would take a load for each node
         find_varying(search, variant.backend, result.left_out)
     were_other_runs = variant.unlike_rebuilt or variant.by_node
