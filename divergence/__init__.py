@@ -25,9 +25,11 @@ from divergence.mapper.module_map import ModuleMap
 from divergence.numerics.arithmetic import Precision
 from divergence.numerics.metrics import Metric
 from divergence.numerics.picture import Picture
+from divergence.pipelines.side import Pipeline
 from divergence.program.program import Source
 from divergence.pytorch.side import Eager
 from divergence.report.data import (
+    CallPair,
     CauseName,
     Fix,
     Output,
@@ -45,6 +47,7 @@ from divergence.report.report import ExportDiagnosis, Report
 
 __version__ = "0.1.0"
 __all__ = [
+    "CallPair",
     "Calls",
     "CauseName",
     "CustomRuntime",
@@ -59,6 +62,7 @@ __all__ = [
     "Output",
     "PathLike",
     "Picture",
+    "Pipeline",
     "PlanStep",
     "Precision",
     "PrecisionPlan",

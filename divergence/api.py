@@ -32,6 +32,9 @@ from divergence.inquiry import inquire
 from divergence.mapper.align import align
 from divergence.mapper.module_map import ModuleMap
 from divergence.numerics.metrics import Metric
+from divergence.pipelines.compare import Request, compare_programs
+from divergence.pipelines.run import Program
+from divergence.pipelines.side import is_program, resolve_pipelines
 from divergence.planner.plan import make_plan
 from divergence.progress import tracking
 from divergence.pytorch.side import Eager, is_module
@@ -62,12 +65,13 @@ def find_first_divergence(
     """Compare two ways to run a model, and name the op that makes them differ.
 
     Args:
-        reference: A side: Eager, OnnxRuntime, OnnxReference, CustomRuntime, Recording or an
-            InferenceSession. A bare module means Eager; a path, bytes, ModelProto or ONNXProgram
-            means OnnxRuntime.
+        reference: A side: Eager, OnnxRuntime, OnnxReference, CustomRuntime, Recording, Pipeline
+            or an InferenceSession. A bare module means Eager; a path, bytes, ModelProto or
+            ONNXProgram means OnnxRuntime; a function means Pipeline.
         candidate: The other side.
         inputs: One sample: a tensor, a tuple of arguments, or a mapping by name. With None, a
             recording's own are used, or else seeded ones are drawn from the graph's signature.
+            For two programs it is their argument, of any type.
         samples: Several samples, in place of `inputs`. Each that differs is explained.
         outputs: Names to compare, or a mapping from the reference's names to the candidate's.
         thorough: Check every node even if the outputs agree.
@@ -88,7 +92,7 @@ def find_first_divergence(
 
     Raises:
         DivergenceError: A side or the inputs cannot be used, or the machine lacks something. An
-            error inside your `forward` comes through as it is.
+            error inside your `forward` or your program comes through as it is.
 
     Example:
         >>> report = find_first_divergence(module, "model.onnx", x)
@@ -97,7 +101,15 @@ def find_first_divergence(
     """
     acceptance = Acceptance(rtol, atol, metric, target)
     several, notes = samples is not None, list[str]()
-    check_samples(inputs, samples)
+    are_programs = is_program(reference) or is_program(candidate)
+    check_samples(inputs, samples, takes_paths=are_programs)
+    if are_programs:
+        first, second = map(Program, resolve_pipelines(reference, candidate))
+        request = Request(acceptance, outputs, where, thorough)
+        with public_call(), tracking(progress, time_limit), workers(), np.errstate(all="ignore"):
+            return compare_programs(
+                (first, second), [inputs] if samples is None else samples, request
+            )
     with public_call(), tracking(progress, time_limit), workers(), np.errstate(all="ignore"):
         sides = resolve_sides(reference, candidate)
         samples = samples_for(sides, inputs, samples, notes)

@@ -71,6 +71,15 @@ DROPPED_ATTRIBUTES = 8  # of a node, that are left out in turn to see whether it
 SHRINKS, FEWEST_SHRINKS, SHRUNK_BYTES = 96, 48, 1 << 33  # smaller inputs that a fault is tried on
 SECANT_STEPS = 12  # to fit a scalar, which takes about five where it gets anywhere
 
+# Programs
+KEPT_CALL_BYTES = 512 << 20  # of the inputs and outputs of one run's calls
+KEPT_CALLS, KEPT_MODELS = 20_000, 64  # of one run
+RANDOM_REPEATS = 3  # further runs of a program that draws random numbers, which may agree by luck
+GUIDED_RUNS = 3  # of the candidate, each of which may reach models that the one before did not
+UNORDERED_CALLS = 64  # among which a call's partner is looked for, if they come in no fixed order
+INPUT_TRIALS = 12  # inputs of one call that are put back one at a time
+SOURCE_PICTURES = 16  # of a sample, in which an input is looked for
+
 # Planning
 PLANNED_BYTES = 4 << 30  # of samples and both sides' outputs, which every trial needs
 PLAN_STEPS = 12  # in the table of the trade-off; each costs a trial

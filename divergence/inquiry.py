@@ -15,7 +15,8 @@ from divergence.bisector import verdict
 from divergence.bisector.accounts import why_too_strict
 from divergence.bisector.cross_model import has_lone_finding
 from divergence.bisector.driver import locate, rank
-from divergence.bisector.recording.preprocessing import OBSTACLE, Mismatch, find_mismatch
+from divergence.bisector.recording.mismatch import OBSTACLE, Mismatch
+from divergence.bisector.recording.preprocessing import find_mismatch
 from divergence.bisector.verdict import SampleEvidence
 from divergence.causes.registry import Diagnoses, explain
 from divergence.causes.verify_fixes import Fixes, verify_fixes

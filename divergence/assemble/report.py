@@ -128,7 +128,8 @@ def _notes(conclusion: Conclusion) -> Iterator[str]:
     if blank and conclusion.end_to_end.score is not None:
         yield f"{counted(blank, 'sample')} showed nothing, and did not count in the mean."
     yield _untried_sizes(conclusion)
-    yield from _last_notes(run)
+    yield masked_input_note(run)
+    yield from closing_notes()
 
 
 def _may_vary(searched: Searched) -> bool:
@@ -161,8 +162,8 @@ def _untried_sizes(conclusion: Conclusion) -> str:
     )
 
 
-def _last_notes(run: SampleRun) -> Iterator[str]:
-    yield masked_input_note(run)
+def closing_notes() -> Iterator[str]:
+    """Yield what the workers have to say, and what the time limit cut short."""
     yield from pool().notes
     if missed := list(dict.fromkeys(tracker().not_reached)):
         yield (

@@ -1,13 +1,14 @@
 """Copies the calls that somebody else's loop makes of a module or a session."""
 
 import copy
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any, overload
 
 from divergence.numerics.values import size_of
 from divergence.safety import describe_error
+from divergence.watching.call import LiveCall
+from divergence.watching.sessions import PlainCall, watching_sessions
 
 
 class Calls(Sequence[Any]):
@@ -53,26 +54,18 @@ class Calls(Sequence[Any]):
         self.left_out += 1
 
 
-@contextmanager
-def calls_of_session(session: Any, calls: Calls) -> Iterator[None]:
-    own, run, bound = dict(vars(session)), session.run, session.run_with_iobinding
+def calls_of_session(session: Any, calls: Calls) -> AbstractContextManager[None]:
+    def copying(call: LiveCall) -> Any:
+        if call.model is session:
+            calls._add(lambda: size_of(list(call.inputs().values())), lambda: _feeds(call))
+        return call.run()
 
-    def capturing(output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
-        def feeds() -> dict[str, Any]:
-            return {n: v.numpy() if hasattr(v, "numpy") else v for n, v in input_feed.items()}
+    return watching_sessions(copying)
 
-        calls._add(lambda: size_of(list(feeds().values())), lambda: copy.deepcopy(feeds()))
-        return run(output_names, input_feed, run_options)
 
-    def passing(*args: Any, **kwargs: Any) -> Any:
-        warnings.warn("A call through IO binding cannot be captured.", stacklevel=2)
-        return bound(*args, **kwargs)
-
-    shadows = {"run": capturing, "run_with_iobinding": passing}
-    try:
-        vars(session).update(shadows)
-        yield
-    finally:
-        for name in shadows:
-            vars(session).pop(name, None)
-        vars(session).update({name: own[name] for name in shadows if name in own})
+def _feeds(call: LiveCall) -> dict[str, Any]:
+    if isinstance(call, PlainCall):
+        return copy.deepcopy(call.feeds)
+    if unread := call.unread():
+        raise ValueError(f"input {unread[0]!r} is no plain tensor, or was bound before the block")
+    return copy.deepcopy(call.inputs())

@@ -3,9 +3,8 @@
 Only this shows what the user sees.
 """
 
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -29,6 +28,7 @@ from divergence.numerics.compare import Failure
 from divergence.numerics.dtypes import Array
 from divergence.numerics.tolerances import TF32_TOLERANCE
 from divergence.progress import log, tracker
+from divergence.random_state import same_random_state
 from divergence.report.text import counted, listed
 from divergence.safety import attempt, users_code
 
@@ -93,8 +93,9 @@ class Screen:
             self.left_out = f"capture left out the last {calls}, since {samples._why_left_out}"
         held, size, count = list[SampleRun | _Sample](), 0, 0
         may_shuffle = self._several and not isinstance(samples, Sequence)
-        with _same_random_state() if may_shuffle else nullcontext():
-            for sample in _from_user(samples):
+        # A DataLoader draws its seed from the user's random state.
+        with same_random_state() if may_shuffle else nullcontext():
+            for sample in from_user(samples):
                 if count and tracker().is_out_of_time:
                     tracker().not_reached.append(f"the samples after the first {count}")
                     self.left_out = f"the time limit left out all samples after the first {count}"
@@ -273,15 +274,6 @@ def _state_note(names: Sequence[str]) -> str:
     )
 
 
-def _from_user(samples: Iterable[Any]) -> Iterator[Any]:
+def from_user(samples: Iterable[Any]) -> Iterator[Any]:
     with users_code():
         yield from samples
-
-
-def _same_random_state() -> AbstractContextManager[None]:
-    """Keep the user's random state as it is: a DataLoader draws its seed from it."""
-    if "torch" not in sys.modules:
-        return nullcontext()
-    from divergence.pytorch.randomness import same_random_state
-
-    return same_random_state()

@@ -51,14 +51,17 @@ def resolve_side(side: Any) -> Side:
     )
 
 
-def check_samples(inputs: Any, samples: Any) -> None:
+def check_samples(inputs: Any, samples: Any, *, takes_paths: bool = False) -> None:
     if samples is not None and inputs is not None:
         raise DivergenceError("Both inputs and samples= were given. Pass one of them.")
     is_iterable = hasattr(samples, "__iter__") or hasattr(samples, "__getitem__")
     is_one = isinstance(samples, Mapping | str) or hasattr(samples, "shape") or not is_iterable
     if samples is not None and is_one:
         raise DivergenceError("samples= takes an iterable of samples. Pass a single one as inputs.")
-    if isinstance(inputs, os.PathLike) or (isinstance(inputs, str) and os.path.isfile(inputs)):
+    is_path = isinstance(inputs, os.PathLike) or (
+        isinstance(inputs, str) and os.path.isfile(inputs)
+    )
+    if is_path and not takes_paths:
         raise DivergenceError(f"inputs is the path {str(inputs)!r}. Load it, and pass the arrays.")
 
 

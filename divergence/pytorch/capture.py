@@ -1,46 +1,31 @@
 """Copies the arguments of a module's calls, before the module can change them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from divergence.pytorch import tree
+from divergence.pytorch.calls import ModuleCall
 from divergence.pytorch.private import is_wrapped, uncompiled
-from divergence.pytorch.signature import CapturedCall, NamedCall, Signature, UnnamedCall
 from divergence.pytorch.tensors import is_plain
-from divergence.pytorch.watching import watching_calls
+from divergence.pytorch.watching import watching_modules
 
 Add = Callable[[Callable[[], int], Callable[[], Any]], None]
 
 
-@contextmanager
-def calls_of_module(module: torch.nn.Module, add: Add) -> Iterator[None]:
+def calls_of_module(module: torch.nn.Module, add: Add) -> AbstractContextManager[None]:
     """`add` gets two functions for each call: one gives its size in bytes, and one copies it."""
-    signature = Signature(module)
 
-    def before(called: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if called is module or uncompiled(called) is module:
+    def copying(call: ModuleCall) -> Any:
+        if call.model is module or uncompiled(call.model) is module:
             add(
-                lambda: sum(_bytes(leaf) for _, leaf in tree.leaves((args, kwargs))),
-                lambda: _sample(signature, *tree.rebuild((args, kwargs), _copied)),
+                lambda: sum(map(_bytes, call.arguments.leaves().values())),
+                lambda: call.arguments.rebuilt(_copied).as_sample(),
             )
+        return call.run()
 
-    with watching_calls(before):
-        yield
-
-
-def _sample(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CapturedCall:
-    """Return a call as a mapping by name, or as a tuple if some argument has no name."""
-    names = signature.positional[: len(args)]
-    if len(names) == len(args) and kwargs.keys().isdisjoint(names):
-        named = NamedCall(dict(zip(names, args, strict=True)) | kwargs)
-        named.positional = tuple(names)
-        return named
-    unnamed = UnnamedCall((*args, kwargs) if kwargs else args)
-    unnamed.has_keywords = bool(kwargs)
-    return unnamed
+    return watching_modules(copying)
 
 
 def _bytes(leaf: Any) -> int:

@@ -16,12 +16,12 @@ from divergence.numerics.compare import agree
 from divergence.numerics.dtypes import Array
 from divergence.pytorch import tf32, tree
 from divergence.pytorch.private import has_compiled_parts
-from divergence.pytorch.randomness import same_random_state
 from divergence.pytorch.side import Eager
 from divergence.pytorch.signature import Arguments, Signature
 from divergence.pytorch.snapshot import Snapshot
 from divergence.pytorch.state import Keeper, evaluating
 from divergence.pytorch.tensors import as_exported, out_of_memory, to_numpy, to_own_array, to_torch
+from divergence.random_state import same_random_state
 from divergence.safety import undo_at_end, undoing, users_code
 
 # What a norm in training mode changes, and does not read.

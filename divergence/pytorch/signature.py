@@ -19,6 +19,7 @@ from divergence.pytorch.tensors import to_numpy, to_torch
 
 _Parameter = inspect.Parameter
 _POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
+_UNNAMED = "args."  # how the name of an argument that goes to `*args` starts
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,17 @@ class Arguments:
 
     def leaves(self) -> dict[str, Any]:
         return dict(tree.leaves(self.by_parameter()))
+
+    def as_sample(self) -> CapturedCall:
+        """Return the call as a mapping by name, or as a tuple if some argument has no name."""
+        has_names = not any(name.startswith(_UNNAMED) for name in self.names)
+        if has_names and self.kwargs.keys().isdisjoint(self.names):
+            named = NamedCall(self.by_parameter())
+            named.positional = self.names
+            return named
+        unnamed = UnnamedCall((*self.args, self.kwargs) if self.kwargs else self.args)
+        unnamed.has_keywords = bool(self.kwargs)
+        return unnamed
 
 
 class CapturedCall(ABC):
@@ -127,6 +139,10 @@ class Signature:
             return False
         return not inputs or not set(inputs).isdisjoint(self.names)
 
+    def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        names = self.positional + [f"{_UNNAMED}{at}" for at in range(len(args))]
+        return Arguments(args, kwargs, tuple(names[: len(args)]))
+
     def bind(self, inputs: Any) -> Arguments:
         problem = None
         for args, kwargs in self._readings(inputs):
@@ -135,8 +151,7 @@ class Signature:
             except TypeError as error:
                 problem = problem or error
                 continue
-            names = self.positional + [f"args.{at}" for at in range(len(args))]
-            return Arguments(args, kwargs, tuple(names[: len(args)]))
+            return self.named(args, kwargs)
         raise DivergenceError(
             f"The inputs do not fit forward({', '.join(self._signature.parameters)}): {problem}. "
             "Pass a tuple of its positional arguments, or a mapping by argument name."

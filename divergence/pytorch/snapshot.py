@@ -4,7 +4,6 @@ Only what has changed is put back, entry by entry, so the module is whole at eve
 """
 
 import operator
-import pickle
 import re
 from collections import deque
 from collections.abc import Collection
@@ -17,9 +16,10 @@ import numpy as np
 import torch
 
 from divergence.pytorch.backup import Backup
-from divergence.pytorch.randomness import Accessors, accessors_of, global_generators
+from divergence.pytorch.randomness import accessors_of
 from divergence.pytorch.tensors import is_plain
 from divergence.pytorch.tree import is_plain_object
+from divergence.random_state import Accessors, as_bytes, global_generators
 
 # A cache of layers is two objects deep. Past three, an attribute may lead on to the rest of the
 # program, such as a trainer's data set. So from there on only this much is noted.
@@ -38,7 +38,7 @@ class _State:
 
     @property
     def has_changed(self) -> bool:
-        return _as_bytes(self.accessors.get()) != _as_bytes(self.then)
+        return as_bytes(self.accessors.get()) != as_bytes(self.then)
 
 
 class Snapshot:
@@ -161,12 +161,6 @@ def _items(prefix: str, items: Any, objects: int) -> list[_Pending]:
         if not isinstance(item, str | int | float | None):
             found.append((f"{prefix}{key}.", item, objects))
     return found
-
-
-def _as_bytes(state: Any) -> bytes:
-    if isinstance(state, torch.Tensor):
-        state = state.numpy()
-    return state.tobytes() if isinstance(state, np.ndarray) else pickle.dumps(state)
 
 
 def _changed_keys(now: dict[Any, Any], then: dict[Any, Any]) -> list[Any]:

@@ -20,8 +20,8 @@ import torch
 from divergence.errors import CrashError
 from divergence.pytorch.fork import can_fork, in_fork
 from divergence.pytorch.private import mode_restorer
-from divergence.pytorch.randomness import uses_a_gpu
 from divergence.pytorch.snapshot import Snapshot
+from divergence.random_state import gpu_kinds_in_use
 from divergence.safety import undoing
 
 _PATIENCE_SECONDS, _SLOWER = 10, 4  # after which a rehearsal counts as hung
@@ -73,7 +73,7 @@ class Keeper:
         snapshot.accept(changed - self._own)
 
     def _alone(self, rehearse: Callable[[], set[str]], took: float) -> Any:
-        if self._forks and not uses_a_gpu():
+        if self._forks and not gpu_kinds_in_use():
             on_one_thread = took * torch.get_num_threads()
             return in_fork(rehearse, math.ceil(_PATIENCE_SECONDS + _SLOWER * on_one_thread))
         with undoing(self._snapshot().restore):

@@ -87,6 +87,12 @@ def fingerprint(tensor: torch.Tensor) -> Fingerprint | None:
     return Fingerprint.from_sample(tuple(tensor.shape), size, to_numpy(sample))
 
 
+def interpolated(plane: Array, shape: tuple[int, ...], mode: str) -> Array:
+    """Resize one channel of a picture."""
+    tensor = torch.from_numpy(plane.astype(np.float32, "C"))[None, None]
+    return np.asarray(torch.nn.functional.interpolate(tensor, shape, mode=mode)[0, 0].numpy())
+
+
 def out_of_memory(error: BaseException) -> MachineError:
     return MachineError(
         f"PyTorch ran out of memory: {first_line(error, 200)} Free the device, or use smaller "

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from typing import Any
@@ -107,6 +107,24 @@ def rebuild(value: Any, convert: Callable[[Any], Any], depth: int = 0) -> Any:
         with suppress(Exception):  # such as a handle to a file, which a run cannot share otherwise
             return copy.deepcopy(value)
     return value
+
+
+def with_leaves(value: Any, convert: Callable[[Any], Any], identities: Collection[int]) -> Any:
+    """Convert the tensors that have these identities. Only what holds one is copied."""
+    held = {id(leaf): leaf for _, leaf in output_leaves(value)}
+    if held.keys().isdisjoint(identities):
+        return value
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return convert(value)
+    if isinstance(value, list | tuple):
+        items = [with_leaves(item, convert, identities) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, dict):
+        changed = copy.copy(value)
+        for key, item in value.items():
+            changed[key] = with_leaves(item, convert, identities)
+        return changed
+    return copy.deepcopy(value, {key: convert(leaf) for key, leaf in held.items()})
 
 
 def _check_depth(depth: int) -> None:

@@ -5,35 +5,23 @@ path. But each call first asks its module for a compiled version of itself, so t
 the base class is replaced for as long as anything watches.
 """
 
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 
+from divergence.pytorch.calls import ModuleCall
 from divergence.pytorch.private import COMPILED_CALL, MODULE_CALL
+from divergence.watching.patches import Patches, Replacement
 
-Watcher = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], None]
-
-_watchers: list[Watcher] = []
-_changing = threading.Lock()
+ModuleWatcher = Callable[[ModuleCall], Any]
 
 
-@contextmanager
-def watching_calls(watcher: Watcher) -> Iterator[None]:
-    """Tell `watcher` of each module call, in any thread, before it is made."""
-    try:
-        with _changing:
-            _watchers.append(watcher)
-            setattr(torch.nn.Module, COMPILED_CALL, _Watching())
-        yield
-    finally:
-        with _changing:
-            _watchers[:] = [each for each in _watchers if each is not watcher]
-            if not _watchers:
-                setattr(torch.nn.Module, COMPILED_CALL, None)
+def watching_modules(watcher: ModuleWatcher) -> AbstractContextManager[None]:
+    """Have `watcher` make each call of a module, in any thread."""
+    return _PATCHES.used_by(watcher)
 
 
 class _Watching:
@@ -45,13 +33,23 @@ class _Watching:
         compiled = module.__dict__.get(COMPILED_CALL)
         if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             return compiled  # an exporter's or a compiler's call is none of the user's
-        return partial(_watched, module, compiled or getattr(module, MODULE_CALL))
+        proceed = compiled or getattr(module, MODULE_CALL)
+        for watcher in _PATCHES.users:
+            proceed = partial(_through, watcher, module, proceed)
+        return proceed
 
     def __set__(self, module: torch.nn.Module, compiled: Any) -> None:
         vars(module)[COMPILED_CALL] = compiled
 
 
-def _watched(module: torch.nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-    for watcher in list(_watchers):
-        watcher(module, args, kwargs)
-    return call(*args, **kwargs)
+def _through(
+    watcher: ModuleWatcher, module: Any, proceed: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    return watcher(ModuleCall(module, proceed, args, kwargs))
+
+
+def _replacements() -> Iterator[Replacement]:
+    yield torch.nn.Module, COMPILED_CALL, _Watching()
+
+
+_PATCHES = Patches[ModuleWatcher](_replacements)

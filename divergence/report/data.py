@@ -16,7 +16,9 @@ from divergence.program.program import Source, node_label
 
 PathLike = str | os.PathLike[str]
 Verdict = Literal["match", "diverged", "inconclusive"]
-StageName = Literal["export", "post-export", "provider", "optimizer", "model", "inputs"]
+StageName = Literal[
+    "export", "post-export", "provider", "optimizer", "model", "inputs", "between-calls", "outputs"
+]
 CauseName = Literal[
     "training-mode",
     "attribute",
@@ -35,8 +37,11 @@ CauseName = Literal[
     "nondeterministic",
     "stored-type",
     "preprocessing",
+    "handover",
+    "postprocessing",
     "unknown",
 ]
+OUTSIDE_MODELS = ("inputs", "between-calls", "outputs")  # the stages in which no node is to blame
 # The caveats that the user chose.
 BY_TOLERANCE, BY_TARGET = "your rtol and atol decided that", "your target decided that"
 BY_WHERE = "where= left elements out"
@@ -124,8 +129,8 @@ class Suspect:
     """An op that makes a difference of its own, rather than passing one on.
 
     Attributes:
-        node: The node's name in the file; None between two modules.
-        op_type: Its type, or the torch function's name.
+        node: The node's name in the file; None between two modules, or outside a model.
+        op_type: Its type or the torch function's name; outside a model, the input or output.
         path: Its position, such as `(11, "then_branch", 1)`. Names can repeat; paths cannot.
         nodes: Its group, where one torch op became several nodes or several nodes were fused.
         module: The innermost module, as in `named_modules()`, if that is known.
@@ -145,6 +150,7 @@ class Suspect:
             op, cause and remedy are printed as one fault.
         sample: The position of the sample that shows it, if that is not the report's own. Its
             `impact` is then a share of that sample's error.
+        call: Its position in `Report.calls`; None where the sides are not programs.
 
     Example:
         >>> first = find_first_divergence(module, "model.onnx", x).first
@@ -171,13 +177,14 @@ class Suspect:
     picture: Picture | None = field(default=None, repr=False)
     remedy: str = ""
     sample: int | None = None
+    call: int | None = None
     _live: SuspectHandle | None = field(default=None, repr=False, compare=False)
 
     @property
     def label(self) -> str:
         """The node's name, or failing that its position or its module."""
         if self.node is None:
-            return self.op_type if self.stage == "inputs" else self.module or "the top module"
+            return self.op_type if self.stage in OUTSIDE_MODELS else self.module or "the top module"
         return node_label(self.node, self.path)
 
     def values(self) -> Values:
@@ -282,6 +289,29 @@ class Row:
     inputs: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class CallPair:
+    """A model call of one program, with the other's call that it stands for.
+
+    Attributes:
+        reference: The reference's model: a module's class, or a session's file.
+        candidate: The candidate's.
+        agrees: Whether this call makes no difference of its own.
+        summary: What differs, in words.
+        error: The worst error of the outputs; on the reference's inputs, if the results differ.
+        reference_source: The line of your code that made the reference's call.
+        source: The line that made the candidate's.
+    """
+
+    reference: str
+    candidate: str
+    agrees: bool
+    summary: str
+    error: float
+    reference_source: Source | None
+    source: Source | None
+
+
 @dataclass(frozen=True, repr=False)
 class ReportData:
     """The fields of a `Report`, which describes them."""
@@ -307,3 +337,4 @@ class ReportData:
     metric: str | None = None
     score: float | None = None
     target: float | None = None
+    calls: tuple[CallPair, ...] = ()

@@ -11,7 +11,7 @@ from divergence.errors import DivergenceError, first_line
 from divergence.files import atomically
 from divergence.numerics.picture import Picture
 from divergence.program.program import Source
-from divergence.report.data import Fix, Output, ReportData, Row, Step, Suspect, Unchecked
+from divergence.report.data import CallPair, Fix, Output, ReportData, Row, Step, Suspect, Unchecked
 from divergence.report.html import fragment, page
 from divergence.report.text import render
 
@@ -26,7 +26,9 @@ _PARTS: dict[str, type] = {
     "steps": Step,
     "unchecked": Unchecked,
     "figures": Row,
+    "calls": CallPair,
     "source": Source,
+    "reference_source": Source,
     "fix": Fix,
     "picture": Picture,
 }

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from divergence.numerics.picture import Picture
 from divergence.report import charts, text
 from divergence.report.charts import escape
 from divergence.report.data import ReportData, Row, Suspect
@@ -16,7 +17,7 @@ _OWN_ERROR = (
     "A node's own error is how far its result is off on identical inputs, relative to the size of "
     "its values. The accumulated error also holds what it inherits."
 )
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 def page(report: ReportData) -> str:
@@ -57,6 +58,10 @@ def _sections(report: ReportData) -> Iterator[str]:
     if rest := [each for each in ranked[_SHOWN:_DETAILED] if each[1] is not report.first]:
         title = f"The next {len(rest)} of {len(ranked)} suspects"
         yield f"<details><summary>{title}</summary>{''.join(_suspects(rest, None))}</details>"
+    if report.calls:
+        yield "<h4>Model calls</h4>" + table(
+            text.CALL_HEADER, text.call_rows(report.calls)[:_LISTED]
+        )
     if report.first and (drawing := neighbourhood(report, report.first)):
         yield f"<h4>Around the first suspect</h4>{drawing}"
     names = [name for name, _ in text.steps(report)]
@@ -126,8 +131,21 @@ def _ranked(item: tuple[int, Suspect]) -> tuple[str, ...]:
     return str(rank), *place, text.impact(s), s.cause
 
 
+def _pictures(picture: Picture) -> str:
+    if not picture.images:
+        return f"<div class=dv-pictures>{charts.histogram(picture)}{charts.heat_map(picture)}</div>"
+    figures = []
+    for side, image in zip(("reference", "candidate"), picture.images, strict=True):
+        source = f"data:image/png;base64,{escape(image)}"
+        caption = f"<figcaption>{side}</figcaption>"
+        figures.append(f'<figure><img src="{source}" alt="The {side} image">{caption}</figure>')
+    note = "<p class=dv-note>Each channel is shown over its own range.</p>"
+    return f"<div class=dv-pictures>{''.join(figures)}</div>{note}"
+
+
 def _suspect(suspect: Suspect, is_first: bool) -> str:
-    title = f"{'First: ' if is_first else ''}{suspect.op_type} {suspect.label}"
+    name = " ".join(dict.fromkeys([suspect.op_type, suspect.label]))
+    title = f"{'First: ' if is_first else ''}{name}"
     parts = [f"<p>in {escape(place)}</p>"] if (place := text.where(suspect)) else []
     if suspect.source and suspect.source.text:
         parts.append(f"<pre>{escape(suspect.source.text)}</pre>")
@@ -138,8 +156,7 @@ def _suspect(suspect: Suspect, is_first: bool) -> str:
     if len(suspect.nodes) > 1:
         parts.append(f"<p class=dv-note>Group: {escape(', '.join(suspect.nodes[:_DETAILED]))}</p>")
     if suspect.picture:
-        pictures = charts.histogram(suspect.picture) + charts.heat_map(suspect.picture)
-        parts.append(f"<div class=dv-pictures>{pictures}</div>")
+        parts.append(_pictures(suspect.picture))
     return (
         f"<details class=dv-suspect{' open' if is_first else ''}>"
         f"<summary>{escape(title)}</summary>{''.join(parts)}</details>"

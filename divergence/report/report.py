@@ -44,6 +44,7 @@ class Report(ReportData):
         metric: Your metric's name, if you gave a metric or a target.
         score: Its mean over the samples.
         target: The score that you accept.
+        calls: Each pair of model calls in order, if the sides are programs.
 
     Example:
         >>> report = find_first_divergence(module, "model.onnx", x)

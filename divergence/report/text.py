@@ -5,15 +5,16 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import takewhile
+from itertools import groupby, takewhile
 
 import numpy as np
 
 from divergence.numerics.compare import brief
-from divergence.report.data import BY_TARGET, ReportData, Suspect
+from divergence.report.data import BY_TARGET, OUTSIDE_MODELS, CallPair, ReportData, Suspect
 
 WIDTH = 100
-_ROWS = 6
+CALL_HEADER = "call", "outcome", "reference", "candidate", "made at"
+_ROWS, _DETAILED = 6, 3
 _CELL, _MODULE_CELL, _LONGEST = 36, 32, 200
 _BETWEEN_MODELS = ("model", "export", "post-export")
 _SETTING = re.compile(r"session_options=\{.*?\}")  # to be pasted, so it stays on one line
@@ -105,8 +106,13 @@ def render(report: ReportData) -> str:
         lines += ["", *_detail(lead, first, "report.first")]
         if others := sum(_fault(each) == _fault(first) for each in report.suspects) - 1:
             lines.append(f"  The same fault is in {counted(others, 'more place')}.")
-    if report.suspects:
+    for at, other in _other_faults(report):
+        lines += ["", *_detail("Another suspect", other, f"report.suspects[{at}]")]
+    is_all_said = report.calls and len(report.suspects) == 1  # the table of calls says the rest
+    if report.suspects and not is_all_said:
         lines += ["", *_ranking(report.suspects)]
+    if report.calls:
+        lines += ["", *_calls(report.calls)]
     return "\n".join([*lines, "", *map(paragraph, footnotes(report))])
 
 
@@ -138,7 +144,8 @@ def _by_outputs(report: ReportData) -> str:
     others = sum(not output.agrees for output in report.outputs.values()) - 1
     verb = "differs" if others == 1 else "differ"
     more = f", and {others} more {verb}" if others > 0 else ""
-    if 0 < worst.worst < math.inf:
+    are_ids = report.calls and worst.error == 1  # how far two tokens are apart means nothing
+    if 0 < worst.worst < math.inf and not are_ids:
         return f"output {name!r} is off by up to {brief(worst.worst)}{more}"
     return f"in output {name!r}, {worst.summary}{more}"
 
@@ -203,6 +210,38 @@ def _detail(lead: str, suspect: Suspect, handle: str) -> Iterator[str]:
     if suspect.fix:
         more = f" See {handle}.fix." if suspect.fix.is_patch else ""
         yield paragraph(f"Fix (checked): {suspect.fix.description}{more}", "  ")
+
+
+def _other_faults(report: ReportData) -> list[tuple[int, Suspect]]:
+    """Return the leading suspects of two programs that are in another place than the first."""
+    found: dict[object, tuple[int, Suspect]] = {}
+    for at, each in [(-1, report.first), *enumerate(report.suspects)]:
+        if each and report.calls:
+            place = each.op_type if each.stage in OUTSIDE_MODELS else ""
+            found.setdefault((each.call, place), (at, each))
+    return list(found.values())[1:_DETAILED]
+
+
+def call_rows(calls: Sequence[CallPair]) -> list[tuple[str, ...]]:
+    """Return a row for each stretch of calls that agree, or that differ in the same way."""
+    rows: list[tuple[str, ...]] = []
+    start = 0
+    for summary, group in groupby(calls, lambda each: each.summary):
+        pairs = list(group)
+        end = start + len(pairs)
+        ours = listed(list(dict.fromkeys(each.reference for each in pairs)), 1)
+        theirs = listed(list(dict.fromkeys(each.candidate for each in pairs)), 1)
+        span = str(start) if len(pairs) == 1 else f"{start}-{end - 1}"
+        rows.append((span, summary, ours, theirs, str(pairs[0].source or "-")))
+        start = end
+    return rows
+
+
+def _calls(calls: Sequence[CallPair]) -> list[str]:
+    rows = call_rows(calls)
+    shown = [[*row[:2], *(shorten(cell, _CELL) for cell in row[2:])] for row in rows[:_ROWS]]
+    more = [f" ... and the rest of {len(calls)} in report.calls"] if rows[_ROWS:] else []
+    return [*table(CALL_HEADER, shown), *more]
 
 
 def _fault(suspect: Suspect) -> object:

@@ -1,6 +1,6 @@
-"""Finds out whether a recorded run was fed other inputs, and which slip made them."""
+"""Finds out whether a recorded run was fed other inputs, or had its outputs changed afterwards."""
 
-from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,35 +11,22 @@ from divergence.backends.ort.backend import PLAIN_CPU
 from divergence.backends.program import OnnxProgram
 from divergence.backends.recording.values import Recorded
 from divergence.backends.storage import narrowed_to
-from divergence.bisector.recording.slips import slipped
+from divergence.bisector.recording.mismatch import SIDES, Mismatch
+from divergence.bisector.recording.postprocessing import changed_output
 from divergence.comparison.agreement import Agreement
 from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.variants import GraphVariant
 from divergence.numerics.arithmetic import rounded_to
 from divergence.numerics.compare import agree, compare, is_close
-from divergence.numerics.dtypes import Array, as_wide, family
+from divergence.numerics.dtypes import Array, as_wide
 from divergence.numerics.tolerances import RESOLVED
 from divergence.numerics.values import decimals
+from divergence.processing.inputs import Inputs, by_slips, explain_input
+from divergence.processing.slips import slipped
 from divergence.program.evaluator import Evaluator
 from divergence.progress import log, tracker, within_time
 
-OBSTACLE = "The sides were fed different inputs."
 _UNDER_ANY_SLIP = 1e-3  # an error that another machine's kernels can make, and no slip does
-_LEFT = 0.5  # of a difference, at most, after each slip that is said to be part of it
-
-
-@dataclass(frozen=True)
-class Mismatch:
-    """`slips` turn our value of an input into theirs. With theirs, the outputs agree as `after`."""
-
-    name: str
-    ours: Array
-    theirs: Array
-    is_recorded: bool  # otherwise it was worked out from the outputs
-    slips: tuple[str, ...]
-    after: Agreement
-    is_whole: bool  # nothing else differs
-    share: float = 1.0  # of the inputs' rms difference, which the slips account for
 
 
 def find_mismatch(run: SampleRun) -> Mismatch | None:
@@ -52,25 +39,6 @@ def find_mismatch(run: SampleRun) -> Mismatch | None:
         tracker().begin("Comparing the inputs")
         return next(filter(None, (_Inquiry(run, each).mismatch() for each in sides)), None)
     return None
-
-
-def _nearest_slips(ours: Array, theirs: Array) -> tuple[tuple[str, ...], float]:
-    """An application seldom resizes just as Python did, so a slip may account only for most."""
-    if exact := next((words for words, made in slipped(ours) if is_close(theirs, made)), ()):
-        return exact, 1.0
-    if ours.shape != theirs.shape or family(theirs.dtype) not in ("float", "int"):
-        return (), 0.0
-
-    def gap(value: Array) -> float:
-        return float(np.sqrt(np.mean(np.square(as_wide(value) - as_wide(theirs)))))
-
-    before = gap(ours)
-    best: tuple[str, ...] = ()
-    least = min(before, float(as_wide(theirs).std()))  # so that another picture fits no slip
-    for words, made in slipped(ours):
-        if (left := gap(made)) < (_LEFT * least if len(words) > len(best) else least):
-            best, least = words, left
-    return best, 1 - least / before if best else 0.0
 
 
 class _Inquiry:
@@ -87,12 +55,38 @@ class _Inquiry:
         known = {
             n: self._recorded.as_input(n, v) for n, v in self._feeds.items() if n in self._recorded
         }
-        if name := next((n for n in known if not self._is_same(n, known[n])), None):
-            ours, theirs = self._feeds[name], known[name]
-            (slips, share), after = _nearest_slips(ours, theirs), self._with(known)
-            return Mismatch(name, ours, theirs, True, slips, after, self._is_rounding(after), share)
+        if differing := [name for name in known if not self._is_same(name, known[name])]:
+            # A mask only follows the tokens.
+            return self._from_inputs(min(differing, key=lambda name: "mask" in name.lower()), known)
         unknown = [name for name in self._feeds if name not in known]
-        return self._from_outputs(unknown) if unknown and not self._starts_right() else None
+        found = self._from_outputs(unknown) if unknown and not self._starts_right() else None
+        return found or self._after_the_model()
+
+    def _from_inputs(self, name: str, known: dict[str, Array]) -> Mismatch:
+        ours, theirs, after = self._feeds[name], known[name], self._with(known)
+        observation = (
+            f"The recorded input is not the one that you gave: {compare(ours, theirs).describe()}."
+        )
+        how = explain_input(name, Inputs(self._feeds, known, sides=SIDES)).words
+        explanation = f"{how} {self._evidence(after)}"
+        return Mismatch(
+            "inputs", name, ours, theirs, observation, explanation, self._is_rounding(after)
+        )
+
+    def _evidence(self, after: Agreement) -> str:
+        if self._is_rounding(after):
+            return f"Fed that run's input, the model gives its outputs, to {after.error:.0e}."
+        return (
+            f"Even fed that run's input, the model's outputs are off by {after.error:.1e}: to "
+            "search for that too, compare without inputs."
+        )
+
+    def _after_the_model(self) -> Mismatch | None:
+        seen = self._with({})
+        differing = [at for at, each in enumerate(seen.differences) if each.error > _UNDER_ANY_SLIP]
+        if self._is_rounding(seen) or not differing:
+            return None
+        return changed_output(self._variant, self._recorded, self._own_outputs, differing)
 
     def _is_same(self, name: str, theirs: Array) -> bool:
         """Tell whether a recorded input is ours, as it is or rounded as it was stored."""
@@ -117,7 +111,9 @@ class _Inquiry:
                 after = self._with({name: made})
                 log.debug("input %r, %s: error %.1e", name, words, after.error)
                 if self._is_rounding(after) and after.error < before.error / RESOLVED:
-                    return Mismatch(name, self._feeds[name], made, False, words, after, True)
+                    seen = "This input was not recorded, so the usual slips were tried on yours."
+                    explanation = f"{by_slips(words, SIDES).words} {self._evidence(after)}"
+                    return Mismatch("inputs", name, self._feeds[name], made, seen, explanation)
         return None
 
     def _starts_right(self) -> bool:
@@ -132,13 +128,19 @@ class _Inquiry:
         error = compare(ours, self._recorded.read(name, ours)).error
         return error <= max(variant.backend.rounding, _UNDER_ANY_SLIP)
 
+    @cached_property
+    def _own_outputs(self) -> list[Any]:
+        return self._outputs_with({})
+
     def _with(self, changed: dict[str, Array]) -> Agreement:
+        outputs = self._outputs_with(changed) if changed else self._own_outputs
+        return Agreement(outputs, self._variant.outputs, self._acceptance)
+
+    def _outputs_with(self, changed: dict[str, Array]) -> list[Any]:
         variant = self._variant
         self._session = self._session or try_loading(variant.model, PLAIN_CPU)
         results = run_model(variant.model, self._session, {**variant.given, **changed})
-        return Agreement(
-            [results[name] for name in variant.names], variant.outputs, self._acceptance
-        )
+        return [results[name] for name in variant.names]
 
     def _is_rounding(self, agreement: Agreement) -> bool:
         return agreement.is_within_rounding(self._variant.backend.rounding)

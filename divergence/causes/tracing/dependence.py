@@ -22,6 +22,7 @@ from divergence.comparison.variants import ModuleVariant
 from divergence.graph.model import Axis, dynamic_axes
 from divergence.numerics.dtypes import Array, family
 from divergence.program.program import Op, Program, boundary
+from divergence.random_state import same_random_state
 from divergence.safety import attempt
 
 if TYPE_CHECKING:
@@ -103,7 +104,6 @@ def _other_runs(case: Case) -> Iterator[tuple[str, Program]]:
 def _traced(
     variant: ModuleVariant, calls: list[tuple[str, Arguments]]
 ) -> Iterator[tuple[str, Program]]:
-    from divergence.pytorch.randomness import same_random_state
     from divergence.pytorch.tracing.trace import trace
 
     with same_random_state():

@@ -13,7 +13,8 @@ Optimum's outputs have `present` in place of `past_key_values`.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -50,6 +51,7 @@ class Slot(NamedTuple):
     layer: int
 
 
+@lru_cache(maxsize=4096)
 def slot_of(name: str) -> Slot | None:
     """Read a cache tensor's place from its name, in any of the conventions."""
     plain = plain_name(name)
@@ -92,6 +94,38 @@ def decoder_arguments(module: Module, model: Model) -> Mapping[str, str]:
     is_whole = "decoder_input_ids" in module.signature.names
     is_its_decoder = is_whole and attends_across and "decoder_input_ids" not in names
     return _DECODER_ARGUMENTS if is_its_decoder else {}
+
+
+def decoder_inputs(whole: Collection[str], decoder: Collection[str]) -> dict[str, str]:
+    """Return the whole encoder-decoder's path for each input of its decoder, if they are those."""
+    if "decoder_input_ids" not in whole or "decoder_input_ids" in decoder:
+        return {}
+    found = {}
+    for name in filter(_DECODER_ARGUMENTS.__contains__, decoder):
+        paths = [each for each in whole if each.split(".")[0] == _DECODER_ARGUMENTS[name]]
+        if paths:
+            found[name] = paths[0]
+    return found
+
+
+def cached_length(inputs: Mapping[str, Array]) -> int:
+    """Return how many tokens the cache among a call's inputs holds."""
+    if not np.all(inputs.get(_BRANCH, True)):
+        return 0
+    for name in inputs:
+        slot = slot_of(name)
+        if slot and not slot.is_cross and inputs[name].ndim > 2:
+            return int(inputs[name].shape[-2])
+    return 0
+
+
+def default_for(name: str, tokens: tuple[int, ...], past: int, rank: int) -> Array | None:
+    """Return what a model assumes for an input that goes with tokens of that shape, if left out."""
+    if name == "token_type_ids":
+        return np.zeros(tokens)
+    if name == _BRANCH or name.startswith("past") or slot_of(name):
+        return None
+    return _Step(tokens[0], tokens[1], past, None, False).default_for(name, ["?"] * rank)
 
 
 def with_encoder_outputs(

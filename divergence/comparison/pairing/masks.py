@@ -8,7 +8,7 @@ import numpy as np
 
 from divergence.backends.feeds import as_array
 from divergence.comparison.agreement import Agreement
-from divergence.comparison.pairing.output_pairing import select_pair
+from divergence.comparison.pairing.output_pairing import Pairs, select_pair
 from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.variants import Variant
 from divergence.errors import DivergenceError
@@ -39,12 +39,18 @@ def read_where(where: Where, sample: Any) -> dict[str, Array]:
 def by_position(
     masks: Mapping[str, Array], reference: Variant, candidate: Variant
 ) -> dict[int, Array]:
+    pairs = list(zip(reference.names, candidate.names, strict=True))
+    return masks_by_position(masks, pairs, reference.outputs, candidate.outputs)
+
+
+def masks_by_position(
+    masks: Mapping[str, Array], pairs: Pairs, expected: list[Any], actual: list[Any]
+) -> dict[int, Array]:
     """Check each mask against its output, which either side's name may give."""
-    pairs, found = list(zip(reference.names, candidate.names, strict=True)), {}
+    found = {}
     for name, mask in masks.items():
         at = pairs.index(select_pair(name, pairs, "where="))
-        values = [side.by_name[side.names[at]] for side in (reference, candidate)]
-        values = [value for value in values if not isinstance(value, Failure)]
+        values = [each for each in (expected[at], actual[at]) if not isinstance(each, Failure)]
         if not any(fits_mask(value, mask) for value in values):
             shape = [len(values[0])] if isinstance(values[0], list | dict) else np.shape(values[0])
             raise DivergenceError(

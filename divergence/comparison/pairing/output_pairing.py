@@ -1,6 +1,6 @@
 """Pairs the outputs of two sides."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ class OutputPairing:
     """
 
     def __init__(self, outputs: Any) -> None:
-        self._selection = _read_selection(outputs)
+        self._selection = read_selection(outputs)
         self._settled: dict[object, Pairs] = {}
 
     def pair(self, reference: Variant, candidate: Variant, notes: list[str]) -> list[str]:
@@ -52,19 +52,25 @@ class OutputPairing:
         self._settled.setdefault(_key(_meaningful(reference), _meaningful(candidate)), pairs)
 
     def _pairs(self, first: _Outputs, second: _Outputs, notes: list[str]) -> Pairs:
-        selection = self._selection
-        if isinstance(selection, Mapping):
-            pairs = [(_find(a, first), _find(b, second)) for a, b in selection.items()]
-        else:
-            pairs = _pair_all(first, second, notes)
-            if selection is not None:
-                pairs = [select_pair(name, pairs, "outputs=") for name in selection]
-        if not pairs:
-            raise DivergenceError(
-                f"No outputs were paired between {_names(first)} and {_names(second)}. "
-                "Pair them with outputs={reference_name: candidate_name}."
-            )
-        return list(dict.fromkeys(pairs))
+        return select(self._selection, lambda: _pair_all(first, second, notes), first, second)
+
+
+def select(
+    selection: Selection, pair_all: Callable[[], Pairs], first: _Outputs, second: _Outputs
+) -> Pairs:
+    """Return the pairs that `outputs=` gives, or chooses from those that `pair_all` finds."""
+    if isinstance(selection, Mapping):
+        pairs = [(_find(a, first), _find(b, second)) for a, b in selection.items()]
+    else:
+        pairs = pair_all()
+        if selection is not None:
+            pairs = [select_pair(name, pairs, "outputs=") for name in selection]
+    if not pairs:
+        raise DivergenceError(
+            f"No outputs were paired between {_names(first)} and {_names(second)}. "
+            "Pair them with outputs={reference_name: candidate_name}."
+        )
+    return list(dict.fromkeys(pairs))
 
 
 def _key(first: _Outputs, second: _Outputs) -> object:
@@ -215,7 +221,7 @@ def _comparable(outputs: _Outputs) -> _Outputs:
     return {name: value for name, value in outputs.items() if is_comparable(value)}
 
 
-def _read_selection(outputs: Any) -> Selection:
+def read_selection(outputs: Any) -> Selection:
     """Return `outputs=` as a list or a mapping, which can be read again for each sample."""
     if outputs is None or isinstance(outputs, Mapping):
         return outputs

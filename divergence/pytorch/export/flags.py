@@ -9,8 +9,9 @@ from functools import partial
 import torch
 
 from divergence.program.program import Source
-from divergence.pytorch.tracing.frames import is_users, source_of
+from divergence.pytorch.tracing.frames import is_users
 from divergence.safety import undoing
+from divergence.watching.lines import source_of
 
 _FLAGS = (
     (torch.onnx, "is_in_onnx_export"),

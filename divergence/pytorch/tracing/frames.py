@@ -1,6 +1,5 @@
 """Finds the line of the user's code that an op comes from."""
 
-import linecache
 import os
 import re
 import sys
@@ -9,13 +8,16 @@ from types import CodeType, FrameType
 import torch
 
 from divergence.program.program import Source
-from divergence.pytorch import backup, watching
+from divergence.pytorch import backup, calls, capture, watching
 from divergence.pytorch.private import MODULE_CALL
+from divergence.watching.lines import source_of
 
 _NOT_THEIRS = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(__file__) + os.sep,
     backup.__file__,
+    calls.__file__,
+    capture.__file__,
     watching.__file__,
     "<eval_with_key>",
 )
@@ -41,10 +43,3 @@ def user_line(outermost: CodeType) -> Source | None:
 
 def is_users(frame: FrameType) -> bool:
     return not frame.f_code.co_filename.startswith(_NOT_THEIRS)
-
-
-def source_of(frame: FrameType) -> Source:
-    file = frame.f_code.co_filename
-    return Source(
-        file, frame.f_lineno, linecache.getline(file, frame.f_lineno, frame.f_globals).strip()
-    )

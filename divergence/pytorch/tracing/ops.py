@@ -12,7 +12,7 @@ import torch
 
 from divergence.program.program import Op, Place
 from divergence.pytorch.private import schema_of
-from divergence.pytorch.randomness import RandomState
+from divergence.random_state import RandomStates
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ class EagerOp(Op):
     template: Any  # (args, kwargs), with a Slot for each tensor
     written: frozenset[str]
     place: Place
-    random_state: RandomState | None = None
+    random_state: RandomStates | None = None
     is_altered: bool = False  # an argument that is no mere float differs from the recorded one
 
     def arguments(self) -> list[Argument]:

@@ -13,7 +13,6 @@ from divergence.numerics.fingerprint import Fingerprint
 from divergence.program.program import Call, Fetch
 from divergence.pytorch.backup import once_each
 from divergence.pytorch.fork import can_fork, in_fork
-from divergence.pytorch.randomness import same_random_state
 from divergence.pytorch.tensors import as_compared, out_of_memory, to_numpy, to_torch
 from divergence.pytorch.tracing.ops import (
     Argument,
@@ -25,6 +24,7 @@ from divergence.pytorch.tracing.ops import (
     own_generators,
 )
 from divergence.pytorch.tracing.validation import is_public, is_safe
+from divergence.random_state import same_random_state
 from divergence.safety import ignoring_warnings
 
 _FORK_SECONDS = 120

@@ -25,13 +25,13 @@ from divergence.progress import tracker
 from divergence.pytorch import private, tree
 from divergence.pytorch.backup import Backup, written
 from divergence.pytorch.module import Module
-from divergence.pytorch.randomness import RandomState
 from divergence.pytorch.signature import Arguments
 from divergence.pytorch.tensors import as_exported, fingerprint, is_plain, is_scaled, to_numpy
 from divergence.pytorch.tracing.frames import user_line
 from divergence.pytorch.tracing.ops import EagerOp, Geometry, Slot, flat, mapped, own_generators
 from divergence.pytorch.tracing.program import EagerProgram
 from divergence.pytorch.tracing.rerun import write_through_view
+from divergence.random_state import RandomStates, torch_generators
 from divergence.safety import ignoring_warnings, users_code
 
 _READS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
@@ -173,10 +173,11 @@ class _Recorder(private.DispatchMode):
             op.is_random = _draws(op)
             is_custom = getattr(func, "namespace", "aten") != "aten"  # and so may draw untagged
             if op.is_random or is_custom:
-                op.random_state, op.template = RandomState(), own_generators(template)
+                op.random_state = RandomStates(torch_generators())
+                op.template = own_generators(template)
             result = func(*args, **kwargs)
             if is_custom and op.random_state:
-                op.is_random |= op.random_state.has_moved
+                op.is_random |= op.random_state.have_moved
             is_read = isinstance(result, bool | int | float) and op.op_type in _READS
             if is_read and not self._is_of_parameters(op):  # which no input can change
                 result = self._answers.get(len(self._reads), result)

@@ -1,0 +1,285 @@
+"""Explains why two programs give other results for one sample."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from divergence.comparison.pairing import hugging_face
+from divergence.numerics.dtypes import Array, family, is_float
+from divergence.numerics.tolerances import NOISE_MARGIN, perturb_one_ulp, ulp_of
+from divergence.pipelines.calls import Call, Run
+from divergence.pipelines.ending import postprocessing_faults, rounding_fault
+from divergence.pipelines.faults import Fault
+from divergence.pipelines.guide import Altering, Guided, Step, run_guided
+from divergence.pipelines.inputs import InputFault, InputSearch
+from divergence.pipelines.links import is_alike
+from divergence.pipelines.models import ModelSearch, search_models
+from divergence.pipelines.results import Outcome
+from divergence.pipelines.trial import Trial
+from divergence.pipelines.variation import repeat
+from divergence.progress import tracker, within_time
+from divergence.safety import describe_error
+from divergence.search.stage_result import Account
+
+_ROLES = "reference", "candidate"
+
+
+@dataclass
+class Diagnosis:
+    """What has been shown of one sample. `guided` is the candidate's run that was put right."""
+
+    trial: Trial
+    account: Account = Account.UNEXPLAINED
+    faults: list[Fault] = field(default_factory=list)
+    searches: list[ModelSearch] = field(default_factory=list)
+    guided: Guided | None = None
+    harmless: set[Step] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
+
+
+def diagnose(trial: Trial, *, thorough: bool) -> Diagnosis:
+    found = Diagnosis(trial)
+    with within_time("comparing the programs' calls"):
+        if trial.outcome.agreement.agrees:
+            found.account = Account.AGREES
+            steps = (
+                [Step(pair, may_guess=False) for pair in trial.pairing.pairs] if thorough else []
+            )
+            found.searches = search_models(steps, thorough=True)
+        else:
+            _Inquiry(found, thorough).run()
+    if found.faults or any(each.has_fault for each in found.searches):
+        found.account = Account.AGREES if trial.outcome.agreement.agrees else Account.FAULT
+    return found
+
+
+class _Inquiry:
+    def __init__(self, found: Diagnosis, thorough: bool) -> None:
+        self._found, self._trial, self._thorough = found, found.trial, thorough
+        self._judge = found.trial.judge.strict
+        self._inputs: list[InputFault] = []
+
+    def run(self) -> None:
+        varying = self._repeat_both()
+        self._found.faults = list(varying)
+        trial = self._trial
+        trial.open_modules()
+        if obstacle := trial.why_not_paired():
+            self._found.notes.append(obstacle)
+            return
+        tracker().begin("Running the candidate with the reference's values")
+        guided = self._found.guided = run_guided(trial.programs[1], trial.sample, trial.pairing)
+        self._search_calls(guided)
+        if varying:
+            self._keep_what_comes_before(varying)
+        else:
+            self._conclude(guided)
+
+    def _repeat_both(self) -> list[Fault]:
+        trial = self._trial
+        if self._judge.compare(
+            trial.runs[0].parts, trial.runs[1].result
+        ).agreement.is_within_rounding():
+            return []  # a program that varies by so little does not explain more than rounding
+        tracker().begin("Running both programs again")
+        varying = []
+        for at, program in enumerate(trial.programs):
+            again, fault = repeat(program, trial.sample, trial.runs[at], self._judge, _ROLES[at])
+            varying += [fault] if fault else []
+            trial.take(at, trial.runs[at] if fault else again)
+        return varying
+
+    def _search_calls(self, guided: Guided) -> None:
+        tracker().begin("Comparing the calls' inputs")
+        inputs = InputSearch(guided, self._trial.sample, self._depends_on_earlier_calls)
+        inputs.run()
+        self._inputs, self._found.harmless = inputs.found, inputs.harmless
+        steps = [each for each in guided.steps if each not in inputs.harmless]
+        differing = [each for each in steps if self._thorough or not each.pair.gap.agrees]
+        self._found.searches = search_models(differing, thorough=self._thorough)
+        self._found.notes += filter(None, (each.doubt for each in self._found.searches))
+        # An input that could not be replaced is to blame only if the models were compared on it.
+        compared = {each.step.pair.models for each in self._found.searches if not each.doubt}
+        self._inputs = [
+            each
+            for each in self._inputs
+            if each.step.is_substituted or each.step.pair.models in compared
+        ]
+
+    def _keep_what_comes_before(self, varying: list[Fault]) -> None:
+        """From where a program varies, its inputs show nothing. Its models still do."""
+        start = min(each.position or 0 for each in varying)
+        earlier = [each for each in self._inputs if each.step.pair.position < start]
+        is_after = all(each.stage == "outputs" for each in varying)
+        if is_after:
+            earlier = [each for each in self._inputs if each.step.pair.position <= start]
+        self._found.faults = [self._with_evidence(each, None) for each in earlier]
+        causes = {one.cause for each in self._found.searches for one in each.suspects}
+        if not is_after or causes.isdisjoint(("training-mode", "nondeterministic")):
+            self._found.faults += varying
+
+    def _conclude(self, guided: Guided) -> None:
+        found, trial = self._found, self._trial
+        is_whole = not (trial.runs[0].left_out or guided.run.left_out or guided.run.error)
+        after = self._judge.compare(trial.runs[0].parts, guided.run.result) if is_whole else None
+        if after and not after.agreement.agrees:
+            after = self._without_cancelling(after)
+        if self._is_mispaired(guided, after):
+            found.searches, found.guided = [], None
+            found.notes = [trial.both_lists("The calls could not be paired.")]
+            return
+        has_model_fault = any(each.has_fault for each in found.searches)
+        found.faults = [self._with_evidence(each, after) for each in self._inputs]
+        if after is None:
+            found.notes += _why_unfinished(guided)
+            return
+        if not after.agreement.agrees and not self._take_ending(guided, after):
+            return
+        if not (found.faults or has_model_fault or found.notes):
+            self._take_rounding(guided)
+
+    def _without_cancelling(self, after: Outcome) -> Outcome:
+        """Drop a difference between models that the program makes up for, as a built-in softmax."""
+        trial = self._trial
+        differing = {each.step.pair.models for each in self._found.searches if each.has_fault}
+        if not (differing and self._inputs):
+            return after
+        again = run_guided(
+            trial.programs[1], trial.sample, trial.pairing, lambda pair: pair.models in differing
+        )
+        outcome = self._judge.compare(trial.runs[0].parts, again.run.result)
+        if not outcome.agreement.agrees:
+            return after
+        self._found.searches = [each for each in self._found.searches if not each.has_fault]
+        self._found.notes.append(
+            "The models compute different things, which the programs make up for."
+        )
+        return outcome
+
+    def _is_mispaired(self, guided: Guided, after: Outcome | None) -> bool:
+        """Where some models have no partner, the rest must prove that they were paired rightly."""
+        if not any(guided.pairing.strays(guided.run)) or guided.run.error:
+            return False
+        wrong_inputs = {each.step.pair.models for each in self._inputs}
+        wrong_models = {each.step.pair.models for each in self._found.searches if not each.matches}
+        is_cured = after is not None and after.agreement.agrees
+        return bool(wrong_inputs & wrong_models) or not (is_cured or self._lingers)
+
+    @property
+    def _lingers(self) -> bool:
+        return any(each.lingers for each in self._inputs)
+
+    def _take_ending(self, guided: Guided, after: Outcome) -> bool:
+        """Blame what follows the last call. Return whether that only rounds."""
+        found, pairs = self._found, [each.pair for each in guided.steps]
+        uneven = guided.pairing.uneven(guided.run)
+        faults = postprocessing_faults(after, pairs, uneven)
+        is_named = bool(faults[0].named.kind)
+        if self._lingers:  # its own tokens are still in its result
+            faults = [each for each in faults if is_named and not uneven and is_float(each.ours)]
+        elif not is_named and self._is_own_rounding(after, guided):
+            return True
+        elif not is_named and (lone := _unpaired_outputs(guided)):
+            found.notes.append(
+                f"With every paired call put right, the result still differs. The cause may be in "
+                f"output {lone!r}, which only the candidate's model has, or in the code after it."
+            )
+            return False
+        if any(each.fault.named.kind in ("framing", "size") for each in self._inputs):
+            hedge = " If that code undoes the resizing, this is part of the same fault."
+            faults = [
+                each
+                if each.named.kind == "activation"
+                else replace(each, evidence=each.evidence + hedge)
+                for each in faults
+            ]
+        found.faults += faults
+        return False
+
+    def _take_rounding(self, guided: Guided) -> None:
+        """The calls differ only by rounding, and nothing else does. See what that rounding does."""
+        trial = self._trial
+        own = self._judge.compare(trial.runs[0].parts, trial.runs[1].result)
+        if own.agreement.is_within_rounding(_tolerance(guided)):
+            self._found.account = Account.ROUNDING
+        elif not trial.runs[1].error:
+            self._found.faults.append(rounding_fault(own, trial.pairing.pairs))
+
+    def _is_own_rounding(self, after: Outcome, guided: Guided) -> bool:
+        """Tell whether the reference's result moves as far when its outputs move by one ulp."""
+        tolerance, (reference, _) = _tolerance(guided), self._trial.runs
+        if not after.agreement.is_within_rounding(tolerance):
+            return False
+        perturb = partial(perturb_one_ulp, at_least=ulp_of(tolerance))
+        moved = self._rerun_reference(Altering(perturb, reference, len(reference.calls)))
+        noise = self._judge.compare(reference.parts, moved.result).agreement
+        return after.agreement.error <= NOISE_MARGIN * noise.error
+
+    def _depends_on_earlier_calls(self, call: Call) -> bool:
+        """Run the reference with other outputs before a call, and see whether its inputs change."""
+        reference = self._trial.runs[0]
+        at = reference.calls.index(call)
+        again = self._rerun_reference(Altering(_damped, reference, at)).calls
+        if len(again) <= at or again[at].inputs.keys() != call.inputs.keys():
+            return True
+        return not all(is_alike(call.inputs[name], again[at].inputs[name]) for name in call.inputs)
+
+    def _rerun_reference(self, steering: Altering) -> Run:
+        return self._trial.programs[0].run(self._trial.sample, steering)
+
+    def _with_evidence(self, found: InputFault, after: Outcome | None) -> Fault:
+        evidence = self._evidence(found.step, after)
+        for earlier in self._inputs[: self._inputs.index(found)]:
+            may_reach_it = earlier.lingers or earlier.fault.named.kind == "framing"
+            is_elsewhere = earlier.step.pair.first is not found.step.pair.first
+            if may_reach_it and is_elsewhere and found.fault.stage == "between-calls":
+                evidence += f" It may only follow from the fault in {earlier.fault.name!r}."
+                break
+        return replace(found.fault, evidence=evidence)
+
+    def _evidence(self, step: Step, after: Outcome | None) -> str:
+        """Say what replacing a step's input was seen to do."""
+        searches, start = self._found.searches, "Given the reference's value here"
+        if not step.is_substituted:
+            own = next(each for each in searches if each.step.pair.models == step.pair.models)
+            verb = "agree" if own.matches else "differ as well"
+            return f"The reference's value does not fit. On the candidate's, the models {verb}."
+        if after and after.agreement.agrees:
+            is_alone = len(self._inputs) == 1 and not any(each.has_fault for each in searches)
+            others = "" if is_alone else ", and with the other suspects put right"
+            return f"{start}{others}, the candidate's result agrees."
+        if not step.pair.gap.may_be_rounding:
+            return "Giving it the reference's value changes this call's outputs."
+        assert self._found.guided is not None
+        later = self._found.guided.pairing.pairs[step.pair.position + 1 :]
+        if later and all(each.gap.may_be_rounding for each in later):
+            return f"{start}, the outputs of this call and of all later ones agree."
+        return f"{start}, this call's outputs agree."
+
+
+def _tolerance(guided: Guided) -> float:
+    return max(each.pair.gap.tolerance for each in guided.steps)
+
+
+def _damped(value: Array) -> Array:
+    """Return other outputs that a program can still work with."""
+    is_number = family(value.dtype) in ("float", "int")
+    return np.asarray(value * 0.8).astype(value.dtype) if is_number else value
+
+
+def _unpaired_outputs(guided: Guided) -> str:
+    for step in guided.steps:
+        for name in step.pair.candidate.outputs:
+            if name not in step.pair.output_links and not hugging_face.slot_of(name):
+                return name
+    return ""
+
+
+def _why_unfinished(guided: Guided) -> list[str]:
+    if guided.run.error is None:
+        return []  # calls were left out, which every report says
+    return [
+        f"Given the reference's values, the candidate raised {describe_error(guided.run.error)}. "
+        "What follows that was not compared."
+    ]

@@ -1,0 +1,148 @@
+"""Compares the two models of a pair of calls on the same inputs, with the full search."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from divergence.assemble.report import assemble
+from divergence.comparison.agreement import Acceptance
+from divergence.comparison.screen import Screen
+from divergence.comparison.sides import resolve_sides
+from divergence.errors import MachineError, first_line
+from divergence.inquiry import inquire
+from divergence.numerics.compare import is_close
+from divergence.pipelines.calls import Call
+from divergence.pipelines.guide import Step
+from divergence.progress import log
+from divergence.report.data import Suspect
+from divergence.report.report import Report
+from divergence.report.text import listed
+from divergence.safety import attempt
+
+
+@dataclass(frozen=True)
+class ModelSearch:
+    """Without a `report`, `obstacle` says why the models could not be compared."""
+
+    step: Step
+    report: Report | None = None
+    obstacle: str = ""
+
+    @property
+    def suspects(self) -> list[Suspect]:
+        """The search's suspects, its first one first."""
+        if self.report is None:
+            return []
+        first = self.report.first
+        return sorted(self.report.suspects, key=lambda each: each is not first)
+
+    @property
+    def has_fault(self) -> bool:
+        return self.report is not None and self.report.verdict == "diverged"
+
+    @property
+    def matches(self) -> bool:
+        return self.report is not None and self.report.verdict == "match"
+
+    @property
+    def doubt(self) -> str:
+        """Say why this call's outputs differ for all that is known; "" if that is known."""
+        step, pair = self.step, self.step.pair
+        had_other_inputs = step.differing and not step.is_substituted
+        if self.has_fault or (self.matches and (had_other_inputs or pair.gap.may_be_rounding)):
+            return ""
+        start = f"The outputs of call {pair.position} differ"
+        if pair.candidate.error:
+            start = f"Call {pair.position} raised"
+        if self.report is None:
+            return f"{start}, and its models could not be compared: {self.obstacle.rstrip('.')}."
+        if not self.matches:
+            return f"{start}, and no node was found to blame. {' '.join(self.report.notes)}".strip()
+        lone = [repr(each) for each in pair.candidate.inputs if each not in pair.input_links]
+        check = f"the inputs that the reference has no partner for ({listed(lone, 4)})"
+        return (
+            f"{start}, although its models agree outside the programs. Check "
+            f"{check if lone else 'the order of its inputs'}, and any settings around the call."
+        )
+
+
+def search_models(steps: Iterable[Step], *, thorough: bool = False) -> list[ModelSearch]:
+    """Search one step for each two models: the first that clearly differs, or else the worst."""
+    chosen: dict[Hashable, Step] = {}
+    for step in steps:
+        known = chosen.setdefault(step.pair.models, step).pair.gap
+        if known.may_be_rounding and step.pair.gap.error > known.error:
+            chosen[step.pair.models] = step
+    return [_search(step, thorough) for step in chosen.values()]
+
+
+def _search(step: Step, thorough: bool) -> ModelSearch:
+    pair = step.pair
+    log.debug("searching the models of call %d", pair.position)
+    if obstacle := _why_not_repeatable(step):
+        return ModelSearch(step, obstacle=obstacle)
+    obstacle = ""
+    for sample in _samples(step):
+        try:
+            screen = Screen(
+                resolve_sides(_side(pair.reference), _side(pair.candidate)), Acceptance()
+            )
+            conclusion = inquire(screen, [sample], thorough=thorough)
+        except (MachineError, MemoryError):
+            raise
+        except Exception as error:  # one model may not take the other's form of the inputs
+            log.debug("that sample did not run", exc_info=True)
+            obstacle = obstacle or first_line(error)
+        else:
+            return ModelSearch(step, assemble(conclusion, screen.fallback, []))
+    return ModelSearch(step, obstacle=obstacle or "their inputs have different forms")
+
+
+def _side(call: Call) -> Any:
+    return call.arguments.side() if call.arguments else call.model.target
+
+
+def _samples(step: Step) -> Iterator[Any]:
+    """Yield the inputs that the candidate's model had, in each form that both models may take."""
+    ours, theirs = step.pair.reference, step.pair.candidate
+    is_the_references = (step.is_substituted or not step.differing) and not step.wanted().is_recast
+    if ours.arguments and is_the_references:
+        yield ours.arguments.sample(ours.inputs)
+    sample = step.sample(step.changes())
+    if ours.model.is_session and theirs.model.is_session:
+        renamed = {source: sample[name] for name, source in step.pair.input_links.items()}
+        sample = {**ours.inputs, **renamed, **sample}
+    yield sample
+    if ours.model.is_session and theirs.arguments and is_the_references:
+        yield dict(ours.inputs)
+
+
+def _why_not_repeatable(step: Step) -> str:
+    """Say why a call cannot be made again outside its program, if it cannot."""
+    pair = step.pair
+    for call in (pair.reference, pair.candidate):
+        if call.unread and call.model.is_session:
+            return (
+                f"input {call.unread[0]!r} of {call.model.label} could not be read. It is no plain "
+                "tensor, or it was bound by its address before the program started"
+            )
+        if call.arguments and not call.error and not _repeats(call, step):
+            return (
+                f"{call.model.label} gives other outputs when that call is made again. It keeps "
+                "state, or the program changes it around the call"
+            )
+    return ""
+
+
+def _repeats(call: Call, step: Step) -> bool:
+    from divergence.pytorch.calls import is_training
+
+    saved = call.arguments
+    if saved is None or is_training(call.model.target):  # the search names that
+        return True
+    if call is step.pair.candidate:
+        again = step.replay(step.changes())
+    else:
+        again = attempt(lambda: saved.run(saved.sample(call.inputs)))
+    names = [name for name in call.outputs if name in (again or {})]
+    return again is not None and all(is_close(call.outputs[name], again[name]) for name in names)

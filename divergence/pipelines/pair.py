@@ -1,0 +1,184 @@
+"""A call of the candidate with the reference's call that it stands for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from divergence.comparison.pairing import hugging_face
+from divergence.numerics.compare import compare
+from divergence.numerics.dtypes import Array, family
+from divergence.numerics.tolerances import accumulated_rounding, tolerance_of
+from divergence.pipelines.calls import Call
+from divergence.pipelines.links import Links, Values, is_reshaped, link_inputs, link_outputs
+from divergence.processing.tokens import is_binary
+
+Index = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Gap:
+    """How far a call's outputs are apart at worst, beside what one op's rounding explains."""
+
+    error: float = 0.0
+    tolerance: float = 0.0
+    name: str = ""
+
+    @property
+    def agrees(self) -> bool:
+        return self.error <= self.tolerance
+
+    @property
+    def may_be_rounding(self) -> bool:
+        return self.error <= (accumulated_rounding(self.tolerance) if self.tolerance else 0)
+
+
+@dataclass
+class Memo:
+    """What the pairs of one run need not work out again."""
+
+    links: dict[Hashable, Links] = field(default_factory=dict)
+    gaps: dict[Hashable, Gap] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Pair:
+    """`previous` is the pair before this one of the same models, such as a decoder's last step."""
+
+    reference: Call
+    candidate: Call
+    position: int
+    previous: Pair | None
+    memo: Memo
+
+    @cached_property
+    def input_links(self) -> Links:
+        ours, theirs = self.reference.inputs, self.candidate.inputs
+        key = "inputs", *self.models, tuple(ours), tuple(theirs)
+        if key not in self.memo.links:
+            self.memo.links[key] = link_inputs(ours, theirs)
+        return self.memo.links[key]
+
+    @property
+    def output_links(self) -> Links:
+        ours, theirs = _meaningful(self.reference), _meaningful(self.candidate)
+        key = "outputs", *self.models, ours, theirs
+        if key not in self.memo.links:
+            self.memo.links[key] = link_outputs(
+                {name: self.reference.outputs[name] for name in ours},
+                {name: self.candidate.outputs[name] for name in theirs},
+            )
+        return self.memo.links[key]
+
+    @property
+    def models(self) -> tuple[Hashable, Hashable]:
+        return self.reference.model, self.candidate.model
+
+    @cached_property
+    def first(self) -> Pair:
+        """The first pair of the same models."""
+        *_, found = self, *self.earlier()
+        return found
+
+    def earlier(self) -> Iterator[Pair]:
+        pair = self.previous
+        while pair:
+            yield pair
+            pair = pair.previous
+
+    @cached_property
+    def gap(self) -> Gap:
+        """The worst of the outputs. It is infinite if the call raised or none can be compared."""
+        gaps = [self.gap_of(name) for name in self.output_links]
+        return worst_of(gaps)
+
+    def gap_of(self, name: str) -> Gap:
+        ours, theirs, source = (
+            self.reference.outputs,
+            self.candidate.outputs,
+            self.output_links[name],
+        )
+        key = ours.identity(source), theirs.identity(name)
+        if key not in self.memo.gaps:
+            self.memo.gaps[key] = self._gap(name, ours[source], theirs[name])
+        return self.memo.gaps[key]
+
+    def gap_to(self, expected: Values, actual: Values) -> Gap:
+        """Compare two sets of outputs that have the candidate's names."""
+        names = [name for name in self.output_links if name in expected and name in actual]
+        return worst_of([self._gap(name, expected[name], actual[name]) for name in names])
+
+    def reference_outputs(self) -> dict[str, Array]:
+        """Return the reference's outputs by the candidate's names."""
+        return {name: self.reference.outputs[source] for name, source in self.output_links.items()}
+
+    def shared_part(self, ours: Array, theirs: Array) -> Index | None:
+        """Return the part that two outputs have in common, if one may rightly be longer.
+
+        One side may give only the last position, or compute all positions anew, or be padded.
+        """
+        if ours.ndim != theirs.ndim:
+            return None
+        axes = [at for at in range(ours.ndim) if ours.shape[at] != theirs.shape[at]]
+        if len(axes) != 1 or not 0 < axes[0] < ours.ndim - 1:
+            return None
+        sizes, before = (ours.shape[axes[0]], theirs.shape[axes[0]]), (slice(None),) * axes[0]
+        if min(sizes) == 1:
+            return (*before, slice(-1, None))
+        real = (
+            _unpadded_length(self.reference, sizes[0]),
+            _unpadded_length(self.candidate, sizes[1]),
+        )
+        return (*before, slice(real[0])) if real[0] == real[1] else None
+
+    def _gap(self, name: str, ours: Array, theirs: Array) -> Gap:
+        if ours.shape != theirs.shape:
+            if (part := self.shared_part(ours, theirs)) is not None:
+                ours, theirs = ours[part], theirs[part]
+            elif is_reshaped(ours, theirs):
+                ours = ours.reshape(theirs.shape)
+        if family(ours.dtype) != family(theirs.dtype):
+            ours = ours.astype(theirs.dtype)
+        tolerance = tolerance_of(ours, theirs)
+        if tolerance and (bound := _error_bound(ours, theirs)) <= tolerance / 4:
+            return Gap(bound, tolerance, name)
+        return Gap(
+            compare(ours, theirs, by_parts=not hugging_face.slot_of(name)).error, tolerance, name
+        )
+
+
+def worst_of(gaps: list[Gap]) -> Gap:
+    nothing = Gap(math.inf)
+    return max(gaps, key=lambda each: (not each.agrees, each.error), default=nothing)
+
+
+def _error_bound(ours: Array, theirs: Array) -> float:
+    """Return a bound on the error that is quick to compute. Most outputs plainly agree."""
+    if ours.shape != theirs.shape or ours.dtype != np.float32 or not ours.size:
+        return math.inf
+    gap = ours - theirs
+    scale = float(np.abs(ours.ravel()[:: max(ours.size // 61, 1) | 1]).mean())
+    return max(float(gap.max()), -float(gap.min())) / scale if 0 < scale < 1e3 else math.inf
+
+
+def _meaningful(call: Call) -> tuple[str, ...]:
+    idle = hugging_face.placeholders(call.inputs, call.outputs) if call.model.is_session else ()
+    return tuple(name for name in call.outputs if name not in idle)
+
+
+def _unpadded_length(call: Call, length: int) -> int:
+    """Return how many positions come before the padding that a mask of that length shows."""
+    for name in call.inputs:
+        mask = call.inputs[name]
+        if (
+            "mask" in name.lower()
+            and mask.shape[1:] == (length,)
+            and is_binary(mask)
+            and mask.any()
+        ):
+            return int(np.flatnonzero(mask.any(0))[-1]) + 1
+    return length

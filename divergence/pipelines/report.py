@@ -1,0 +1,268 @@
+"""Builds the report on two programs."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from divergence.assemble.environment import versions
+from divergence.assemble.report import closing_notes
+from divergence.bisector.accounts import why_too_strict
+from divergence.comparison.agreement import Agreement
+from divergence.numerics.compare import compare
+from divergence.numerics.dtypes import is_float
+from divergence.pipelines.calls import Run, describe_calls
+from divergence.pipelines.diagnosis import Diagnosis
+from divergence.pipelines.guide import Step as GuidedStep
+from divergence.pipelines.models import ModelSearch
+from divergence.pipelines.pair import Pair
+from divergence.pipelines.pairing import Pairing
+from divergence.pipelines.results import Outcome
+from divergence.pipelines.trial import Trial
+from divergence.pipelines.wanted import differing_inputs, is_auxiliary, wanted_inputs
+from divergence.processing.words import describe_gap
+from divergence.progress import tracker
+from divergence.report.data import (
+    BY_TARGET,
+    BY_TOLERANCE,
+    BY_WHERE,
+    CallPair,
+    Output,
+    StageName,
+    Step,
+    Suspect,
+    Verdict,
+)
+from divergence.report.report import Report
+from divergence.report.text import listed
+from divergence.search.stage_result import Account
+
+_AGREE = "agree"
+_ABOUT_FEEDING = ("A call", "The argument", "The module has no", "Only the", "The time limit")
+_PLACES: dict[StageName, int] = {"inputs": 0, "between-calls": 0, "outputs": 2}  # a model is at 1
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What all the samples came to. The `unexplained` ones differ, and were not looked into."""
+
+    verdict: Verdict
+    agreements: list[Agreement]
+    score: float | None
+    differing: list[int]
+    unexplained: list[int]
+    caveats: list[str]
+
+
+def assemble_programs(found: Diagnosis, summary: Summary) -> Report:
+    trial = found.trial
+    acceptance, labels = trial.judge.acceptance, [each.label for each in trial.programs]
+    suspects = _suspects(found)
+    before, after = _own_steps(found, labels)
+    report = Report(
+        verdict=summary.verdict,
+        reference=labels[0],
+        candidate=labels[1],
+        first=min(suspects, key=_place, default=None),
+        suspects=tuple(sorted(suspects, key=lambda each: -each.impact)),
+        outputs=dict(_outputs(trial.outcome)),
+        steps=(*before, *after),
+        notes=tuple(dict.fromkeys(filter(None, _notes(found, summary)))),
+        environment=versions(),
+        sample=trial.index,
+        samples=len(summary.agreements),
+        samples_diverged=len(summary.differing),
+        diverged_at=tuple(summary.differing),
+        sessions=tracker().sessions,
+        caveats=tuple(_caveats(summary)),
+        metric=acceptance.metric_name if acceptance.has_metric else None,
+        score=summary.score,
+        target=acceptance.target,
+        calls=tuple(_calls(found)),
+    )
+    return _with_nodes(report, found.searches, len(before))
+
+
+def _with_nodes(report: Report, searches: list[ModelSearch], position: int) -> Report:
+    """Add the steps, at that position, and the figures of the first search that found a fault."""
+    in_order = sorted(searches, key=lambda each: not each.has_fault)
+    reports = [each.report for each in in_order if each.report is not None]
+    if not reports:
+        return report
+    lead = reports[0]
+    return replace(
+        report,
+        steps=(*report.steps[:position], *lead.steps, *report.steps[position:]),
+        figures=tuple(replace(row, step=row.step + position) for row in lead.figures),
+        unchecked=lead.unchecked,
+        fallback=lead.fallback,
+        environment=lead.environment,
+        _annotate=lambda _, path: lead.save(path),
+        _model_files=tuple(file for each in reports for file in each._model_files),
+    )
+
+
+def hidden_difference(trial: Trial) -> str:
+    """Return a caveat if the results agree although some call's outputs do not."""
+    if any(trial.pairing.strays(trial.runs[1])) or trial.pairing.uneven(trial.runs[1]):
+        return ""  # the programs divide their work differently, so calls need not agree
+    is_exact = not any(is_float(each) and each.size for each in trial.outcome.ours)
+    if is_exact and not all(pair.gap.may_be_rounding for pair in trial.pairing.pairs):
+        return "a model's own outputs differ, which another sample may show"
+    return ""
+
+
+def _suspects(found: Diagnosis) -> list[Suspect]:
+    """Return all suspects. Where several share the blame, each one's share is an estimate."""
+    weighed: list[tuple[float, list[Suspect]]] = []
+    for fault in found.faults:
+        weighed.append((compare(fault.ours, fault.theirs).relative_rms, [fault.suspect()]))
+    for search in found.searches:
+        if search.suspects and (search.has_fault or found.account is Account.AGREES):
+            placed = [_in_call(each, search) for each in search.suspects]
+            weighed.append((search.step.pair.gap.error, placed))
+    weights = [min(weight, 1.0) or 1e-9 for weight, _ in weighed]
+    suspects = []
+    for weight, (_, group) in zip(weights, weighed, strict=True):
+        share = 0.0 if found.account is Account.AGREES else weight / sum(weights)
+        for each in group:
+            suspects.append(
+                replace(
+                    each, impact=each.impact * share, estimated=each.estimated or len(weighed) > 1
+                )
+            )
+    return suspects
+
+
+def _in_call(suspect: Suspect, search: ModelSearch) -> Suspect:
+    pair = search.step.pair
+    call = pair.candidate
+    made = f", made at {call.source}" if call.source and suspect.source else ""
+    context = ", ".join(
+        filter(None, [suspect.context, f"call {pair.position} ({call.model.label}{made})"])
+    )
+    return replace(
+        suspect, call=pair.position, context=context, source=suspect.source or call.source
+    )
+
+
+def _place(suspect: Suspect) -> tuple[float, int]:
+    return math.inf if suspect.call is None else suspect.call, _PLACES.get(suspect.stage, 1)
+
+
+def _own_steps(found: Diagnosis, labels: list[str]) -> tuple[list[Step], list[Step]]:
+    """Return a step for each of the programs' own stages that has a fault, around the model's."""
+    steps: dict[str, Step] = {}
+    for fault in found.faults:
+        error = compare(fault.ours, fault.theirs).error
+        steps.setdefault(fault.stage, Step(fault.stage, "diverged", labels[0], labels[1], error))
+    later = [steps[stage] for stage in ("between-calls", "outputs") if stage in steps]
+    return [steps["inputs"]] if "inputs" in steps else [], later
+
+
+def _outputs(outcome: Outcome) -> Iterator[tuple[str, Output]]:
+    agreement = outcome.agreement
+    for at, seen in enumerate(agreement.differences):
+        ours, theirs, summary = outcome.ours[at], outcome.theirs[at], seen.describe()
+        if seen.failure:
+            summary = f"the candidate raised {seen.failure.message}"
+        elif isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray) and not is_float(ours):
+            summary = describe_gap(ours, theirs) if seen.error else summary
+        output = Output(agreement.accepted[at], seen.error, seen.worst, seen.index, summary)
+        yield outcome.names[at], output
+
+
+def _calls(found: Diagnosis) -> Iterator[CallPair]:
+    """List the guided run's calls, in which no difference is inherited; or else the first run's."""
+    free = found.trial.pairing.pairs
+    steps = found.guided.steps if found.guided else []
+    blamed = {each.step.pair.models for each in found.searches if not each.matches}
+    for step in steps:
+        yield _entry(step.pair, _guided_summary(step, found, step.pair.models in blamed))
+    for pair in free[len(steps) :]:
+        yield _entry(
+            pair, "not reached with the reference's values" if steps else _own_summary(pair)
+        )
+
+
+def _entry(pair: Pair, summary: str) -> CallPair:
+    ours, theirs = pair.reference, pair.candidate
+    labels = ours.model.label, theirs.model.label
+    return CallPair(*labels, summary == _AGREE, summary, pair.gap.error, ours.source, theirs.source)
+
+
+def _guided_summary(step: GuidedStep, found: Diagnosis, is_blamed: bool) -> str:
+    if step in found.harmless:
+        return _AGREE
+    if step.pair.candidate.error:
+        return "the candidate raised"
+    has_other_outputs = is_blamed and not step.pair.gap.agrees
+    if step.differing:
+        return (
+            "inputs and models differ"
+            if has_other_outputs
+            else _input_differs(step.differing, found)
+        )
+    return "the outputs differ" if has_other_outputs else _AGREE
+
+
+def _input_differs(names: list[str], found: Diagnosis | None = None) -> str:
+    blamed = [each.name for each in found.faults] if found else []
+    return (
+        f"input {min(names, key=lambda name: (name not in blamed, is_auxiliary(name)))!r} differs"
+    )
+
+
+def _own_summary(pair: Pair) -> str:
+    if pair.gap.may_be_rounding:
+        return _AGREE
+    names = differing_inputs(pair, wanted_inputs(pair, may_guess=False))
+    return _input_differs(names) if names else "the outputs differ"
+
+
+def _notes(found: Diagnosis, summary: Summary) -> Iterator[str]:
+    trial = found.trial
+    yield from found.notes
+    candidate = found.guided.run if found.guided else trial.runs[1]
+    if found.guided:
+        yield from _stray_notes(found.guided.pairing, candidate)
+    elif not found.notes:
+        yield from filter(None, [trial.why_not_paired()])
+    for run in (trial.runs[0], candidate):
+        if run.left_out:
+            yield f"O{run.left_out[1:]}. To reach the rest, use a shorter sample."
+    for search in found.searches:
+        notes = search.report.notes if search.report is not None and search.has_fault else ()
+        yield from (
+            f"In call {search.step.pair.position}: {each}"
+            for each in notes
+            if _concerns_programs(each)
+        )
+    if found.account is Account.ROUNDING and trial.judge.acceptance.given:
+        yield why_too_strict(trial.outcome.agreement)
+    if summary.unexplained:
+        indices = listed(list(map(str, summary.unexplained)), 8)
+        yield f"These samples differ too, and were not searched: {indices}. Pass one alone."
+    yield from closing_notes()
+
+
+def _stray_notes(pairing: Pairing, candidate: Run) -> Iterator[str]:
+    for role, strays in zip(("reference", "candidate"), pairing.strays(candidate), strict=True):
+        if strays:
+            start = f"These calls of the {role} have no partner, and count as its own code"
+            yield f"{start}: {describe_calls(strays)}."
+
+
+def _concerns_programs(note: str) -> bool:
+    """Leave out what a search says of how it fed the models, which no program's user chose."""
+    return not note.startswith(_ABOUT_FEEDING) and "contiguous copy" not in note
+
+
+def _caveats(summary: Summary) -> Iterator[str]:
+    yield from summary.caveats
+    agreements = summary.agreements
+    if any(each.needs_users_tolerance for each in agreements):
+        yield BY_TOLERANCE if agreements[0].acceptance.has_tolerance else BY_TARGET
+    if any(each.acceptance.masks for each in agreements):
+        yield BY_WHERE

@@ -1,0 +1,83 @@
+"""Fits a scale and an offset between two arrays: one for all, or one for each channel."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from divergence.numerics.dtypes import Array, family
+from divergence.numerics.tolerances import tolerance_of
+from divergence.processing.words import one_or_each
+
+_FEWEST_DISTINCT = 3  # values; a line goes through any two
+_MOST_CHANNELS = 256
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """`theirs = scale * ours + offset` for each row, with an rms error of `residual`."""
+
+    scale: Array
+    offset: Array
+    residual: Array
+
+    @property
+    def has_scale(self) -> bool:
+        return not np.allclose(self.scale, 1, rtol=0, atol=1e-5)
+
+    @property
+    def has_offset(self) -> bool:
+        return bool(self.offset.any())
+
+    def __str__(self) -> str:
+        parts = [f"a scale of {one_or_each(self.scale)}"] if self.has_scale else []
+        if self.has_offset:
+            parts.append(f"an offset of {one_or_each(self.offset)}")
+        return " and ".join(parts) or "a scale of 1"
+
+
+def fit(ours: Array, theirs: Array) -> Scaling:
+    """Fit each row of two matrices by least squares. An offset within the noise is 0."""
+    x, y = ours.astype(np.float64), theirs.astype(np.float64)
+    x_mean, y_mean = x.mean(1), y.mean(1)
+    x -= x_mean[:, None]
+    y -= y_mean[:, None]
+    spread = np.einsum("ij,ij->i", x, x)
+    scale = np.divide(np.einsum("ij,ij->i", x, y), spread, np.ones(len(x)), where=spread > 0)
+    residual = np.sqrt(np.mean(np.square(y - scale[:, None] * x), 1))
+    offset = y_mean - scale * x_mean
+    noise = residual + 1e-6 * (np.abs(y_mean) + y.std(1))
+    return Scaling(scale, np.where(np.abs(offset) <= noise, 0.0, offset), residual)
+
+
+def exact_scaling(ours: Array, theirs: Array) -> tuple[Scaling, int | None] | None:
+    """Return a scaling that gives `theirs` to rounding, and the axis along which it varies."""
+    are_numbers = {family(ours.dtype), family(theirs.dtype)} <= {"float", "int"}
+    if ours.shape != theirs.shape or not are_numbers or "c" in ours.dtype.kind + theirs.dtype.kind:
+        return None
+    axes = [at for at, size in enumerate(ours.shape) if 1 < size <= _MOST_CHANNELS]
+    for axis in (None, *sorted(axes, key=ours.shape.__getitem__)):
+        x, y = _rows(ours, axis), _rows(theirs, axis)
+        if not _can_tell(x, needs=_FEWEST_DISTINCT + (axis is not None)):
+            continue
+        found = fit(x, y)
+        gap = np.sqrt(np.mean(np.square(y.astype(np.float64) - x)))
+        rounding = tolerance_of(ours, theirs) / 4 * np.abs(y).max(1).astype(np.float64) + 1e-9
+        is_exact = (found.residual <= np.minimum(rounding, gap / 30)).all()
+        if is_exact and found.scale.all() and (found.has_scale or found.has_offset):
+            return found, axis
+    return None
+
+
+def _rows(value: Array, axis: int | None) -> Array:
+    if axis is None:
+        return value.reshape(1, -1)
+    return np.moveaxis(value, axis, 0).reshape(value.shape[axis], -1)
+
+
+def _can_tell(rows: Array, *, needs: int) -> bool:
+    """Tell whether a fit would show anything: most rows have enough distinct, finite values."""
+    if not rows.size or not np.isfinite(rows.astype(np.float64)).all():
+        return False
+    step = max(1, rows.shape[1] // 4096)
+    varied = sum(np.unique(row[::step]).size >= needs for row in rows)
+    return bool(2 * varied > len(rows))
