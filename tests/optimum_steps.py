@@ -1,8 +1,9 @@
-"""Compare every step of a pretrained model's `generate()` with Optimum's export of it.
+"""Compare a pretrained model's `generate()` with Optimum's: step by step, and as two programs.
 
     python tests/optimum_steps.py {t5,whisper,smollm2} FOLDER
 
-An export that is already in FOLDER is reused. The exit code is 1 unless every comparison matches.
+An export that is already in FOLDER is reused. The exit code is 1 unless every healthy comparison
+matches, and every planted fault is named.
 
 Optimum needs an older `transformers` than the other tests do. The first run installs both under
 `.tools/`, and that folder goes first on the path, so this script needs a process of its own.
@@ -18,6 +19,7 @@ import traceback
 from pathlib import Path
 
 import torch
+from optimum_programs import check_chat, check_transcription
 
 import divergence as dv
 
@@ -109,6 +111,7 @@ def whisper(folder):
     module_calls, session_calls = generate_on_both(module, deployed, session, prompt)
     # No language is given, so one more call detects it.
     assert len(module_calls) == GREEDY["max_new_tokens"] + 1
+    check_transcription(name, module, deployed, chirp.numpy())
     return module, {
         "merged decoder": (folder / "decoder_model_merged.onnx", module_calls),
         "Optimum's session": (session, session_calls),
@@ -126,6 +129,7 @@ def smollm2(folder):
     prompt = AutoTokenizer.from_pretrained(name)("The capital of France is", return_tensors="pt")
 
     module_calls, session_calls = generate_on_both(module, deployed, deployed.session, prompt)
+    check_chat(name, folder, module, deployed)
     return module, {
         "decoder": (folder / "model.onnx", module_calls),
         "Optimum's session": (deployed.session, session_calls),

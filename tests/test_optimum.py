@@ -1,4 +1,4 @@
-"""Optimum's exports of pretrained models match on every step of `generate()`."""
+"""Optimum's exports of pretrained models match in `generate()`, and planted faults are named."""
 
 import subprocess
 import sys

@@ -32,6 +32,7 @@ CALLABLES = {
     ),
     "CustomRuntime": "model load *name='custom runtime' *precision=None",
     "Recording": "model values *precision=None *runner=None",
+    "Pipeline": "function *name=None",
     "record": "side inputs path *values=None",
     "capture": "target *max_bytes=1073741824",
 }
@@ -40,12 +41,13 @@ FIELDS = {
     "Report": (
         "verdict reference candidate first suspects outputs steps unchecked notes fallback "
         "environment sample samples samples_diverged sessions figures caveats diverged_at "
-        "metric score target"
+        "metric score target calls"
     ),
     "Suspect": (
         "node op_type path nodes module source stage cause explanation error impact optimizers "
-        "fix estimated context observation picture remedy sample"
+        "fix estimated context observation picture remedy sample call"
     ),
+    "CallPair": "reference candidate agrees summary error reference_source source",
     "Fix": "description is_patch",
     "Source": "file line text",
     "Output": "agrees error worst index summary cosine snr",
@@ -57,7 +59,7 @@ FIELDS = {
     "Step": "stage verdict reference candidate error",
     "Unchecked": "node reason",
     "Row": "step stage node op_type path module error accumulated inputs",
-    "Picture": "shape histogram heat sampled",
+    "Picture": "shape histogram heat sampled images",
     "ExportDiagnosis": "module explanation source worked",
     "Values": "inputs reference candidate",
     "ModuleMap": "",
@@ -71,12 +73,12 @@ MEMBERS = {  # a method's arguments, or None for a property
 }
 LITERALS = {
     "Verdict": "match diverged inconclusive",
-    "StageName": "export post-export provider optimizer model inputs",
+    "StageName": "export post-export provider optimizer model inputs between-calls outputs",
     "Precision": "tf32 float16 bfloat16",
     "CauseName": (
         "training-mode attribute weights frozen-value missing-op extra-op translation tie "
         "amplified precision non-finite rewrite kernel unspecified nondeterministic stored-type "
-        "preprocessing unknown"
+        "preprocessing handover postprocessing unknown"
     ),
 }
 FLAGS = (

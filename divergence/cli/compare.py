@@ -14,6 +14,7 @@ from divergence.backends.ort.side import OnnxRuntime
 from divergence.backends.recording.archive import is_archive
 from divergence.backends.recording.side import Recording
 from divergence.cli import samples
+from divergence.cli.programs import are_programs, load_programs
 from divergence.cli.user_module import load_module
 from divergence.errors import DivergenceError
 from divergence.graph.load import load_model
@@ -24,6 +25,8 @@ from divergence.report.report import Report
 
 
 def run(options: argparse.Namespace) -> Report:
+    if are_programs(options):
+        return _compare(*load_programs(options), options)
     is_recording = options.other and _is_recording(Path(options.other))
     if options.module and options.other and not is_recording:
         raise DivergenceError("That is three models. Give two files, or one file and --module.")
@@ -49,15 +52,23 @@ def run(options: argparse.Namespace) -> Report:
     if is_recording and len(given) > 1 and all(is_polygraphy(Path(p)) for p in options.inputs):
         notes.append(f"--inputs holds {len(given)} iterations; the first was used.")
         given = given[:1]
-    report = find_first_divergence(
-        load_module(options.module) if options.module else reference,
+    report = _compare(
+        load_module(options.module) if options.module else reference, candidate, given, options
+    )
+    return replace(report, notes=(*notes, *report.notes))
+
+
+def _compare(
+    reference: Any, candidate: Any, given: list[Any], options: argparse.Namespace
+) -> Report:
+    return find_first_divergence(
+        reference,
         candidate,
         thorough=options.thorough,
         rtol=options.rtol,
         atol=options.atol,
         **_shared_arguments(options, given),
     )
-    return replace(report, notes=(*notes, *report.notes))
 
 
 def plan(options: argparse.Namespace) -> PrecisionPlan:

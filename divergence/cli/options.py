@@ -17,7 +17,7 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(dest="command", required=True)
     compare = commands.add_parser(
         "compare",
-        help="compare a model with a module, another file, or itself on the plain CPU",
+        help="compare two programs, or a model with a module, another file or itself",
         description="With one file and no --module, the reference is that file on the CPU, "
         "unoptimised.",
     )
@@ -52,8 +52,9 @@ def parser() -> argparse.ArgumentParser:
 
 def _sides(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("model", help="an .onnx file")
-    add("other", nargs="?", help="a second file, or a recording; the first is then the reference")
+    add("model", help="an .onnx file, or a program as FILE.py:FUNCTION")
+    other = "a second file or program, or a recording; the first is then the reference"
+    add("other", nargs="?", help=other)
     module = "the reference nn.Module, or a function that returns it"
     add("--module", metavar="PACKAGE.FILE:FACTORY", help=module)
     add("--precision", choices=PRECISIONS, help="the arithmetic of a recorded run")
@@ -75,7 +76,7 @@ def _inputs(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     files = (
         ".npz, .npy, .pt, .safetensors, Polygraphy's .json, a test_data_set, or a folder of those; "
-        "NAME=FILE.npy names an input"
+        "NAME=FILE.npy names an input; two programs get any other path or text as it is"
     )
     add("--inputs", action="extend", nargs="+", default=[], metavar="PATH", help=files)
     shape = "for drawn inputs: an input's shape, or an axis's size"

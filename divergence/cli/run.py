@@ -98,7 +98,7 @@ def _main() -> int:
         _tell(f"error: {error}")
     except (Exception, SystemExit) as error:
         if is_users_error(error) or isinstance(error, SystemExit):
-            _tell(f"error: your module {what_went_wrong(error)}")
+            _tell(f"error: your code {what_went_wrong(error)}")
         else:
             traceback.print_exc()
             _tell("error: that was not expected. Please report it, with this traceback.")

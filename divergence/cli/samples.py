@@ -38,6 +38,20 @@ def load(paths: Sequence[str], model: Model, notes: list[str]) -> list[Any]:
     return values
 
 
+def for_programs(arguments: Sequence[str]) -> list[Any]:
+    """Return one sample for each argument: a file's arrays, or else the text as it was typed."""
+    samples = []
+    for argument in arguments:
+        path = Path(argument)
+        if path.suffix.lower() not in _READERS:
+            samples.append(argument)
+            continue
+        with reading(path):
+            refuse_unusable(path)
+            samples.append(_READERS[path.suffix.lower()](path))
+    return samples
+
+
 def _named_samples(
     named: Sequence[tuple[str, str, str]], model: Model, notes: list[str]
 ) -> list[dict[str, Any]]:

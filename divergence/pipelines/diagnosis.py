@@ -1,5 +1,6 @@
 """Explains why two programs give other results for one sample."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -18,6 +19,7 @@ from divergence.pipelines.models import ModelSearch, search_models
 from divergence.pipelines.results import Outcome
 from divergence.pipelines.trial import Trial
 from divergence.pipelines.variation import repeat
+from divergence.pipelines.wanted import differing_inputs
 from divergence.progress import tracker, within_time
 from divergence.safety import describe_error
 from divergence.search.stage_result import Account
@@ -59,6 +61,7 @@ class _Inquiry:
         self._found, self._trial, self._thorough = found, found.trial, thorough
         self._judge = found.trial.judge.strict
         self._inputs: list[InputFault] = []
+        self._keeps_own: set[Hashable] = set()  # the models whose differences are made up for
 
     def run(self) -> None:
         varying = self._repeat_both()
@@ -70,11 +73,12 @@ class _Inquiry:
             return
         tracker().begin("Running the candidate with the reference's values")
         guided = self._found.guided = run_guided(trial.programs[1], trial.sample, trial.pairing)
-        self._search_calls(guided)
+        self._search_inputs(guided)
+        self._search_models(guided)
         if varying:
             self._keep_what_comes_before(varying)
         else:
-            self._conclude(guided)
+            self._conclude(self._without_cancelling(guided))
 
     def _repeat_both(self) -> list[Fault]:
         trial = self._trial
@@ -90,21 +94,24 @@ class _Inquiry:
             trial.take(at, trial.runs[at] if fault else again)
         return varying
 
-    def _search_calls(self, guided: Guided) -> None:
+    def _search_inputs(self, guided: Guided) -> None:
         tracker().begin("Comparing the calls' inputs")
         inputs = InputSearch(guided, self._trial.sample, self._depends_on_earlier_calls)
         inputs.run()
         self._inputs, self._found.harmless = inputs.found, inputs.harmless
-        steps = [each for each in guided.steps if each not in inputs.harmless]
+
+    def _search_models(self, guided: Guided) -> None:
+        steps = [each for each in guided.steps if each not in self._found.harmless]
         differing = [each for each in steps if self._thorough or not each.pair.gap.agrees]
-        self._found.searches = search_models(differing, thorough=self._thorough)
-        self._found.notes += filter(None, (each.doubt for each in self._found.searches))
-        # An input that could not be replaced is to blame only if the models were compared on it.
-        compared = {each.step.pair.models for each in self._found.searches if not each.doubt}
+        searches = self._found.searches = search_models(differing, thorough=self._thorough)
+        self._found.notes += filter(None, (each.doubt for each in searches))
+        # An input is to blame only if the reference's value, or a fault in the model, explains
+        # the call's outputs.
+        doubted = {each.step.pair.models for each in searches if each.doubt}
         self._inputs = [
             each
             for each in self._inputs
-            if each.step.is_substituted or each.step.pair.models in compared
+            if each.step.pair.gap.may_be_rounding or each.step.pair.models not in doubted
         ]
 
     def _keep_what_comes_before(self, varying: list[Fault]) -> None:
@@ -119,12 +126,15 @@ class _Inquiry:
         if not is_after or causes.isdisjoint(("training-mode", "nondeterministic")):
             self._found.faults += varying
 
+    def _after(self, guided: Guided) -> Outcome | None:
+        """Compare a guided run's result, unless it has none or could not be guided throughout."""
+        reference = self._trial.runs[0]
+        if reference.left_out or guided.run.left_out or guided.run.error:
+            return None
+        return self._judge.compare(reference.parts, guided.run.result)
+
     def _conclude(self, guided: Guided) -> None:
-        found, trial = self._found, self._trial
-        is_whole = not (trial.runs[0].left_out or guided.run.left_out or guided.run.error)
-        after = self._judge.compare(trial.runs[0].parts, guided.run.result) if is_whole else None
-        if after and not after.agreement.agrees:
-            after = self._without_cancelling(after)
+        found, trial, after = self._found, self._trial, self._after(guided)
         if self._is_mispaired(guided, after):
             found.searches, found.guided = [], None
             found.notes = [trial.both_lists("The calls could not be paired.")]
@@ -139,32 +149,57 @@ class _Inquiry:
         if not (found.faults or has_model_fault or found.notes):
             self._take_rounding(guided)
 
-    def _without_cancelling(self, after: Outcome) -> Outcome:
-        """Drop a difference between models that the program makes up for, as a built-in softmax."""
-        trial = self._trial
-        differing = {each.step.pair.models for each in self._found.searches if each.has_fault}
-        if not (differing and self._inputs):
-            return after
-        again = run_guided(
-            trial.programs[1], trial.sample, trial.pairing, lambda pair: pair.models in differing
-        )
-        outcome = self._judge.compare(trial.runs[0].parts, again.run.result)
-        if not outcome.agreement.agrees:
-            return after
-        self._found.searches = [each for each in self._found.searches if not each.has_fault]
-        self._found.notes.append(
-            "The models compute different things, which the programs make up for."
-        )
-        return outcome
+    def _without_cancelling(self, guided: Guided) -> Guided:
+        """Drop a difference between models that the program makes up for, as a built-in softmax.
+
+        Such a program is right with its model's own outputs, and wrong with the reference's.
+        """
+        found, trial = self._found, self._trial
+        faulty = [each for each in found.searches if each.has_fault]
+        for search in faulty if len(faulty) + len(self._inputs) > 1 else ():
+            wrong = self._wrong_after(search.step, guided)
+            if not wrong:
+                continue
+            keeps_own = {*self._keeps_own, search.step.pair.models}
+            again = run_guided(trial.programs[1], trial.sample, trial.pairing, keeps_own)
+            if self._after(again) and self._wrong_after(search.step, again) < wrong:
+                found.guided = guided = again
+                self._keeps_own = keeps_own
+                found.searches.remove(search)
+                self._search_inputs(guided)
+                found.notes.append(
+                    f"The models of call {search.step.pair.position} compute different things, "
+                    "which the programs make up for."
+                )
+        return guided
+
+    def _wrong_after(self, step: Step, guided: Guided) -> set[Call | None]:
+        """Return the other models' first calls after a step that get other floats.
+
+        None stands for a result that differs.
+        """
+        after = self._after(guided)
+        wrong: set[Call | None] = {None} if after and not after.agreement.agrees else set()
+        for later in guided.steps:
+            pair = later.pair
+            if pair.position > step.pair.position and pair.previous is None:
+                own = pair.candidate.inputs
+                if any(is_float(own.get(name)) for name in differing_inputs(pair, later.wanted())):
+                    wrong.add(pair.reference)
+        return wrong
 
     def _is_mispaired(self, guided: Guided, after: Outcome | None) -> bool:
-        """Where some models have no partner, the rest must prove that they were paired rightly."""
-        if not any(guided.pairing.strays(guided.run)) or guided.run.error:
+        """Where the programs divide their work differently, the values must bear the pairs out."""
+        has_strays = any(guided.pairing.strays(guided.run))
+        if not (has_strays or any(each.opened for each in self._trial.programs)):
             return False
         wrong_inputs = {each.step.pair.models for each in self._inputs}
-        wrong_models = {each.step.pair.models for each in self._found.searches if not each.matches}
-        is_cured = after is not None and after.agreement.agrees
-        return bool(wrong_inputs & wrong_models) or not (is_cured or self._lingers)
+        for search in self._found.searches:
+            pair = search.step.pair
+            if not search.matches and (pair.models in wrong_inputs or not pair.has_similar_outputs):
+                return not guided.run.error
+        is_cured = after is None or after.agreement.agrees or self._lingers
+        return has_strays and not is_cured
 
     @property
     def _lingers(self) -> bool:
@@ -264,8 +299,10 @@ def _tolerance(guided: Guided) -> float:
 
 def _damped(value: Array) -> Array:
     """Return other outputs that a program can still work with."""
-    is_number = family(value.dtype) in ("float", "int")
-    return np.asarray(value * 0.8).astype(value.dtype) if is_number else value
+    if family(value.dtype) not in ("float", "int"):
+        return value
+    factors = np.resize(np.random.default_rng(0).uniform(0.7, 0.9, 101), value.shape)
+    return np.asarray(value * factors).astype(value.dtype)
 
 
 def _unpaired_outputs(guided: Guided) -> str:

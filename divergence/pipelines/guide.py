@@ -4,7 +4,7 @@ An input that differs is replaced by the reference's, and the program gets the r
 back. No difference is then inherited from an earlier call: each that shows is a new one.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,7 +69,7 @@ class Guided:
 class Guide(Steering):
     """The `spared` calls of the reference have partners that agree as they are.
 
-    The models that `keeps_own` is true of give the program their own outputs.
+    The models in `keeps_own` give the program their own outputs.
     """
 
     def __init__(
@@ -77,7 +77,7 @@ class Guide(Steering):
         pairing: Pairing,
         spared: Collection[Call],
         may_guess: bool,
-        keeps_own: Callable[[Pair], bool],
+        keeps_own: Collection[Hashable],
     ) -> None:
         self.pairing, self.steps = pairing, dict[Call, Step]()
         self._spared, self._may_guess, self._keeps_own = spared, may_guess, keeps_own
@@ -100,7 +100,7 @@ class Guide(Steering):
 
     def outputs_for(self, call: Call) -> Arrays:
         step = self.steps.get(call)
-        if step is None or self._keeps_own(step.pair):
+        if step is None or step.pair.models in self._keeps_own:
             return {}
         found = {}
         for name, ours in step.pair.reference_outputs().items():
@@ -113,7 +113,7 @@ def run_guided(
     program: Program,
     sample: Any,
     free: Pairing,
-    keeps_own: Callable[[Pair], bool] = lambda pair: False,
+    keeps_own: Collection[Hashable] = (),
 ) -> Guided:
     """Run the candidate as often as it takes to pair all that it calls, and to drop bad guesses."""
     spared = {pair.reference for pair in free.pairs if pair.gap.agrees}

@@ -12,9 +12,17 @@ import numpy as np
 from divergence.comparison.pairing import hugging_face
 from divergence.numerics.compare import compare
 from divergence.numerics.dtypes import Array, family
+from divergence.numerics.fingerprint import RELATED
 from divergence.numerics.tolerances import accumulated_rounding, tolerance_of
 from divergence.pipelines.calls import Call
-from divergence.pipelines.links import Links, Values, is_reshaped, link_inputs, link_outputs
+from divergence.pipelines.links import (
+    Links,
+    Values,
+    is_reshaped,
+    link_inputs,
+    link_outputs,
+    similarity,
+)
 from divergence.processing.tokens import is_binary
 
 Index = tuple[slice, ...]
@@ -95,6 +103,12 @@ class Pair:
         """The worst of the outputs. It is infinite if the call raised or none can be compared."""
         gaps = [self.gap_of(name) for name in self.output_links]
         return worst_of(gaps)
+
+    @property
+    def has_similar_outputs(self) -> bool:
+        """Whether one call's outputs look like a damaged copy of the other's."""
+        theirs = self.candidate.outputs
+        return any(similarity(v, theirs[n]) > RELATED for n, v in self.reference_outputs().items())
 
     def gap_of(self, name: str) -> Gap:
         ours, theirs, source = (

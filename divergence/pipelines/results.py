@@ -82,7 +82,9 @@ class Judge:
             names=(names, [b for _, b in pairs]),
         )
         for at, name in enumerate(names):
-            if reason := acceptance.shows_nothing(at, values[0][at]):
+            if values[0][at] is not None and (
+                reason := acceptance.shows_nothing(at, values[0][at])
+            ):
                 caveats.append(f"output {name!r} {reason}")
         return Outcome(names, *values, Agreement(*values, acceptance), tuple(caveats))
 

@@ -1,9 +1,11 @@
 """The public side for a whole program, and how a sample is passed to one."""
 
+import asyncio
 import copy
 import inspect
 import io
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -74,7 +76,15 @@ def call_of(pipeline: Pipeline, sample: Any) -> Callable[[], Any]:
     elif sample is not None:
         args = tuple(map(_copied, sample if isinstance(sample, tuple) else [sample]))
     _refuse_misfit(pipeline, sample, args, kwargs)
-    return partial(pipeline.function, *args, **kwargs)
+    return lambda: _finished(pipeline.function(*args, **kwargs))
+
+
+def _finished(result: Any) -> Any:
+    """Run an `async` function or a generator to its end."""
+    if inspect.iscoroutine(result):
+        with ThreadPoolExecutor(1) as pool:  # a notebook's own thread has a loop running already
+            return pool.submit(asyncio.run, result).result()
+    return list(result) if inspect.isgenerator(result) else result
 
 
 def kept(sample: Any) -> Any:

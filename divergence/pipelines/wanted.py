@@ -112,6 +112,8 @@ def _recast(pair: Pair, tokens: str, wanted: Wanted) -> int:
     if theirs.shape[1] < new and has_memory and _is_extended(pair):
         for name in along:
             wanted.values[name] = wanted.values[name][..., -theirs.shape[1] :]
+        for name in hugging_face.slots(wanted.values).values():
+            del wanted.values[name]
         wanted.is_recast = True
         return int(new - theirs.shape[1])
     return cached[0]
@@ -149,15 +151,17 @@ def _guess_state(pair: Pair, wanted: Wanted) -> None:
     theirs, returned = pair.candidate.inputs, pair.previous.candidate.outputs
     free = [name for name in returned if name not in pair.previous.output_links]
     lone = [name for name in theirs if name not in wanted.values and is_float(theirs[name])]
-    cached = hugging_face.same_slots(lone, free)
+    cached = hugging_face.same_slots(lone, returned)
     for name in lone:
         fitting = [each for each in free if returned[each].shape == theirs[name].shape]
         if hugging_face.slot_of(name):
-            fitting = [cached[name]] if name in cached and wanted.is_recast else []
+            fitting = (
+                [cached[name]] if name in cached and wanted.is_recast and theirs[name].size else []
+            )
         source = next((each for each in fitting if is_alike(returned[each], theirs[name])), None)
         if source := source or next(iter(fitting), None):
             wanted.guess(name, returned[source] if returned[source].size else None)
-            free.remove(source)
+            free = [each for each in free if each != source]
 
 
 def _guess_arguments(pair: Pair, wanted: Wanted) -> None:

@@ -11,7 +11,7 @@ from divergence.numerics.dtypes import Array, as_wide, family
 from divergence.numerics.picture import is_image
 from divergence.processing.scaling import exact_scaling
 from divergence.processing.slips import slipped
-from divergence.processing.sound import explain_signal, gain, is_waveform
+from divergence.processing.sound import LIKE_A_GAIN, explain_signal, gain, is_waveform
 from divergence.processing.tokens import explain_mask, explain_tokens, is_binary
 from divergence.processing.words import Named, Sides, numbers, sentence
 
@@ -133,7 +133,7 @@ def _scaled(ours: Array, theirs: Array, sides: Sides) -> Named | None:
     words = sentence(f"{sides.theirs} has the values of {sides.ours} with {scaling}{along}")
     is_features = ours.ndim > 1 and not is_image(ours) and family(ours.dtype) == "float"
     if is_features and axis is None and not scaling.has_scale:
-        words += " In a log spectrogram, that is what another gain does."
+        words += f" {LIKE_A_GAIN}"
     return Named("scale", words)
 
 

@@ -12,6 +12,7 @@ from divergence.numerics.dtypes import Array, as_wide
 from divergence.processing.scaling import Scaling, fit
 from divergence.processing.words import Named, Sides, number, sentence
 
+LIKE_A_GAIN = "In a log spectrogram, that is what another gain does."
 _SHORTEST_WAVE, _FEWEST_FRAMES = 128, 24
 _RATES = (16000, 48000, 44100, 22050, 8000, 24000, 32000, 11025)  # the commonest first
 _SAME, _ALIKE = 0.999, 0.9  # correlations: of a copy, and of what was resampled or framed anew
@@ -37,11 +38,28 @@ def gain(scaling: Scaling, sides: Sides) -> str:
 def explain_signal(ours: Array, theirs: Array, sides: Sides) -> Named | None:
     """Look for a shift, another length and another rate, with any gain besides."""
     is_wave = is_waveform(ours) and is_waveform(theirs)
+    if not is_wave and (found := _level(ours, theirs, sides)):
+        return found
     for one, other in _over_time(ours, theirs, is_wave):
         found = _shift(one, other, sides, is_wave) or _rate(one, other, sides, is_wave)
         if found:
             return found
     return None
+
+
+def _level(ours: Array, theirs: Array, sides: Sides) -> Named | None:
+    """Recognise features that are all raised alike, but for those at a floor."""
+    if ours.shape != theirs.shape or ours.ndim < 2 or not ours.size:
+        return None
+    one, other = as_wide(ours).real, as_wide(theirs).real
+    gaps = (other - one)[(one > one.min()) & (other > other.min())]
+    if gaps.size < _SHORTEST_WAVE:
+        return None
+    offset = np.median(gaps)
+    if np.mean(np.abs(gaps - offset) < 0.01 * abs(offset)) < _ALIKE:
+        return None
+    words = f"above their floor, the values of {sides.theirs} have an offset of {number(offset)}"
+    return Named("gain", f"{sentence(words)} {LIKE_A_GAIN}")
 
 
 def _over_time(ours: Array, theirs: Array, is_wave: bool) -> Iterator[tuple[Array, Array]]:
@@ -109,8 +127,8 @@ def _rate(ours: Array, theirs: Array, sides: Sides, is_wave: bool) -> Named | No
 
 
 def _outline(signal: Array, is_wave: bool) -> Array:
-    """Return a waveform's first channel; or the mean of features, since a rate moves their bins."""
-    return np.asarray(signal[0] if is_wave else signal.mean(0))
+    """Return a waveform's first channel; or the largest of features, since a rate moves bins."""
+    return np.asarray(signal[0] if is_wave else signal.max(0))
 
 
 def _at_one_rate(ours: Array, theirs: Array, ratio: float) -> tuple[Array, Array]:
@@ -142,14 +160,21 @@ def _active_length(signal: Array) -> int:
 
 
 def _best_lag(ours: Array, theirs: Array) -> int:
-    size = 1 << (ours.shape[1] + theirs.shape[1]).bit_length()
-    one, other = (np.fft.rfft(each - each.mean(1, keepdims=True), size) for each in (ours, theirs))
-    products = (other * one.conj()).sum(0)
-    # Flattening the spectrum gives a sharp peak, also where one tone or a slow swell dominates.
-    sharp = products / (np.abs(products) + 1e-3 * np.abs(products).mean() + 1e-300)
-    peaks = [int(np.abs(np.fft.irfft(each, size)).argmax()) for each in (sharp, products)]
-    lags = [peak if peak < theirs.shape[1] else peak - size for peak in peaks]
-    return max(lags, key=lambda lag: _correlation(*_overlap(ours, theirs, lag)))
+    """Return the lag with the highest correlation, of those that leave half in common."""
+    ours, theirs = (each - each.mean(1, keepdims=True) for each in (ours, theirs))
+    lengths = ours.shape[1], theirs.shape[1]
+    size, half = 1 << sum(lengths).bit_length(), min(lengths) // 2
+    spectrum = (np.fft.rfft(theirs, size) * np.fft.rfft(ours, size).conj()).sum(0)
+    lags = np.arange(half - lengths[0], lengths[1] - half)
+    starts = np.maximum(-lags, 0), np.maximum(lags, 0)
+    counts = np.minimum(lengths[0] - starts[0], lengths[1] - starts[1])
+    energy = np.ones(len(lags))
+    for signal, start in zip((ours, theirs), starts, strict=True):
+        sums = np.concatenate([[0], np.cumsum(np.square(signal).sum(0))])
+        energy *= sums[start + counts] - sums[start] + 1e-9 * sums[-1] + 1e-150
+    scores = np.abs(np.fft.irfft(spectrum, size)[lags]) / np.sqrt(energy)
+    near_best = lags[scores >= scores.max() - 1e-6]  # a pure tone fits at many
+    return int(near_best[np.abs(near_best).argmin()])
 
 
 def _overlap(ours: Array, theirs: Array, lag: int) -> tuple[Array, Array]:

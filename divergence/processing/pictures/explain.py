@@ -19,7 +19,7 @@ from divergence.processing.pictures.recipe import (
 from divergence.processing.pictures.sources import pictures_in
 from divergence.processing.words import Named, Sides, sentence
 
-_CLOSE = 4.0  # grey levels, as another JPEG decoder leaves; what is further off shows no recipe
+_CLOSE = 2.5  # grey levels, as another JPEG decoder leaves; what is further off shows no recipe
 
 
 def from_sample(ours: Array, theirs: Array, sample: Any, sides: Sides) -> Named | None:

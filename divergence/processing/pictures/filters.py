@@ -22,14 +22,14 @@ class Filter(NamedTuple):
 
 @cache
 def filters() -> tuple[Filter, ...]:
-    """Return them, the commonest first. Without torch, two are missing."""
+    """Return them, the commonest first. Without torch, three are missing."""
     how, both = Image.Resampling, "as in OpenCV and torch's interpolate"
     found = [
         Filter("bilinear", True, "as in Pillow", partial(with_pillow, how.BILINEAR)),
         Filter("bicubic", True, "as in Pillow", partial(with_pillow, how.BICUBIC)),
         Filter("bilinear", False, both, _bilinear_unfiltered),
         Filter("nearest", False, "as in Pillow", partial(with_pillow, how.NEAREST)),
-        Filter("nearest", False, both, _nearest_from_corner),
+        Filter("nearest", False, "as in OpenCV", _nearest_from_corner),
         Filter("area", True, "as in OpenCV", _area),
         Filter("Lanczos", True, "as in Pillow", partial(with_pillow, how.LANCZOS)),
         Filter("box", True, "as in Pillow", partial(with_pillow, how.BOX)),
@@ -40,6 +40,7 @@ def filters() -> tuple[Filter, ...]:
     ]
     if find_spec("torch"):
         found.append(Filter("bicubic", False, both, partial(_with_torch, "bicubic")))
+        found.append(Filter("nearest", False, "as in torch", partial(_with_torch, "nearest")))
         found.append(Filter("area", True, "as in torch", partial(_with_torch, "area")))
     return tuple(found)
 
@@ -66,8 +67,9 @@ def _bilinear_unfiltered(plane: Array, size: Size, *, corners: bool = False) -> 
 
 
 def _nearest_from_corner(plane: Array, size: Size) -> Array:
+    steps = [1 / (new / old) for old, new in zip(plane.shape[::-1], size, strict=True)]
     columns, rows = (
-        np.arange(new) * old // new for old, new in zip(plane.shape[::-1], size, strict=True)
+        (np.arange(count) * step).astype(int) for count, step in zip(size, steps, strict=True)
     )
     return np.asarray(plane[np.ix_(rows, columns)])
 

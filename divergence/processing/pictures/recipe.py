@@ -19,9 +19,9 @@ from divergence.processing.pictures.locate import (
 from divergence.processing.scaling import Scaling, fit
 
 # Errors are rms, in 255ths of the picture's range. Rounding to bytes twice leaves about 0.4.
-REPRODUCED, _IDENTICAL = 0.6, 0.05
+REPRODUCED, _ROUNDED, _IDENTICAL = 0.6, 0.35, 0.05
 _UPRIGHT, _RECOGNISED = 0.97, 0.8  # correlations
-_LAYOUTS = 4  # of those near the located box, that are tried with every filter
+_LAYOUTS = 3  # of those near the located box, that are tried with every filter
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 TURNS: dict[str, Callable[[Array], Array]] = {
     "": lambda planes: planes,
@@ -34,7 +34,7 @@ TURNS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Layout:
     """Cut `first` out of the picture, resize that to `size`, and cut the input out at `corner`.
 
@@ -98,10 +98,10 @@ def work_out(source: Array, target: Array) -> Recipe | None:
         return None
     source = TURNS[turn](source)
     attempt = _Attempt(source, target)
-    tried = {}
+    tried: dict[Layout, dict[Filter, float]] = {}
     for layout in attempt.layouts():
-        tried[layout] = attempt.errors(layout)
-        if min(tried[layout].values()) <= REPRODUCED / 2:
+        tried[layout] = tried.get(layout) or attempt.errors(layout)
+        if min(tried[layout].values()) <= _ROUNDED:
             break
     layout = min(tried, key=lambda each: min(tried[each].values()))
     return replace(attempt.recipe(layout, tried[layout]), turn=turn)
@@ -121,8 +121,8 @@ class _Attempt:
         self._sizes: tuple[Size, Size] = _size_of(source), _size_of(target)
         self._level = 1.0 if source.dtype == np.uint8 else float(np.ptp(source)) / 255
 
-    def layouts(self) -> list[Layout]:
-        """Return the likeliest ways in which whole pixels give the box that the input shows."""
+    def layouts(self) -> Iterator[Layout]:
+        """Yield the likeliest ways in which whole pixels give the box that the input shows."""
         rows, columns = content_of(self._target)
         content = self._wanted[rows, columns]
         inner = locate(self._plane, content).box
@@ -132,16 +132,20 @@ class _Attempt:
         box = Box(left, top, left + width * across, top + height * down)
         level = Level(self._plane, content, 160)
 
-        def quality(layout: Layout) -> float:
-            whole = layout.box(*self._sizes)
+        def quality(layout: Layout, lead: Array) -> float:
+            whole = Box(*(layout.box(*self._sizes) - lead))
             x, y = whole.width / width, whole.height / height
             edges = columns.start * x, rows.start * y, columns.stop * x, rows.stop * y
             return level.correlation(Box(*np.add(edges, whole[:2] * 2)))
 
-        resized_first, cut_first = _layouts_near(box, *self._sizes)
-        found = sorted(resized_first, key=quality, reverse=True)[: _LAYOUTS - 1]
-        found += sorted(cut_first - set(found), key=quality, reverse=True)[:2]
-        return sorted(found, key=lambda each: -round(quality(each), 5))[:_LAYOUTS]
+        # Sampling at each pixel's corner, as one nearest filter does, seems to move the box.
+        half_pixel = np.array([across, down] * 2) / 2
+        for lead in (0 * half_pixel, half_pixel, half_pixel - 0.5 / np.array(self._sizes[0] * 2)):
+            resized_first, cut_first = _layouts_near(Box(*(box + lead)), *self._sizes)
+            scores = {each: quality(each, lead) for each in (*resized_first, *sorted(cut_first))}
+            found = sorted(resized_first, key=lambda each: -scores[each])[:_LAYOUTS]
+            found += sorted(sorted(cut_first), key=lambda each: -scores[each])[:2]
+            yield from sorted(found, key=lambda each: -round(scores[each], 5))
 
     def errors(self, layout: Layout) -> dict[Filter, float]:
         found = {}

@@ -1,0 +1,141 @@
+"""What follows the last call, and the forms that a result may take."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from applications import dense, eager, only_suspect
+
+import divergence as dv
+
+X = np.random.default_rng(0).normal(size=(6, 8)).astype(np.float32) * 4
+LABELS = np.array(list("abcdefgh"))
+
+
+def softmax(y, axis=-1):
+    return np.exp(y) / np.exp(y).sum(axis, keepdims=True)
+
+
+def sigmoid(y):
+    return 1 / (1 + np.exp(-y))
+
+
+def top(scores, count=3):
+    return [
+        {"label": str(LABELS[at]), "score": float(scores[at])}
+        for at in scores.argsort()[::-1][:count]
+    ]
+
+
+def over(y, threshold):
+    scores = sigmoid(y[:, 0])
+    return {"boxes": y[scores > threshold, 1:5], "scores": scores[scores > threshold]}
+
+
+def programs(ours, theirs):
+    module, session = dense()
+    return lambda x: ours(eager(module, x)), lambda x: theirs(session.run(None, {"x": x})[0])
+
+
+MIDDLE = float(np.median(sigmoid(eager(dense()[0], X)[:, 0])))
+MISTAKES = {
+    "candidate applies a softmax": (lambda y: y, softmax),
+    "reference applies a softmax": (softmax, lambda y: y),
+    "candidate applies a sigmoid": (lambda y: y, sigmoid),
+    "softmax that the reference does not": (softmax, lambda y: softmax(softmax(y))),
+    "takes a sigmoid, and the reference a softmax": (softmax, sigmoid),
+    "a softmax over axis 0": (softmax, lambda y: softmax(y, 0)),
+    "takes the plain values": (lambda y: top(softmax(y[0])), lambda y: top(y[0])),
+    "L2 normalisation": (lambda y: y / np.linalg.norm(y, axis=1, keepdims=True), lambda y: y),
+    "threshold on the sigmoid": (lambda y: y > 0, lambda y: sigmoid(y) > 0.6),
+    "higher threshold on 'scores'": (lambda y: over(y, 0), lambda y: over(y, MIDDLE)),
+    "keeps 0 of the 6": (lambda y: over(y, 0), lambda y: over(y, 1)),
+    "keeps 0 of the 3": (lambda y: top(softmax(y[0])), lambda y: []),
+    "threshold on their values": (sigmoid, lambda y: np.where(y > 0, sigmoid(y), 0)),
+    "another order": (lambda y: top(y[0]), lambda y: top(y[0])[::-1]),
+    "positions [1, 0, 3, 2] along axis 1": (lambda y: y[:, :4], lambda y: y[:, [1, 0, 3, 2]]),
+    "transposed": (lambda y: y, lambda y: y.T),
+    "scale of 100": (
+        lambda y: float(softmax(y[0]).max()),
+        lambda y: float(softmax(y[0]).max() * 100),
+    ),
+    "scale of [640, 480]": (lambda y: y[:, :2], lambda y: y[:, :2] * np.float32([640, 480])),
+    "rounds to 2 decimal places": (lambda y: y, lambda y: y.round(2)),
+    "not the top one": (lambda y: y.argmax(1), lambda y: y.argmin(1)),
+    "list of labels": (
+        lambda y: str(LABELS[y[0].argmax()]),
+        lambda y: str(LABELS[y[0].argmax() - 1]),
+    ),
+    "No usual mistake": (lambda y: y, lambda y: y + y**2),
+}
+
+
+@pytest.mark.parametrize("words", MISTAKES)
+def test_mistake_is_named(words):
+    found = only_suspect(*programs(*MISTAKES[words]), X)
+    assert (found.stage, found.cause, found.node, found.call) == (
+        "outputs",
+        "postprocessing",
+        None,
+        0,
+    )
+    assert words in found.explanation
+
+
+def test_before_and_after_are_two_suspects():
+    reference, deployed = programs(lambda y: y, softmax)
+    report = dv.find_first_divergence(reference, lambda x: deployed(x / 255), X)
+    assert {each.stage for each in report.suspects} == {"inputs", "outputs"}
+    assert report.first.stage == "inputs" and "Another suspect" in str(report)
+
+
+@dataclass
+class Answer:
+    label: str
+    scores: object
+
+
+@pytest.mark.parametrize(
+    "ours, theirs",
+    [
+        (torch.from_numpy, lambda y: y.tolist()),
+        (lambda y: y, lambda y: [y]),
+        (lambda y: y, list),
+        (lambda y: (y, "done", None, 3), lambda y: [y, "done", None, np.int32(3)]),
+        (lambda y: Answer("a", y), lambda y: {"scores": y, "label": "a"}),
+        (lambda y: top(y[0]), lambda y: [tuple(each.values()) for each in top(y[0])]),
+        (lambda y: [y[:1], y[:2]], lambda y: (y[:1], y[:2])),
+    ],
+)
+def test_another_way_to_hold_the_same_values_matches(ours, theirs):
+    report = dv.find_first_divergence(*programs(ours, theirs), X)
+    assert (report.verdict, report.caveats) == ("match", ())
+
+
+def test_an_item_more_differs_and_a_key_more_is_a_caveat():
+    only_suspect(*programs(lambda y: [y[:1], y[:2]], lambda y: [y[:1], y[:2], y[:3]]), X)
+    report = dv.find_first_divergence(*programs(lambda y: {"y": y}, lambda y: {"y": y, "ms": 3}), X)
+    assert (report.verdict, report.caveats) == ("match", ("only the candidate has output 'ms'",))
+
+
+def test_same_label_from_other_scores_is_a_match_with_a_warning():
+    reference, deployed = programs(*[lambda y: int(y[0].argmax())] * 2)
+    with pytest.warns(UserWarning, match="a model's own outputs differ"):
+        report = dv.assert_consistent(reference, lambda x: deployed(x * 1.01), X)
+    assert report.calls[0].summary == "input 'x' differs"
+
+
+def test_rounding_of_a_narrow_type_is_a_match():
+    module = dense()[0]
+    other = type(module)(*module).eval()
+
+    def narrow(model, nudge):
+        def program(x):
+            with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+                return model(torch.from_numpy(x * nudge)).float().softmax(-1).tolist()
+
+        return program
+
+    report = dv.find_first_divergence(narrow(module, 1), narrow(other, 1), X)
+    assert report.verdict == "match"
