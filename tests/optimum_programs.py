@@ -29,7 +29,7 @@ def check(reference, candidate, sample, stage=None, cause=None, words=""):
 def tuned_since_the_export(weight):
     saved = weight.detach().clone()
     with torch.no_grad():
-        weight.copy_(saved.roll(1, 0) * 4)
+        weight.copy_(saved.roll(1, 0))
         try:
             yield
         finally:

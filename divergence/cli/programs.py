@@ -13,7 +13,7 @@ from divergence.errors import DivergenceError
 from divergence.pipelines.side import Pipeline
 
 # The flags that say how to run a model's file, with their defaults.
-_FOR_MODELS = {
+_FOR_MODELS: dict[str, object] = {
     "module": None,
     "precision": None,
     "runner": None,

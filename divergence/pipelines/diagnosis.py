@@ -15,7 +15,12 @@ from divergence.pipelines.faults import Fault
 from divergence.pipelines.guide import Altering, Guided, Step, run_guided
 from divergence.pipelines.inputs import InputFault, InputSearch
 from divergence.pipelines.links import is_alike
-from divergence.pipelines.models import ModelSearch, search_models
+from divergence.pipelines.models import (
+    ModelSearch,
+    is_within_own_noise,
+    search_models,
+    telling_steps,
+)
 from divergence.pipelines.results import Outcome
 from divergence.pipelines.trial import Trial
 from divergence.pipelines.variation import repeat
@@ -48,7 +53,7 @@ def diagnose(trial: Trial, *, thorough: bool) -> Diagnosis:
             steps = (
                 [Step(pair, may_guess=False) for pair in trial.pairing.pairs] if thorough else []
             )
-            found.searches = search_models(steps, thorough=True)
+            found.searches = [search_models(each, thorough=True) for each in telling_steps(steps)]
         else:
             _Inquiry(found, thorough).run()
     if found.faults or any(each.has_fault for each in found.searches):
@@ -103,7 +108,14 @@ class _Inquiry:
     def _search_models(self, guided: Guided) -> None:
         steps = [each for each in guided.steps if each not in self._found.harmless]
         differing = [each for each in steps if self._thorough or not each.pair.gap.agrees]
-        searches = self._found.searches = search_models(differing, thorough=self._thorough)
+        telling, after = telling_steps(differing), self._after(guided)
+        has_other_fault = self._inputs or (
+            after and not after.agreement.is_within_rounding(_tolerance(guided))
+        )
+        if has_other_fault and not self._thorough:  # a match rests on the full search
+            telling = [each for each in telling if not is_within_own_noise(each)]
+        searches = [search_models(each, thorough=self._thorough) for each in telling]
+        self._found.searches = searches
         self._found.notes += filter(None, (each.doubt for each in searches))
         # An input is to blame only if the reference's value, or a fault in the model, explains
         # the call's outputs.
@@ -294,7 +306,7 @@ class _Inquiry:
 
 
 def _tolerance(guided: Guided) -> float:
-    return max(each.pair.gap.tolerance for each in guided.steps)
+    return max((each.pair.gap.tolerance for each in guided.steps), default=0.0)
 
 
 def _damped(value: Array) -> Array:

@@ -1,5 +1,6 @@
 """Compares the two models of a pair of calls on the same inputs, with the full search."""
 
+import math
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ from divergence.comparison.sides import resolve_sides
 from divergence.errors import MachineError, first_line
 from divergence.inquiry import inquire
 from divergence.numerics.compare import is_close
+from divergence.numerics.dtypes import is_float
+from divergence.numerics.tolerances import NOISE_MARGIN, perturb_one_ulp
 from divergence.pipelines.calls import Call
 from divergence.pipelines.guide import Step
 from divergence.progress import log
@@ -66,17 +69,29 @@ class ModelSearch:
         )
 
 
-def search_models(steps: Iterable[Step], *, thorough: bool = False) -> list[ModelSearch]:
-    """Search one step for each two models: the first that clearly differs, or else the worst."""
+def telling_steps(steps: Iterable[Step]) -> list[Step]:
+    """Choose one step for each two models: the first that clearly differs, or else the worst."""
     chosen: dict[Hashable, Step] = {}
     for step in steps:
         known = chosen.setdefault(step.pair.models, step).pair.gap
         if known.may_be_rounding and step.pair.gap.error > known.error:
             chosen[step.pair.models] = step
-    return [_search(step, thorough) for step in chosen.values()]
+    return list(chosen.values())
 
 
-def _search(step: Step, thorough: bool) -> ModelSearch:
+def is_within_own_noise(step: Step) -> bool:
+    """Tell whether the candidate's outputs move about as far when its inputs move by one ulp."""
+    pair = step.pair
+    inputs = {**pair.candidate.inputs, **step.changes()}
+    moved = {name: perturb_one_ulp(each) for name, each in inputs.items() if is_float(each)}
+    if not (moved and pair.gap.may_be_rounding):
+        return False
+    outputs = step.replay({**step.changes(), **moved})
+    noise = pair.gap_to(pair.candidate.outputs, outputs) if outputs else None
+    return noise is not None and pair.gap.error <= NOISE_MARGIN * noise.error < math.inf
+
+
+def search_models(step: Step, *, thorough: bool) -> ModelSearch:
     pair = step.pair
     log.debug("searching the models of call %d", pair.position)
     if obstacle := _why_not_repeatable(step):

@@ -233,12 +233,7 @@ def _notes(found: Diagnosis, summary: Summary) -> Iterator[str]:
         if run.left_out:
             yield f"O{run.left_out[1:]}. To reach the rest, use a shorter sample."
     for search in found.searches:
-        notes = search.report.notes if search.report is not None and search.has_fault else ()
-        yield from (
-            f"In call {search.step.pair.position}: {each}"
-            for each in notes
-            if _concerns_programs(each)
-        )
+        yield from _search_notes(search)
     if found.account is Account.ROUNDING and trial.judge.acceptance.given:
         yield why_too_strict(trial.outcome.agreement)
     if summary.unexplained:
@@ -254,9 +249,15 @@ def _stray_notes(pairing: Pairing, candidate: Run) -> Iterator[str]:
             yield f"{start}: {describe_calls(strays)}."
 
 
-def _concerns_programs(note: str) -> bool:
+def _search_notes(search: ModelSearch) -> Iterator[str]:
     """Leave out what a search says of how it fed the models, which no program's user chose."""
-    return not note.startswith(_ABOUT_FEEDING) and "contiguous copy" not in note
+    if search.report is None or not search.has_fault:
+        return
+    may_be_frozen = any(each.cause in ("frozen-value", "unknown") for each in search.suspects)
+    idle = _ABOUT_FEEDING if may_be_frozen else (*_ABOUT_FEEDING, "The graph has no input")
+    for note in search.report.notes:
+        if not note.startswith(idle) and "contiguous copy" not in note:
+            yield f"In call {search.step.pair.position}: {note}"
 
 
 def _caveats(summary: Summary) -> Iterator[str]:

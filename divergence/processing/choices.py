@@ -82,10 +82,12 @@ def _in_words(
     if margin <= gap and gap <= 100 * tolerance * scale_of(scores.ours):
         why = f"the sides' scores differ by {gap:.2g} there" if margin else "either may win"
         return Named(TIE, f"{start}: a tie, since {why}. Neither side is wrong.")
-    lower = []
-    for side, token in (("the reference", first), ("the candidate", second)):
-        if (rank := scores.rank(token)) > 1:
-            lower.append(f"{side}'s choice is not the top one, but number {rank}")
+    ranks = scores.rank(first), scores.rank(second)
+    lower = f"the candidate's choice is not the top one, but number {ranks[1]}"
+    if ranks[1] == 1:
+        lower = f"the reference's choice is not the top one, but number {ranks[0]}"
+    elif ranks[0] > 1:
+        lower += f", and the reference's is number {ranks[0]}"
     advice = (
         "Compare the generation settings, such as suppressed tokens, a repetition penalty, a "
         "minimum length and sampling."
@@ -94,4 +96,4 @@ def _in_words(
     )
     if len(scores.earlier_tops) and scores.earlier_tops[0] == second and scores.rank(second) > 1:
         advice = f"It is the top one at the first position: check that the last is read. {advice}"
-    return Named(CHOICE, f"{start}, so it is no near miss: {' and '.join(lower)}. {advice}")
+    return Named(CHOICE, f"{start}, so it is no near miss: {lower}. {advice}")

@@ -29,8 +29,10 @@ def from_sample(ours: Array, theirs: Array, sample: Any, sides: Sides) -> Named 
         return None
     source = max(sources, key=lambda each: likeness(each, one)) if sources[1:] else sources[0]
     first = work_out(source, one)
-    second = first and work_out(source, other)
-    if first is None or second is None or max(first.error, second.error) > _CLOSE:
+    if first is None or first.error > _CLOSE:
+        return None
+    second = work_out(source, other)
+    if second is None or second.error > _CLOSE:
         return None
     has_other_filter = _rules_out(second, first, source, other) and _rules_out(
         first, second, source, one

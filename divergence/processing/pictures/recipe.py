@@ -19,7 +19,7 @@ from divergence.processing.pictures.locate import (
 from divergence.processing.scaling import Scaling, fit
 
 # Errors are rms, in 255ths of the picture's range. Rounding to bytes twice leaves about 0.4.
-REPRODUCED, _ROUNDED, _IDENTICAL = 0.6, 0.35, 0.05
+REPRODUCED, _ROUNDED, _IDENTICAL, _HOPELESS = 0.6, 0.35, 0.05, 60.0
 _UPRIGHT, _RECOGNISED = 0.97, 0.8  # correlations
 _LAYOUTS = 3  # of those near the located box, that are tried with every filter
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -100,7 +100,11 @@ def work_out(source: Array, target: Array) -> Recipe | None:
     attempt = _Attempt(source, target)
     tried: dict[Layout, dict[Filter, float]] = {}
     for layout in attempt.layouts():
-        tried[layout] = tried.get(layout) or attempt.errors(layout)
+        # A layout that is far behind with the first filter is behind with all.
+        lead = min((each[filters()[0]] for each in tried.values()), default=np.inf)
+        tried[layout] = tried.get(layout) or attempt.errors(
+            layout, give_up_at=min(2 * lead + 1, _HOPELESS)
+        )
         if min(tried[layout].values()) <= _ROUNDED:
             break
     layout = min(tried, key=lambda each: min(tried[each].values()))
@@ -147,11 +151,11 @@ class _Attempt:
             found += sorted(sorted(cut_first), key=lambda each: -scores[each])[:2]
             yield from sorted(found, key=lambda each: -round(scores[each], 5))
 
-    def errors(self, layout: Layout) -> dict[Filter, float]:
+    def errors(self, layout: Layout, give_up_at: float) -> dict[Filter, float]:
         found = {}
         for each in filters():
             found[each] = self.error(layout, each)
-            if found[each] <= _IDENTICAL:
+            if found[each] <= _IDENTICAL or found[filters()[0]] > give_up_at:
                 break
         return found
 
