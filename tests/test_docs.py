@@ -12,7 +12,9 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from applications import photo
 from graphs import normal, parse, run, set_attribute
+from modules import export
 from narrowing import narrow
 
 import divergence as dv
@@ -58,6 +60,23 @@ def test_python_examples_run(page, workspace):
         exec(block, workspace)
 
 
+def test_two_programs_print_what_their_page_shows(workspace, capsys):
+    axes = {"x": {2: "height", 3: "width"}}
+    onnx.save(
+        export(workspace["module"], workspace["x"], input_names=["x"], dynamic_axes=axes),
+        "healthy.onnx",
+    )
+    photo((240, 160)).save("photo.jpg")
+    Path("example.py").write_text(code := blocks("docs/programs.md", "python")[0])
+    exec(compile(code, "example.py", "exec"), workspace)
+    shown = blocks("docs/programs.md", "text")[0]
+    assert without_figures(capsys.readouterr().out) == without_figures(shown)
+
+
+def without_figures(text):  # the last digits depend on the processor
+    return re.sub(r"\d[\d.e+-]*", "0", text).split()
+
+
 @pytest.mark.slow
 def test_examples_of_sides_that_are_elsewhere(workspace, old_python, openvino, capsys):
     workspace["old_python"] = old_python
@@ -77,10 +96,6 @@ def test_command_examples_run(workspace):
     ]
     assert [each.returncode for each in done] == [0, 0, 1, 1, 0, 0, 0]
     assert Path("fixed.onnx").exists() and Path("report.html").exists()
-
-    def without_figures(text):  # the last digits depend on the processor
-        return re.sub(r"\d[\d.e+-]*", "0", text).split()
-
     assert without_figures(done[0].stdout) == without_figures(blocks("README.md", "text")[0])
 
 

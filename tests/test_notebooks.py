@@ -13,6 +13,7 @@ SHOWN = {
     "cpu_vs_cuda": ["final result", "reproduce.py", "past float16", "fix.model: match"],
     "pytorch_vs_onnx": ["(training-mode)", "MATCH", "'half_pixel'", "'up.0'", "correction=1"],
     "two_releases": ["1.17.3", "LayerNormalization", "FAULT SHOWN", "MATCH"],
+    "two_programs": ["stretches", "BGR", "applies a softmax", "MATCH", "not the top one"],
     "precision": ["over your target", "Quantisation moves", "TARGET MET", "within your target"],
 }
 
@@ -22,7 +23,7 @@ def test_provider_notebook(provider):
     check("cpu_vs_cuda", f"Running on {kind if provider == 'cuda' else 'WebGPU'}")
 
 
-@pytest.mark.parametrize("name", ["pytorch_vs_onnx", "precision", "two_releases"])
+@pytest.mark.parametrize("name", ["pytorch_vs_onnx", "precision", "two_releases", "two_programs"])
 def test_notebook(name):
     check(name)
 
@@ -32,4 +33,5 @@ def check(name, *more):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     text = " ".join(each.get("text") or each["data"]["text/plain"] for each in outputs)
     assert [words for words in [*SHOWN[name], *more] if words not in text] == []
-    assert any("<svg" in each.get("data", {}).get("text/html", "") for each in outputs)
+    pages = " ".join(each.get("data", {}).get("text/html", "") for each in outputs)
+    assert ("<img" if name == "two_programs" else "<svg") in pages

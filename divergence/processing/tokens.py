@@ -149,6 +149,11 @@ def _lacks(
     place = (
         "start" if whole[: start + 1] == [whole[0]] * (start + 1) else "end" if not after else ""
     )
+    if place and count > 1 and len(set(whole[start:end])) == 1:
+        side = "left" if place == "start" else "right"
+        return Named(
+            "padding", f"{sides.ours} has {count} more of padding (id {whole[start]}) on the {side}"
+        )
     if place and count <= (_MOST_SPECIAL if place == "start" else 1):
         usual = "BOS or CLS" if place == "start" else "EOS or SEP"
         if is_missing:

@@ -1,6 +1,7 @@
 """What every explanation of a processing step is made of."""
 
 from collections.abc import Iterable
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from divergence.numerics.compare import compare
 from divergence.numerics.dtypes import Array, is_float
 
 _SHOWN = 6  # numbers of a list
-_LONGEST_TEXT = 80
+_LONGEST_TEXT = 60
 
 
 class Sides(NamedTuple):
@@ -49,19 +50,24 @@ def describe_gap(ours: Array, theirs: Array) -> str:
     seen = compare(ours, theirs)
     if is_float(ours) or seen.kind != "values" or not seen.count:
         return seen.describe()
-    if ours.size == 1:
-        return f"it is {_shown(theirs.item())}, not {_shown(ours.item())}"
     at = tuple(np.argwhere(ours != theirs)[0].tolist())
-    first = f"{_shown(theirs[at])} for {_shown(ours[at])}"
-    return f"{seen.count} of {seen.size} values differ, first at {list(at)}: {first}"
+    one, other = _shown(ours[at], theirs[at])
+    if ours.size == 1:
+        return f"it is {other}, not {one}"
+    return f"{seen.count} of {seen.size} values differ, first at {list(at)}: {other} for {one}"
 
 
-def _shown(value: Any) -> str:
-    if not isinstance(value, str):
-        return str(value)
-    return repr(
-        value if len(value) <= _LONGEST_TEXT else f"{value[:20]}...{value[20 - _LONGEST_TEXT :]}"
+def _shown(ours: Any, theirs: Any) -> tuple[str, str]:
+    """Return two values for printing; of long texts, the part where they start to differ."""
+    if not isinstance(ours, str):
+        return str(ours), str(theirs)
+    start = len(commonprefix([ours, theirs])) - _LONGEST_TEXT // 3
+    start = max(start, 0) if max(len(ours), len(theirs)) > _LONGEST_TEXT else 0
+    end = start + _LONGEST_TEXT
+    one, other = (
+        "..." * bool(start) + each[start:end] + "..." * (len(each) > end) for each in (ours, theirs)
     )
+    return repr(one), repr(other)
 
 
 def one_or_each(values: Iterable[Any]) -> str:

@@ -210,3 +210,36 @@ def test_what_polygraphy_saves(command, tmp_path):
     assert done.returncode == 2 and "one of the files under test" in done.stderr
     done = command("outputs", "--inputs", "inputs.json")
     assert done.returncode == 0 and "the first was used" in done.stdout
+
+
+PROGRAM = """
+import numpy, onnxruntime
+from settings import SKIPPED
+
+def predict(text):
+    ids = numpy.int64([[ord(each) % 50 for each in text[SKIPPED:]]])
+    session = onnxruntime.InferenceSession("bad.onnx")
+    return session.run(None, {"ids": ids, "mask": numpy.ones(ids.shape, "f")})[0].sum(1)
+"""
+
+
+def test_two_programs_whose_files_have_the_same_names(command, tmp_path):
+    for skipped, folder in enumerate(("train", "serve")):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "app.py").write_text(PROGRAM)
+        (tmp_path / folder / "settings.py").write_text(f"SKIPPED = {skipped}")
+
+    def compare(*arguments):
+        line = [sys.executable, "-m", "divergence", "compare", "train/app.py:predict", *arguments]
+        return subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+
+    done = compare("serve/app.py:predict", "--inputs", "a sentence")
+    assert done.returncode == 1 and "is missing [47] at the start" in done.stdout
+    assert compare("train/app.py:predict", "--inputs", "one", "two").returncode == 0
+    for arguments, words in {
+        ("bad.onnx",): "Give two",
+        ("nowhere/app.py:predict",): "there is no nowhere/app.py",
+        ("serve/app.py:predict", "--provider", "cuda"): "--provider is for a model's file",
+    }.items():
+        done = compare(*arguments)
+        assert done.returncode == 2 and words in done.stderr

@@ -1,8 +1,11 @@
 """The model is right, and the application feeds it something else."""
 
+import applications
 import numpy as np
 import pytest
+from applications import classifier, cropped, photo
 from graphs import normal, parse, run
+from PIL import Image, ImageOps
 
 import divergence as dv
 
@@ -74,3 +77,66 @@ def test_other_inputs_do_not_hide_a_second_fault(tmp_path):
     report.save(tmp_path / "report.json")
     report.save(tmp_path / "report.html")
     assert str(dv.Report.load(tmp_path / "report.json")) == str(report)
+
+
+@pytest.mark.parametrize(
+    "words, prepare",
+    [
+        ("stretches", lambda image: image.resize((40, 40), Image.BILINEAR)),
+        ("letterboxes", lambda image: ImageOps.pad(image, (40, 40))),
+        (
+            "shifted, by 2",
+            lambda image: image.resize((60, 40), Image.BILINEAR).crop((12, 0, 52, 40)),
+        ),
+        ("without antialiasing", lambda image: cropped(image, Image.NEAREST)),
+    ],
+)
+def test_resize_is_named_from_the_recorded_input(words, prepare):
+    module, session = classifier()
+    fed = {"x": applications.normalised(prepare(photo()))}
+    recording = dv.Recording(session._model_bytes, {**fed, "y": session.run(None, fed)[0]})
+    report = dv.find_first_divergence(module, recording, applications.normalised(cropped(photo())))
+    assert words in report.first.explanation and report._repr_html_().count("<img") == 2
+
+
+@pytest.mark.parametrize(
+    "theirs, words",
+    [([7, 8, 9, 2], "missing [1] at the start"), ([0, 0, 1, 7, 8, 9, 2], "padding")],
+)
+def test_tokens_of_another_length(theirs, words):
+    model = parse(
+        """g (int64[1,n] ids) => (float[1,1,4] y) {
+        rows = Gather(table, ids)
+        y = ReduceMean<axes=[1]>(rows) }""",
+        opset=17,
+        table=normal(12, 4),
+    )
+    fed = {"ids": np.int64([theirs])}
+    recording = dv.Recording(model, {**fed, "y": run(model, fed)[0]})
+    report = dv.find_first_divergence(model, recording, np.int64([[1, 7, 8, 9, 2]]))
+    assert report.first.cause == "preprocessing" and words in report.first.explanation
+
+
+AFTER = {
+    "applies a softmax": lambda y: np.exp(y) / np.exp(y).sum(),
+    "applies a sigmoid": lambda y: 1 / (1 + np.exp(-y)),
+    "another order": lambda y: np.sort(y)[:, ::-1],
+    "scale of 100": lambda y: y * 100,
+    "threshold": lambda y: np.where(y > np.median(y), y, 0),
+}
+
+
+@pytest.mark.parametrize("with_inputs", [True, False])
+@pytest.mark.parametrize("words", AFTER)
+def test_step_after_the_model_is_named(words, with_inputs):
+    fed = {"x": IMAGE}
+    values = {"y": AFTER[words](run(MODEL, fed)[0]), **(fed if with_inputs else {})}
+    (suspect,) = dv.find_first_divergence(MODEL, dv.Recording(MODEL, values), IMAGE).suspects
+    assert (suspect.stage, suspect.cause, suspect.node) == ("outputs", "postprocessing", None)
+    assert words in suspect.explanation
+
+
+def test_last_kernel_that_is_off_by_a_factor_is_no_postprocessing():
+    flat, y = run(dv.promote_outputs(MODEL, ["flat"]), {"x": IMAGE})[::-1]
+    recording = dv.Recording(MODEL, {"x": IMAGE, "flat": flat, "y": y * 2})
+    assert dv.find_first_divergence(MODEL, recording).first.op_type == "MatMul"

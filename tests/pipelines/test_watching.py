@@ -249,3 +249,24 @@ def test_capture_sees_every_way_to_call_a_session(way):
         generator(way(session))(PROMPT)
     assert len(calls) == 6
     np.testing.assert_equal(list(calls), list(plain))
+
+
+def test_buffers_on_a_device(webgpu):
+    """The input is bound on the host, and the output stays on the device until it is read."""
+    import onnxruntime_ep_webgpu
+
+    options = ort.SessionOptions()
+    devices = [
+        each for each in ort.get_ep_devices() if each.ep_name == onnxruntime_ep_webgpu.get_ep_name()
+    ]
+    options.add_provider_for_devices(devices[:1], {})
+    session = ort.InferenceSession(dense()[1]._model_bytes, options)
+
+    def program(x):
+        binding = session.io_binding()
+        binding.bind_cpu_input("x", x)
+        binding.bind_output("y", "webgpu")
+        session.run_with_iobinding(binding)
+        return binding.copy_outputs_to_cpu()[0]
+
+    is_seen(program)

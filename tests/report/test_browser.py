@@ -4,6 +4,7 @@ import os
 import shutil
 
 import pytest
+from applications import classifier, cropped, eager, normalised, photo
 from graphs import change_weight, mlp
 from report.test_report import HOSTILE, diverged
 
@@ -55,3 +56,19 @@ def test_page_stays_small_with_ten_thousand_nodes(browser, tmp_path):
     page, _ = visit(browser, report, tmp_path / "r.html")
     assert page.evaluate("document.querySelectorAll('*').length") < 1000
     assert (tmp_path / "r.html").stat().st_size < 100_000
+
+
+def test_both_images_are_shown(browser, tmp_path):
+    module, session = classifier()
+    report = dv.find_first_divergence(
+        lambda image: eager(module, normalised(cropped(image))),
+        lambda image: session.run(None, {"x": normalised(image.resize((40, 40)))})[0],
+        photo(),
+    )
+    page, _ = visit(browser, report, tmp_path / "r.html")
+    assert page.locator("figure img").evaluate_all("all => all.map(e => e.naturalWidth)") == [
+        40,
+        40,
+    ]
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")

@@ -101,13 +101,17 @@ def _filter(ours: Filter, theirs: Filter, sides: Sides) -> Named:
     if ours.name == theirs.name:
         words = f"{sides.theirs} samples other pixels ({theirs.used_by}) than {sides.ours} "
         return Named("filter", f"{words}({ours.used_by})")
-    words = f"{sides.theirs} resizes with the {theirs.name} filter, and {sides.ours} with the "
-    return Named("filter", f"{words}{ours.name} one")
+    words = f"{sides.theirs} resizes with the {theirs.name} filter{_unsmoothed(theirs)}"
+    return Named("filter", f"{words}, and {sides.ours} with the {ours.name} one{_unsmoothed(ours)}")
+
+
+def _unsmoothed(resampling: Filter) -> str:
+    is_implied = resampling.is_antialiased or resampling.name == "nearest"
+    return "" if is_implied else " without antialiasing"
 
 
 def _named(resampling: Filter) -> str:
-    is_plain = resampling.is_antialiased or resampling.name == "nearest"
-    return f"{resampling.name}{'' if is_plain else ' without antialiasing'}, {resampling.used_by}"
+    return f"{resampling.name}{_unsmoothed(resampling)}, {resampling.used_by}"
 
 
 def _has_other_scaling(ours: Recipe, theirs: Recipe) -> bool:

@@ -65,8 +65,10 @@ def _align(ours: Array, theirs: Array) -> _Aligned | None:
     (box, likeness), theirs_is_inner = max(tried, key=lambda each: each[0].correlation)
     if ours.shape == theirs.shape:
         in_place = Level(ours[green], theirs[green], 160).correlation(WHOLE)
-        has_moved = np.abs(np.subtract(box, WHOLE)).max() * max(ours.shape) > 0.25
-        if not has_moved or 1 - likeness > (1 - in_place) * 0.7:
+        # Moving by part of a pixel blurs, and so helps a little wherever one side is sharper.
+        pixels = np.abs(np.subtract(box, WHOLE)).max() * max(ours.shape)
+        left = 0.0 if pixels < 0.25 else 0.15 if pixels < 0.75 else 0.7
+        if 1 - likeness >= (1 - in_place) * left:
             is_same = correlation(_blocks(ours[green][None]), _blocks(theirs[green][None]))
             return _Aligned(ours, theirs, WHOLE, True) if is_same > _SAME_PICTURE else None
     if likeness < _SAME_PICTURE:
