@@ -11,9 +11,10 @@ from divergence.numerics.dtypes import Array, family, is_float
 from divergence.numerics.tolerances import NOISE_MARGIN, perturb_one_ulp, ulp_of
 from divergence.pipelines.calls import Call, Run
 from divergence.pipelines.ending import postprocessing_faults, rounding_fault
+from divergence.pipelines.examined import InputFault
 from divergence.pipelines.faults import Fault
 from divergence.pipelines.guide import Altering, Guided, Step, run_guided
-from divergence.pipelines.inputs import InputFault, InputSearch
+from divergence.pipelines.inputs import InputSearch
 from divergence.pipelines.links import is_alike
 from divergence.pipelines.models import (
     ModelSearch,
@@ -25,6 +26,7 @@ from divergence.pipelines.results import Outcome
 from divergence.pipelines.trial import Trial
 from divergence.pipelines.variation import repeat
 from divergence.pipelines.wanted import differing_inputs
+from divergence.processing.results import SCALE
 from divergence.progress import tracker, within_time
 from divergence.safety import describe_error
 from divergence.search.stage_result import Account
@@ -48,16 +50,12 @@ class Diagnosis:
 def diagnose(trial: Trial, *, thorough: bool) -> Diagnosis:
     found = Diagnosis(trial)
     with within_time("comparing the programs' calls"):
-        if trial.outcome.agreement.agrees:
-            found.account = Account.AGREES
-            steps = (
-                [Step(pair, may_guess=False) for pair in trial.pairing.pairs] if thorough else []
-            )
-            found.searches = [search_models(each, thorough=True) for each in telling_steps(steps)]
-        else:
+        if thorough or not trial.outcome.agreement.agrees:
             _Inquiry(found, thorough).run()
-    if found.faults or any(each.has_fault for each in found.searches):
-        found.account = Account.AGREES if trial.outcome.agreement.agrees else Account.FAULT
+    if trial.outcome.agreement.agrees:
+        found.account = Account.AGREES
+    elif found.faults or any(each.has_fault for each in found.searches):
+        found.account = Account.FAULT
     return found
 
 
@@ -141,7 +139,8 @@ class _Inquiry:
     def _after(self, guided: Guided) -> Outcome | None:
         """Compare a guided run's result, unless it has none or could not be guided throughout."""
         reference = self._trial.runs[0]
-        if reference.left_out or guided.run.left_out or guided.run.error:
+        is_partial = reference.left_out or guided.run.left_out or guided.astray_from is not None
+        if is_partial or guided.run.error:
             return None
         return self._judge.compare(reference.parts, guided.run.result)
 
@@ -197,7 +196,7 @@ class _Inquiry:
             if pair.position > step.pair.position and pair.previous is None:
                 own = pair.candidate.inputs
                 if any(is_float(own.get(name)) for name in differing_inputs(pair, later.wanted())):
-                    wrong.add(pair.reference)
+                    wrong.add(pair.original)
         return wrong
 
     def _is_mispaired(self, guided: Guided, after: Outcome | None) -> bool:
@@ -221,7 +220,8 @@ class _Inquiry:
         """Blame what follows the last call. Return whether that only rounds."""
         found, pairs = self._found, [each.pair for each in guided.steps]
         uneven = guided.pairing.uneven(guided.run)
-        faults = postprocessing_faults(after, pairs, uneven)
+        has_other_faults = bool(found.faults) or any(each.has_fault for each in found.searches)
+        faults = postprocessing_faults(after, pairs, uneven, is_alone=not has_other_faults)
         is_named = bool(faults[0].named.kind)
         if self._lingers:  # its own tokens are still in its result
             faults = [each for each in faults if is_named and not uneven and is_float(each.ours)]
@@ -233,16 +233,20 @@ class _Inquiry:
                 f"output {lone!r}, which only the candidate's model has, or in the code after it."
             )
             return False
-        if any(each.fault.named.kind in ("framing", "size") for each in self._inputs):
-            hedge = " If that code undoes the resizing, this is part of the same fault."
-            faults = [
-                each
-                if each.named.kind == "activation"
-                else replace(each, evidence=each.evidence + hedge)
-                for each in faults
-            ]
-        found.faults += faults
+        found.faults += filter(None, map(self._beside_input_faults, faults))
         return False
+
+    def _beside_input_faults(self, fault: Fault) -> Fault | None:
+        """Qualify or drop a fault in the result, if the program's own wrong input may be in it."""
+        if not self._inputs or fault.named.kind not in ("", SCALE) or fault.ours.dtype == object:
+            return fault
+        for earlier in self._inputs:
+            is_its_update = earlier.fault.ours.size == fault.ours.size  # as in a denoising loop
+            if is_its_update and not fault.named.kind:
+                return None
+        name = self._inputs[0].fault.name
+        hedge = f"If that code also uses how {name!r} was made, this is part of the same fault."
+        return replace(fault, evidence=f"{fault.evidence} {hedge}")
 
     def _take_rounding(self, guided: Guided) -> None:
         """The calls differ only by rounding, and nothing else does. See what that rounding does."""
@@ -267,10 +271,16 @@ class _Inquiry:
         """Run the reference with other outputs before a call, and see whether its inputs change."""
         reference = self._trial.runs[0]
         at = reference.calls.index(call)
-        again = self._rerun_reference(Altering(_damped, reference, at)).calls
-        if len(again) <= at or again[at].inputs.keys() != call.inputs.keys():
-            return True
-        return not all(is_alike(call.inputs[name], again[at].inputs[name]) for name in call.inputs)
+        for alter in (_damped, _shuffled):
+            again = self._rerun_reference(Altering(alter, reference, at))
+            if len(again.calls) <= at:
+                return not again.error or alter is _damped  # nonsense may stop any program
+            inputs = again.calls[at].inputs
+            if inputs.keys() != call.inputs.keys() or not all(
+                is_alike(call.inputs[name], inputs[name]) for name in inputs
+            ):
+                return True
+        return False
 
     def _rerun_reference(self, steering: Altering) -> Run:
         return self._trial.programs[0].run(self._trial.sample, steering)
@@ -299,9 +309,10 @@ class _Inquiry:
         if not step.pair.gap.may_be_rounding:
             return "Giving it the reference's value changes this call's outputs."
         assert self._found.guided is not None
-        later = self._found.guided.pairing.pairs[step.pair.position + 1 :]
+        pairs = self._found.guided.pairing.pairs[step.pair.position + 1 :]
+        later = [each for each in pairs if each.first is step.pair.first]
         if later and all(each.gap.may_be_rounding for each in later):
-            return f"{start}, the outputs of this call and of all later ones agree."
+            return f"{start}, this model's outputs agree, then and in its later calls."
         return f"{start}, this call's outputs agree."
 
 
@@ -317,6 +328,11 @@ def _damped(value: Array) -> Array:
     return np.asarray(value * factors).astype(value.dtype)
 
 
+def _shuffled(value: Array) -> Array:
+    """Return outputs that change what a program ranks first."""
+    return np.asarray(np.random.default_rng(0).permutation(value.ravel()).reshape(value.shape))
+
+
 def _unpaired_outputs(guided: Guided) -> str:
     for step in guided.steps:
         for name in step.pair.candidate.outputs:
@@ -326,6 +342,11 @@ def _unpaired_outputs(guided: Guided) -> str:
 
 
 def _why_unfinished(guided: Guided) -> list[str]:
+    if guided.astray_from is not None:
+        return [
+            "The candidate's code cannot take outputs of the reference's size, so what it makes of "
+            f"those of call {guided.astray_from} was not compared. Mend this, and run again."
+        ]
     if guided.run.error is None:
         return []  # calls were left out, which every report says
     return [

@@ -8,11 +8,12 @@ import numpy as np
 from divergence.comparison.pairing import hugging_face
 from divergence.numerics.dtypes import Array, family, is_float
 from divergence.pipelines.calls import Call
+from divergence.pipelines.examined import choice_after
 from divergence.pipelines.faults import Fault, place_of
-from divergence.pipelines.inputs import choice_after
+from divergence.pipelines.links import is_auxiliary
 from divergence.pipelines.pair import Pair
 from divergence.pipelines.results import Outcome
-from divergence.pipelines.wanted import differing_inputs, is_auxiliary, wanted_inputs
+from divergence.pipelines.wanted import differing_inputs, wanted_inputs
 from divergence.processing.choices import TIE
 from divergence.processing.results import Results, explain_result
 from divergence.processing.words import Named, describe_gap
@@ -25,11 +26,21 @@ _LAST_CALLS = 4  # of different models, whose outputs a result may be made of
 
 
 def postprocessing_faults(
-    outcome: Outcome, pairs: Sequence[Pair], uneven: list[tuple[list[Call], list[Call]]]
+    outcome: Outcome,
+    pairs: Sequence[Pair],
+    uneven: list[tuple[list[Call], list[Call]]],
+    *,
+    is_alone: bool,
 ) -> list[Fault]:
     """Return one fault for each kind of difference that is recognised; or else one that is not."""
     ours, theirs = outcome.arrays()
-    results = Results(ours, theirs, dict(_last_outputs(pairs)))
+    results = Results(
+        ours,
+        theirs,
+        dict(_last_outputs(pairs)),
+        masks=_masks(pairs),
+        tolerance=max(each.gap.tolerance for each in pairs),
+    )
     found: dict[str, tuple[str, Named]] = {}
     for name in outcome.differing:
         named = choice_after(pairs[-1], ours[name], theirs[name], is_guided=True)
@@ -40,10 +51,12 @@ def postprocessing_faults(
         lead, named = next(iter(found.values()), (lead, Named("", "")))
         words = f"{_call_counts(*uneven[0])} {named.words}".strip()
         found = {"calls": (lead, Named("calls", words))}
+    start = "Every call agrees, but the result does not"
+    start = start if is_alone else "With every call put right, the result still differs"
     faults = []
     for name, named in found.values() or [(lead, _unrecognised(ours[lead]))]:
         values = ours[name], theirs[name]
-        seen = f"Every call agrees, but the result does not: {describe_gap(*values)}."
+        seen = f"{start}: {describe_gap(*values)}."
         place = place_of(pairs[-1], is_after=True)
         cause = _cause(named, "postprocessing")
         faults.append(Fault("outputs", cause, name, *place, *values, seen, named, _GIVEN))
@@ -109,6 +122,13 @@ def _last_outputs(pairs: Sequence[Pair]) -> Iterator[tuple[str, Array]]:
                 yield name or "0", np.asarray(value)
 
 
+def _masks(pairs: Sequence[Pair]) -> list[Array]:
+    masks = []
+    for pair in pairs[-_LAST_CALLS:]:
+        masks += [value for name, value in pair.reference.inputs.items() if "mask" in name.lower()]
+    return masks
+
+
 def _call_counts(ours: list[Call], theirs: list[Call]) -> str:
     return (
         f"The candidate makes {counted(len(theirs), 'call')} where the reference makes {len(ours)} "
@@ -122,5 +142,5 @@ def _unrecognised(value: Array) -> Named:
         "text": "Check the list of labels, or how the text is decoded.",
         "float": "Check how the outputs are pooled, combined and converted.",
     }
-    check = advice.get(family(value.dtype), "Check how it is picked from the outputs.")
-    return Named("", f"No usual mistake explains it. {check}")
+    check = advice.get(family(value.dtype), "Check how it is picked or computed from the outputs.")
+    return Named("", f"No usual slip explains it. {check}")

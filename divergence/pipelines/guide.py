@@ -4,8 +4,8 @@ An input that differs is replaced by the reference's, and the program gets the r
 back. No difference is then inherited from an earlier call: each that shows is a new one.
 """
 
-from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -61,33 +61,40 @@ class Step:
 
 @dataclass(frozen=True)
 class Guided:
+    """From the pair at position `astray_from` on, the program had outputs of its own again."""
+
     run: Run
     pairing: Pairing
     steps: list[Step]
+    astray_from: int | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to guide a run. `free` has the pairs of the candidate's own, by the reference's call.
+
+    The models in `keeps_own` give the program their own outputs. With `keeps_shapes`, so does any
+    call for which the reference's outputs have another shape than the program expects.
+    """
+
+    free: Mapping[Call, Pair]
+    keeps_own: Collection[Hashable]
+    may_guess: bool = True
+    keeps_shapes: bool = False
 
 
 class Guide(Steering):
-    """The `spared` calls of the reference have partners that agree as they are.
-
-    The models in `keeps_own` give the program their own outputs.
-    """
-
-    def __init__(
-        self,
-        pairing: Pairing,
-        spared: Collection[Call],
-        may_guess: bool,
-        keeps_own: Collection[Hashable],
-    ) -> None:
-        self.pairing, self.steps = pairing, dict[Call, Step]()
-        self._spared, self._may_guess, self._keeps_own = spared, may_guess, keeps_own
+    def __init__(self, pairing: Pairing, plan: Plan) -> None:
+        self.pairing, self.steps, self._plan = pairing, dict[Call, Step](), plan
+        self.resized: list[int] = []  # the positions of the pairs whose outputs changed their shape
 
     def inputs_for(self, call: Call) -> tuple[Arrays, Donor | None]:
         pair = self.pairing.add(call)
         if pair is None:
             return {}, None
-        step = self.steps[call] = Step(pair, self._may_guess)
-        if pair.reference in self._spared:
+        step = self.steps[call] = Step(pair, self._plan.may_guess)
+        free = self._plan.free.get(pair.original)
+        if free and free.gap.agrees:  # whatever differs in its inputs does not matter
             return {}, None
         wanted = step.wanted()
         step.differing = differing_inputs(pair, wanted)
@@ -100,38 +107,44 @@ class Guide(Steering):
 
     def outputs_for(self, call: Call) -> Arrays:
         step = self.steps.get(call)
-        if step is None or step.pair.models in self._keeps_own:
+        if step is None or step.pair.models in self._plan.keeps_own:
             return {}
         found = {}
         for name, ours in step.pair.reference_outputs().items():
             if not (hugging_face.slot_of(name) and step.pair.gap_of(name).agrees):
                 found[name] = _in_place_of(call.outputs[name], ours, step.pair)
+        free = self._plan.free.get(step.pair.original)
+        own: Arrays = free.candidate.outputs if free else {}
+        if any(name in own and own[name].shape != value.shape for name, value in found.items()):
+            self.resized.append(step.pair.position)
+            return own if self._plan.keeps_shapes else found
         return found
+
+    def finished(self, run: Run) -> Guided:
+        calls = set(run.calls)
+        steps = [step for call, step in self.steps.items() if call in calls]
+        is_astray = self._plan.keeps_shapes and self.resized
+        return Guided(run, self.pairing, steps, self.resized[0] if is_astray else None)
 
 
 def run_guided(
-    program: Program,
-    sample: Any,
-    free: Pairing,
-    keeps_own: Collection[Hashable] = (),
+    program: Program, sample: Any, free: Pairing, keeps_own: Collection[Hashable] = ()
 ) -> Guided:
-    """Run the candidate as often as it takes to pair all that it calls, and to drop bad guesses."""
-    spared = {pair.reference for pair in free.pairs if pair.gap.agrees}
-    families, may_guess = free.families, True
+    """Run the candidate until it gets through, has all its calls paired, and needs no bad guess."""
+    families, plan = free.families, Plan({pair.original: pair for pair in free.pairs}, keeps_own)
     for _ in range(budgets.GUIDED_RUNS):
-        guide = Guide(Pairing(families, free.reference), spared, may_guess, keeps_own)
-        run = program.run(sample, guide)
-        made = [
-            each
-            for each in guide.steps.values()
-            if each.pair.candidate.outputs or each.pair.candidate.error
-        ]
-        guided = Guided(run, guide.pairing, made)
-        if may_guess and any(each.guessed and not each.pair.gap.may_be_rounding for each in made):
-            may_guess = False
-        elif guide.pairing.strays(run)[1] and _size(
-            more := families_of(free.reference, run)
-        ) > _size(families):
+        guide = Guide(Pairing(families, free.reference), plan)
+        guided = guide.finished(program.run(sample, guide))
+        has_bad_guess = any(
+            each.guessed and not each.pair.gap.may_be_rounding for each in guided.steps
+        )
+        has_strays = guide.pairing.strays(guided.run)[1]
+        more = families_of(free.reference, guided.run) if has_strays else families
+        if has_bad_guess:
+            plan = replace(plan, may_guess=False)
+        elif guided.run.error and guide.resized and not plan.keeps_shapes:
+            plan = replace(plan, keeps_shapes=True)
+        elif _size(more) > _size(families):
             families = more
         else:
             break

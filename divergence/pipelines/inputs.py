@@ -4,38 +4,15 @@ An input counts only if putting the candidate's own value back changes the call'
 reported once, at the first call where it differs.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from divergence import budgets
-from divergence.comparison.pairing import hugging_face
-from divergence.numerics.dtypes import Array, family, is_float
-from divergence.pipelines.calls import Call
-from divergence.pipelines.faults import Fault, place_of
+from divergence.numerics.dtypes import Array, is_float
+from divergence.pipelines.examined import Dependence, ExaminedCall, InputFault, group_of
 from divergence.pipelines.guide import Guided, Step
 from divergence.pipelines.links import is_alike
 from divergence.pipelines.pair import Pair
-from divergence.pipelines.wanted import is_auxiliary
-from divergence.processing.choices import CHOICE, TIE, explain_choice
-from divergence.processing.handover import STATE, Handover, explain_handover
-from divergence.processing.inputs import Inputs, explain_input
-from divergence.processing.words import Named, describe_gap
-from divergence.report.text import listed
-
-_CACHE = "the cache"
-# Tells whether the inputs of a reference's call change with the outputs of the calls before it.
-Dependence = Callable[[Call], bool]
-
-
-@dataclass(frozen=True)
-class InputFault:
-    fault: Fault
-    step: Step
-    lingers: bool  # the program may go on to use its own value, which no call can put right
+from divergence.processing.choices import CHOICE
+from divergence.processing.handover import HISTORY, MASK, POSITIONS, STATE
 
 
 class InputSearch:
@@ -46,8 +23,6 @@ class InputSearch:
         self.found: list[InputFault] = []
         self.harmless: set[Step] = set()
         self._known: dict[Pair, set[str]] = {}  # by a family's first pair: inputs to pass over
-        self._kinds: set[tuple[Pair, str]] = set()
-        self._disturbed: set[Pair] = set()
 
     def run(self) -> None:
         for step in self._guided.steps:
@@ -55,15 +30,14 @@ class InputSearch:
                 self._take(step)
 
     def _take(self, step: Step) -> None:
-        call = _Examined(step, self._guided, self._sample, self._depends)
-        first = step.pair.first
-        known = self._known.setdefault(first, set())
-        if first in self._disturbed:
-            names = [name for name in step.differing if self._is_new_kind(call, name)]
-        else:
-            names = [name for name in step.differing if _group_of(name) not in known]
+        call = ExaminedCall(step, self._guided, self._sample, self._depends)
+        astray_from = self._guided.astray_from
+        if astray_from is not None and step.pair.position > astray_from and call.is_later:
+            return  # it inherits a difference
+        known = self._known.setdefault(step.pair.first, set())
+        names = [name for name in step.differing if self._may_be_new(call, name, known)]
         inherited = [name for name in names if call.is_inherited(name) or self._repeats(call, name)]
-        known.update(map(_group_of, inherited))
+        known.update(map(group_of, inherited))
         names = [name for name in names if name not in inherited]
         if not names:
             return
@@ -73,220 +47,33 @@ class InputSearch:
             return
         for found, members in call.faults(names):
             self.found.append(found)
-            known.update(map(_group_of, members))
-            self._kinds.add((first, found.fault.named.kind))
-            if not is_float(found.fault.ours) or found.fault.ours.shape != found.fault.theirs.shape:
-                self._disturbed.add(first)
+            known.update(map(group_of, members))
 
-    def _is_new_kind(self, call: "_Examined", name: str) -> bool:
-        """After other tokens or sizes, much else differs too. Only a known mistake is then new."""
+    def _may_be_new(self, call: ExaminedCall, name: str, known: set[str]) -> bool:
+        """Tell whether an input may differ for a reason of its own.
+
+        A program keeps the tokens and sizes that it made itself, so after a fault in those much
+        else differs too. Such an input counts only if it shows a known mistake of another kind.
+        """
+        disturbing = [each for each in self.found if _is_about_ids_or_sizes(*each.values)]
         first = call.step.pair.first
+        own = [each for each in self.found if each.step.pair.first is first]
+        is_in_same_loop = any(each.step.pair.first is first for each in disturbing)
+        may_follow = disturbing and _is_about_ids_or_sizes(*call.values(name))
+        if not (is_in_same_loop or (may_follow and call.is_later)):
+            return group_of(name) not in known
         named = call.between_calls(name)
-        if named is None or named.kind not in (CHOICE, STATE, "mask", "positions"):
+        kinds = {each.fault.named.kind for each in own}
+        if named is None or named.kind in kinds:
             return False
-        is_consequence = named.kind != CHOICE and (first, STATE) in self._kinds
-        return (first, named.kind) not in self._kinds and not is_consequence
+        if named.kind == CHOICE:
+            return not any(each.fault.name == name and each.fault.stage != "inputs" for each in own)
+        return named.kind in (STATE, MASK, POSITIONS) and kinds.isdisjoint((STATE, HISTORY))
 
-    def _repeats(self, call: "_Examined", name: str) -> bool:
+    def _repeats(self, call: ExaminedCall, name: str) -> bool:
         """Tell whether an earlier fault has these values, as when two models share an input."""
-        ours, theirs = call.values(name)
-        faults = (each.fault for each in self.found)
-        return any(is_alike(each.ours, ours) and is_alike(each.theirs, theirs) for each in faults)
+        return any(all(map(is_alike, each.values, call.values(name))) for each in self.found)
 
 
-class _Examined:
-    """One call whose inputs differ."""
-
-    def __init__(self, step: Step, guided: Guided, sample: Any, depends: Dependence) -> None:
-        self.step, self._pair, self._guided = step, step.pair, guided
-        self._sample, self._depends = sample, depends
-        self._wanted, self._own = step.wanted().values, step.pair.candidate.inputs
-        self.agrees_as_it_is = False
-
-    def values(self, name: str) -> tuple[Array, Array]:
-        wanted = self._wanted[name]
-        return wanted, self._own.get(name, np.empty(0, wanted.dtype))
-
-    def matters(self, names: list[str]) -> bool:
-        """Tell whether the outputs change if these inputs keep the candidate's own values."""
-        if not self.step.is_substituted:
-            return not self._pair.gap.agrees
-        outputs = self.step.replay(self.step.changes(but=names))
-        if outputs is None:
-            return True
-        self.agrees_as_it_is = self._pair.gap_to(self._pair.reference_outputs(), outputs).agrees
-        is_unchanged = self._pair.gap_to(self._pair.candidate.outputs, outputs).agrees
-        return not (self.agrees_as_it_is or is_unchanged)
-
-    def is_inherited(self, name: str) -> bool:
-        """Tell whether an input is an earlier output that differed, and that the program kept."""
-        before, own = self._pair.previous, self._own.get(name)
-        if before is None or own is None or before.gap.agrees:
-            return False
-        outputs = before.candidate.outputs
-        differing = [each for each in before.output_links if not before.gap_of(each).agrees]
-        return any(is_alike(outputs[each], own) for each in differing)
-
-    def faults(self, names: list[str]) -> Iterator[tuple[InputFault, list[str]]]:
-        """Yield each fault with the inputs that it shows in."""
-        groups = self._groups(names)
-        if len(groups) > 1:
-            tried = groups[: budgets.INPUT_TRIALS]
-            groups = [each for each in tried if self.matters(each)] + groups[len(tried) :] or groups
-        merged: dict[object, tuple[Named, list[str]]] = {}
-        for group in sorted(groups, key=lambda each: min(map(self._rank, each))):
-            lead = min(group, key=self._rank)
-            named, ours = self._explain(lead), self._wanted[lead]
-            goes_with_tokens = not self._is_later and not is_float(ours)
-            key = (
-                ours.shape
-                if goes_with_tokens
-                else named.kind
-                if named.kind in (STATE, "swapped")
-                else lead
-            )
-            merged.setdefault(key, (named, [lead]))[1].extend(group)
-        for named, members in merged.values():
-            yield self._fault(named, list(dict.fromkeys(members))), members
-
-    def _groups(self, names: list[str]) -> list[list[str]]:
-        """Part inputs that can be put back one without the other. Sizes must change together."""
-        resized = [
-            name for name in names if self.values(name)[0].shape != self.values(name)[1].shape
-        ]
-        groups: dict[str, list[str]] = {}
-        for name in names:
-            goes_with_sizes = name in resized or (resized and self._follows_own_cache(name))
-            groups.setdefault("" if goes_with_sizes else _group_of(name), []).append(name)
-        return list(groups.values())
-
-    def _follows_own_cache(self, name: str) -> bool:
-        own = self.values(name)[1]
-        has_other_cache = hugging_face.cached_length(self._own) != hugging_face.cached_length(
-            self._wanted
-        )
-        is_position = "pos" in name.lower() and own.size
-        return bool(
-            is_position and has_other_cache and own.flat[0] == hugging_face.cached_length(self._own)
-        )
-
-    def _rank(self, name: str) -> tuple[bool, bool, int]:
-        """Order the inputs of one fault, with the one that it is best known by first."""
-        return _group_of(name) != _CACHE, is_auxiliary(name), self.step.differing.index(name)
-
-    @cached_property
-    def _is_later(self) -> bool:
-        """Whether this call's inputs are made from what earlier calls gave."""
-        if not self._pair.position:
-            return False
-        if any(map(self._is_carried, self._wanted)) or any(map(self._choice, self.step.differing)):
-            return True
-        return (
-            self.step.wanted().is_recast
-            or self._extends_tokens
-            or self._depends(self._pair.reference)
-        )
-
-    @property
-    def _extends_tokens(self) -> bool:
-        before = self._pair.previous.reference.inputs if self._pair.previous else {}
-        for name, earlier in before.items():
-            now = self._pair.reference.inputs.get(name)
-            are_ids = (
-                now is not None and family(now.dtype) == "int" and now.ndim == earlier.ndim == 2
-            )
-            if now is not None and are_ids and not is_auxiliary(name) and now.size > earlier.size:
-                return np.array_equal(now[:, : earlier.shape[1]], earlier)
-        return False
-
-    def _is_carried(self, name: str) -> bool:
-        value, before = self._wanted[name], self._pair.previous
-        if before is None or not is_float(value):
-            return False
-        outputs = (*before.reference.outputs.values(), *before.candidate.outputs.values())
-        is_output = (each.shape == value.shape and is_alike(each, value) for each in outputs)
-        return bool(hugging_face.slot_of(name)) or any(is_output)
-
-    def _choice(self, name: str) -> Named | None:
-        if is_auxiliary(name) or not self._pair.position:
-            return None
-        before = self._pair.previous or self._guided.pairing.pairs[self._pair.position - 1]
-        return choice_after(before, *self.values(name), is_guided=True)
-
-    def between_calls(self, name: str) -> Named | None:
-        before = self._pair.previous
-        if (choice := self._choice(name)) or before is None:
-            return choice
-        return explain_handover(
-            Handover(
-                name,
-                self._wanted[name],
-                self._own.get(name),
-                self._pair.first.candidate.inputs.get(name),
-                before.candidate.inputs.get(name),
-                self._is_carried(name),
-                bool(hugging_face.slot_of(name)),
-            )
-        )
-
-    def _explain(self, name: str) -> Named:
-        if self._is_later and (named := self.between_calls(name)):
-            return named
-        if name not in self._own:
-            return Named("missing", "The reference passes it, and the candidate does not.")
-        shared = {each: self._wanted[each] for each in self._own if each in self._wanted}
-        named = explain_input(name, Inputs(shared, self._own, self._sample))
-        if self._is_later and not named.kind:
-            return Named(
-                "", "No usual mistake explains it. Check how it is made from the earlier outputs."
-            )
-        return named
-
-    def _fault(self, named: Named, names: list[str]) -> InputFault:
-        lead, (ours, theirs) = names[0], self.values(names[0])
-        gap = describe_gap(ours, theirs) if lead in self._own else "it is not passed"
-        start = (
-            "All earlier calls agree, but this input does not"
-            if self._is_later
-            else "This input differs"
-        )
-        others = list(
-            dict.fromkeys(_group_of(each) for each in names if _group_of(each) != _group_of(lead))
-        )
-        others = [each if each == _CACHE else repr(each) for each in others]
-        observation = f"{start}: {gap}." + (
-            f" It also shows in {listed(others, 4)}." if others else ""
-        )
-        fault = Fault(
-            "inputs", "preprocessing", lead, *place_of(self._pair), ours, theirs, observation, named
-        )
-        if self._is_later:
-            fault = replace(
-                fault, stage="between-calls", cause="tie" if named.kind == TIE else "handover"
-            )
-        lingers = not is_float(ours) and not is_auxiliary(lead)
-        return InputFault(fault, self.step, lingers)
-
-
-def choice_after(pair: Pair, ours: Array, theirs: Array, *, is_guided: bool) -> Named | None:
-    """Explain two ids as choices from a pair's outputs. A guided program saw the reference's."""
-    scores = {}
-    for name, expected in pair.reference_outputs().items():
-        if not hugging_face.slot_of(name):
-            own = pair.candidate.outputs[name]
-            scores[name] = expected, own
-            if is_guided and own.ndim and own.shape[-1:] == expected.shape[-1:]:
-                scores[name] = expected, _with_last(own, expected)
-    count = sum(1 for _ in pair.earlier())
-    step = f"step {count}" if count == pair.position else f"step {count} (call {pair.position})"
-    return explain_choice(ours, theirs, scores, step)
-
-
-def _with_last(own: Array, expected: Array) -> Array:
-    if own.ndim != 3 or expected.ndim != 3 or len(own) != len(expected) or not own.size:
-        return expected
-    return np.concatenate([own[:, :-1], expected[:, -1:].astype(own.dtype)], 1)
-
-
-def _group_of(name: str) -> str:
-    return _CACHE if hugging_face.slot_of(name) else name
+def _is_about_ids_or_sizes(ours: Array, theirs: Array) -> bool:
+    return not is_float(ours) or ours.shape != theirs.shape

@@ -78,6 +78,11 @@ def is_alike(ours: Array, theirs: Array) -> bool:
     return np.array_equal(ours, theirs)
 
 
+def is_auxiliary(name: str) -> bool:
+    """Tell whether an input only goes with the tokens."""
+    return any(word in name.lower() for word in ("mask", "pos", "type"))
+
+
 def is_reshaped(ours: Array, theirs: Array) -> bool:
     """Tell whether two shapes differ only in axes of length one."""
     return [n for n in ours.shape if n != 1] == [n for n in theirs.shape if n != 1]

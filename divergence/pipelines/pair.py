@@ -23,6 +23,7 @@ from divergence.pipelines.links import (
     link_outputs,
     similarity,
 )
+from divergence.pipelines.rows import Order, reordered, row_order
 from divergence.processing.tokens import is_binary
 
 Index = tuple[slice, ...]
@@ -55,13 +56,25 @@ class Memo:
 
 @dataclass(eq=False)
 class Pair:
-    """`previous` is the pair before this one of the same models, such as a decoder's last step."""
+    """`previous` is the pair before this one of the same models, such as a decoder's last step.
 
-    reference: Call
+    `original` is the reference's call as it was made. `reference` has its rows in the candidate's
+    order.
+    """
+
+    original: Call
     candidate: Call
     position: int
     previous: Pair | None
     memo: Memo
+    first: Pair = field(init=False, repr=False)  # of the same models
+
+    def __post_init__(self) -> None:
+        self.first = self.previous.first if self.previous else self
+        self.reference = self.original
+        before = self.previous.rows if self.previous else ()
+        self.rows: Order = row_order(self.original, self.candidate, self.input_links, before)
+        self.reference = reordered(self.original, self.rows)
 
     @cached_property
     def input_links(self) -> Links:
@@ -85,12 +98,6 @@ class Pair:
     @property
     def models(self) -> tuple[Hashable, Hashable]:
         return self.reference.model, self.candidate.model
-
-    @cached_property
-    def first(self) -> Pair:
-        """The first pair of the same models."""
-        *_, found = self, *self.earlier()
-        return found
 
     def earlier(self) -> Iterator[Pair]:
         pair = self.previous

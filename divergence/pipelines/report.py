@@ -15,12 +15,13 @@ from divergence.numerics.dtypes import is_float
 from divergence.pipelines.calls import Run, describe_calls
 from divergence.pipelines.diagnosis import Diagnosis
 from divergence.pipelines.guide import Step as GuidedStep
+from divergence.pipelines.links import is_auxiliary
 from divergence.pipelines.models import ModelSearch
 from divergence.pipelines.pair import Pair
 from divergence.pipelines.pairing import Pairing
 from divergence.pipelines.results import Outcome
 from divergence.pipelines.trial import Trial
-from divergence.pipelines.wanted import differing_inputs, is_auxiliary, wanted_inputs
+from divergence.pipelines.wanted import differing_inputs, wanted_inputs
 from divergence.processing.words import describe_gap
 from divergence.progress import tracker
 from divergence.report.data import (
@@ -109,7 +110,7 @@ def hidden_difference(trial: Trial) -> str:
         return ""  # the programs divide their work differently, so calls need not agree
     is_exact = not any(is_float(each) and each.size for each in trial.outcome.ours)
     if is_exact and not all(pair.gap.may_be_rounding for pair in trial.pairing.pairs):
-        return "a model's own outputs differ, which another sample may show"
+        return "a model call's outputs differ, which another sample may show"
     return ""
 
 
@@ -142,9 +143,13 @@ def _in_call(suspect: Suspect, search: ModelSearch) -> Suspect:
     context = ", ".join(
         filter(None, [suspect.context, f"call {pair.position} ({call.model.label}{made})"])
     )
-    return replace(
-        suspect, call=pair.position, context=context, source=suspect.source or call.source
-    )
+    fix = suspect.fix
+    if fix:  # it was checked on the model, and the programs may have other faults
+        fix = replace(
+            fix, description=fix.description.replace("the outputs", "the model's outputs")
+        )
+    source = suspect.source or call.source
+    return replace(suspect, call=pair.position, context=context, source=source, fix=fix)
 
 
 def _place(suspect: Suspect) -> tuple[float, int]:

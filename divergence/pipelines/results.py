@@ -17,7 +17,7 @@ from divergence.comparison.pairing.masks import masks_by_position
 from divergence.comparison.pairing.output_pairing import Selection, select
 from divergence.errors import DivergenceError
 from divergence.numerics.compare import Failure
-from divergence.numerics.dtypes import Array, as_text, family
+from divergence.numerics.dtypes import Array, as_text, family, is_float
 from divergence.report.text import listed
 
 WHOLE = "result"  # the name of a result that has no parts
@@ -195,12 +195,22 @@ def _stacked_like(parts: Parts, other: Parts) -> Parts:
 def _paired(ours: Parts, theirs: Parts, caveats: list[str]) -> list[tuple[str, str]]:
     """Pair parts by name, and the rest by order.
 
-    A named part that one side lacks is left out with a caveat. An item of a list is a difference.
+    A named part that one side lacks is left out with a caveat. An item of a list is a difference,
+    and so is a key of a mapping from labels to scores.
     """
+    if _are_scores(ours) and _are_scores(theirs):
+        return [(name, name) for name in ours | theirs]
     pairs = [(name, name) for name in ours if name in theirs]
     left = [name for name in ours if name not in theirs]
     right = [name for name in theirs if name not in ours]
     if len(left) == len(right):
+        renamed = [
+            f"{a!r} with {b!r}"
+            for a, b in zip(left, right, strict=True)
+            if _is_key(a) and _is_key(b)
+        ]
+        if renamed:
+            caveats.append(f"parts were paired by their order ({listed(renamed, 3)})")
         return [*pairs, *zip(left, right, strict=True)]
     is_empty = [getattr(next(iter(each.values())), "size", 1) == 0 for each in (ours, theirs)]
     if not pairs and not any(is_empty):
@@ -208,11 +218,19 @@ def _paired(ours: Parts, theirs: Parts, caveats: list[str]) -> list[tuple[str, s
     has_common = bool(pairs)
     for side, parts, names in (("reference", ours, left), ("candidate", theirs, right)):
         names = [name for name in names if getattr(parts[name], "size", 1)]
-        named = [n for n in names if has_common and not any(map(str.isdigit, n.split(".")))]
+        named = [name for name in names if has_common and _is_key(name)]
         pairs += [(name, name) for name in names if name not in named]
         if named:
             caveats.append(f"only the {side} has output {listed(list(map(repr, named)), 4)}")
     return pairs or [(WHOLE, WHOLE)]
+
+
+def _is_key(name: str) -> bool:
+    return name != WHOLE and not any(map(str.isdigit, name.split(".")))
+
+
+def _are_scores(parts: Parts) -> bool:
+    return all(_is_key(name) and is_float(each) and not each.ndim for name, each in parts.items())
 
 
 def _refuse_unknown_types(names: list[str], ours: list[Any], theirs: list[Any]) -> None:
@@ -223,7 +241,3 @@ def _refuse_unknown_types(names: list[str], ours: list[Any], theirs: list[Any]) 
                     f"The result's part {name!r} is a {value.__name__}, which cannot be compared. "
                     "Return arrays, numbers or strings, or choose the other parts with outputs=."
                 )
-    if all(value is None for value in (*ours, *theirs)):
-        raise DivergenceError(
-            "Both programs return None. Return the result that is to be compared."
-        )

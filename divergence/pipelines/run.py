@@ -44,6 +44,8 @@ class Program:
         self.pipeline, self.label = pipeline, str(pipeline.name)
         self.opened: set[Model] = set()
         self.wrappers: WeakSet[Any] = WeakSet()  # the modules that a session runs inside
+        self.bypassed: set[type] = set()  # the classes whose `forward` it calls directly
+        self._has_run = False
         self.numbers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         self._errors = np.geterr()  # the user's, since the library itself ignores all
 
@@ -55,15 +57,22 @@ class Program:
 
     def run(self, sample: Any, steering: Steering | None = None) -> Run:
         """Run once; or twice, if the first run shows that some calls could not be seen."""
-        had_torch, wrappers = "torch" in sys.modules, set(self.wrappers)
+        had_torch, wrappers, bypassed = (
+            "torch" in sys.modules,
+            set(self.wrappers),
+            len(self.bypassed),
+        )
         run = self._run(sample, steering or Steering())
         hid_calls = any(map(_has_weights, set(self.wrappers) - wrappers))
-        if steering is None and (hid_calls or had_torch != ("torch" in sys.modules)):
-            return self._run(sample, Steering())
-        return run
+        saw_too_little = (
+            hid_calls or len(self.bypassed) > bypassed or had_torch != ("torch" in sys.modules)
+        )
+        return self._run(sample, Steering()) if saw_too_little and steering is None else run
 
     def _run(self, sample: Any, steering: Steering) -> Run:
-        tracker().check_time()
+        if self._has_run:  # without one run of each there would be no verdict
+            tracker().check_time()
+        self._has_run = True
         log.debug("running %s with %s", self.label, type(steering).__name__)
         call, recorder = call_of(self.pipeline, sample), _Recorder(self, steering)
         states, run = RandomStates(), Run([], {})
@@ -94,9 +103,10 @@ class _Recorder:
         with undoing(self._put_back), ExitStack() as stack:
             stack.enter_context(watching_sessions(self._on_session))
             if "torch" in sys.modules:
-                from divergence.pytorch.watching import watching_modules
+                from divergence.pytorch.watching import watching_forward, watching_modules
 
                 stack.enter_context(watching_modules(self._on_module))
+                stack.enter_context(watching_forward(self._program.bypassed, self._on_forward))
             yield
 
     def finished(self, run: Run) -> Run:
@@ -139,9 +149,17 @@ class _Recorder:
             finally:
                 work.inside.pop()
         if self._is_transparent(live):
-            return live.run()
+            with threads.doing(replace(work, within=(*work.within, live.model))):
+                return live.run()
+        self._guarded(lambda: self._program.bypassed.update(_bypassed_classes(work)))
         with threads.doing(replace(work, inside=[live.model])):
             return self._record(live, work)
+
+    def _on_forward(self, live: LiveCall) -> Any:
+        """Take a direct call of `forward` for a call of its module."""
+        work = threads.current_work()
+        is_through_its_call = work.inside or any(each is live.model for each in work.within)
+        return live.run() if is_through_its_call else self._on_module(live)
 
     def _is_transparent(self, live: LiveCall) -> bool:
         """Tell whether a module is only part of the program, as one that takes a file's name is."""
@@ -223,6 +241,16 @@ def _session_name(session: Any) -> str:
     path = getattr(session, "_model_path", None)
     is_lasting = path and not Path(path).name.startswith("tmp")  # else another in each run
     return Path(str(path)).name if is_lasting else "session"
+
+
+def _bypassed_classes(work: threads.Work) -> list[type]:
+    from divergence.pytorch.watching import running_forward
+
+    return [
+        owner
+        for module, owner in running_forward(work.start)
+        if not any(module is each for each in work.within)
+    ]
 
 
 def _has_weights(module: Any) -> bool:

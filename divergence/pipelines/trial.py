@@ -3,10 +3,13 @@
 from functools import cached_property
 from typing import Any
 
+from divergence import budgets
+from divergence.errors import DivergenceError
 from divergence.pipelines.calls import Run, describe_calls
 from divergence.pipelines.pair import Pair
 from divergence.pipelines.pairing import Pairing, pair_calls
 from divergence.pipelines.results import Judge
+from divergence.pipelines.rows import has_rows_of
 from divergence.pipelines.run import Program
 from divergence.pipelines.wanted import differing_inputs, wanted_inputs
 
@@ -23,6 +26,8 @@ class Trial:
         self.runs: list[Run] = []
         for at, program in enumerate(programs):
             self.runs.append(_checked(program.run(sample), may_fail=bool(at)))
+        if all(run.parts and all(each is None for each in run.parts.values()) for run in self.runs):
+            raise DivergenceError("Both programs return None. Return the result to be compared.")
         self.outcome = judge.compare(self.runs[0].parts, self.runs[1].result)
 
     @cached_property
@@ -69,13 +74,24 @@ class Trial:
             return self.both_lists(
                 "The calls could not be paired: no two have like inputs and outputs."
             )
-        for ours, theirs in self.pairing.uneven(self.runs[1]):
-            pair = next(each for each in self.pairing.pairs if each.reference in ours)
-            if theirs and _has_other_batch(pair):
-                return self.both_lists(
-                    "The calls could not be paired, since the programs batch them differently."
-                )
+        if self._batches_differ():
+            start = "The calls could not be paired, since the programs batch them differently."
+            return self.both_lists(start)
         return ""
+
+    def _batches_differ(self) -> bool:
+        """Tell whether the programs make batches of other sizes, or of other items."""
+        uneven = [ours for ours, theirs in self.pairing.uneven(self.runs[1]) if theirs]
+        for pair in _first_pairs(self.pairing):
+            if any(pair.original in calls for calls in uneven) and _has_other_batch(pair):
+                return True
+            later = [each for each in self.pairing.pairs if each.first is pair][1:]
+            others = [each.original for each in later[: budgets.UNORDERED_CALLS]]
+            if not pair.gap.agrees and has_rows_of(
+                others, pair.original, pair.candidate, pair.input_links
+            ):
+                return True
+        return False
 
     def both_lists(self, start: str) -> str:
         ours, theirs = (describe_calls(run.model_calls) for run in self.runs)

@@ -7,7 +7,7 @@ import numpy as np
 from divergence.comparison.pairing import hugging_face
 from divergence.numerics.dtypes import Array, family, is_float
 from divergence.pipelines.calls import Call
-from divergence.pipelines.links import is_alike, is_reshaped
+from divergence.pipelines.links import is_alike, is_auxiliary, is_reshaped
 from divergence.pipelines.pair import Pair
 
 
@@ -83,11 +83,6 @@ def tokens_of(pair: Pair) -> str:
         if are_ids and not is_auxiliary(name):
             found.append(name)
     return found[0] if found else ""
-
-
-def is_auxiliary(name: str) -> bool:
-    """Tell whether an input only goes with the tokens."""
-    return any(word in name.lower() for word in ("mask", "pos", "type"))
 
 
 def _recast(pair: Pair, tokens: str, wanted: Wanted) -> int:

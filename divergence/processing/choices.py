@@ -28,23 +28,29 @@ class _Scores:
 
 
 def explain_choice(
-    ours: Array, theirs: Array, scores: Mapping[str, tuple[Array, Array]], step: str
+    ours: Array,
+    theirs: Array,
+    scores: Mapping[str, tuple[Array, Array]],
+    step: str,
+    *,
+    are_tokens: bool = False,
 ) -> Named | None:
     """Explain ids that differ only in the last position.
 
-    `scores` holds both sides' outputs of the call that came before, which `step` names.
+    `scores` holds both sides' outputs of the call that came before, which `step` names. Unless the
+    ids are known to be tokens, one must be a likely choice from those.
     """
     are_ids = family(ours.dtype) == family(theirs.dtype) == "int"
     if not are_ids or ours.shape != theirs.shape or ours.ndim > 2 or not ours.size:
         return None
     for name, outputs in scores.items():
-        if found := _from_output(ours, theirs, name, outputs, step):
+        if found := _from_output(ours, theirs, name, outputs, step, are_tokens):
             return found
     return None
 
 
 def _from_output(
-    ours: Array, theirs: Array, name: str, outputs: tuple[Array, Array], step: str
+    ours: Array, theirs: Array, name: str, outputs: tuple[Array, Array], step: str, are_tokens: bool
 ) -> Named | None:
     if not all(is_float(each) and 1 <= each.ndim <= 3 and each.size for each in outputs):
         return None
@@ -62,7 +68,8 @@ def _from_output(
         return None
     scores = _Scores(name, one[-1], other[-1], other[:-1].argmax(-1))
     ranks = [scores.rank(token) for token in tokens]
-    if min(ranks) > 1 and not (max(ranks) <= _LIKELY and scores.ours.size >= _MANY):
+    is_likely = min(ranks) == 1 or (max(ranks) <= _LIKELY and scores.ours.size >= _MANY)
+    if not (is_likely or (are_tokens and name.endswith("logits"))):
         return None
     noun = "token" if outputs[0].ndim == 3 or ours.shape[1] > 1 else "index"
     where = f"{step}, row {row}" if rows > 1 else step

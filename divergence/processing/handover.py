@@ -9,7 +9,7 @@ from divergence.numerics.dtypes import Array, family
 from divergence.processing.tokens import is_binary
 from divergence.processing.words import Named, numbers
 
-STATE = "state"
+STATE, MASK, POSITIONS, HISTORY = "state", "mask", "positions", "history"
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Handover:
     theirs: Array | None
     at_first: Array | None  # what the candidate passed to its first call
     before: Array | None  # and to the one before this
+    ours_before: Array | None  # what the reference passed there
     is_carried: bool  # the reference's value is an output of an earlier call
     is_cache: bool
 
@@ -33,12 +34,19 @@ def explain_handover(value: Handover) -> Named | None:
     return _mask(value, value.theirs) or _positions(value, value.theirs) or _fed_again(value)
 
 
+def _is_constant(value: Handover) -> bool:
+    """Tell whether the reference does not update this input either, as with an encoder's mask."""
+    return value.ours_before is not None and agree(value.ours_before, value.ours)
+
+
 def _state(value: Handover) -> Named | None:
     theirs = value.theirs
     if theirs is None or not theirs.size:
         what = "passes none" if theirs is None else "passes an empty one"
     elif not theirs.any():
         what = "passes zeros"
+    elif _is_constant(value):
+        return None
     elif value.at_first is not None and agree(value.at_first, theirs):
         what = "passes the same as to its first call"
     elif value.before is not None and agree(value.before, theirs):
@@ -58,14 +66,16 @@ def _mask(value: Handover, theirs: Array) -> Named | None:
     is_mask = "mask" in value.name.lower() or (is_binary(ours) and ours.size > 2)
     if not is_mask or not ours.ndim or theirs.ndim != ours.ndim or before is None:
         return None
+    if _is_constant(value):
+        return None
     if ours.shape[-1] > theirs.shape[-1] <= before.shape[-1]:
-        covered = f"it has {theirs.shape[-1]} positions, where the reference has {ours.shape[-1]}"
+        covered = f"its length is {theirs.shape[-1]}, where the reference's is {ours.shape[-1]}"
     elif np.array_equal(before, theirs) and is_binary(theirs) and theirs.sum() < ours.sum():
         covered = f"it keeps {int(theirs.sum())} positions, and the reference's {int(ours.sum())}"
     else:
         return None
     return Named(
-        "mask", f"The mask does not grow: {covered}. It must cover the cache and the new tokens."
+        MASK, f"The mask does not grow: {covered}. It must cover the cache and the new tokens."
     )
 
 
@@ -77,7 +87,7 @@ def _positions(value: Handover, theirs: Array) -> Named | None:
     starts_as_first = first is not None and first.size and theirs.flat[0] == first.flat[0]
     if starts_as_first and ours.flat[0] > theirs.flat[0]:
         words = f"The positions start again: {shown}. They must go on from the cache's length."
-        return Named("positions", words)
+        return Named(POSITIONS, words)
     gaps = np.unique(theirs.astype(np.int64) - ours)
     return (
         Named("offset", f"The positions are off by {gaps[0]}: {shown}.") if len(gaps) == 1 else None
@@ -101,4 +111,4 @@ def _fed_again(value: Handover) -> Named | None:
             f"The candidate feeds only the last {count} of {ours.shape[1]} tokens, and carries no "
             "cache of the others."
         )
-    return Named("history", words)
+    return Named(HISTORY, words)

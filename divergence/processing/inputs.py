@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from divergence.numerics.compare import agree, is_close
-from divergence.numerics.dtypes import Array, as_wide, family
+from divergence.numerics.dtypes import Array, as_wide, family, is_float
 from divergence.numerics.picture import is_image
 from divergence.processing.scaling import exact_scaling
 from divergence.processing.slips import slipped
@@ -15,6 +15,7 @@ from divergence.processing.sound import LIKE_A_GAIN, explain_signal, gain, is_wa
 from divergence.processing.tokens import explain_mask, explain_tokens, is_binary
 from divergence.processing.words import Named, Sides, numbers, sentence
 
+_FEWEST_BINS = 12  # of a spectrogram
 _LEFT = 0.5  # of a difference, at most, after each slip that is said to be part of it
 
 
@@ -41,6 +42,7 @@ def _explanations(name: str, inputs: Inputs) -> Iterator[Named | None]:
     if "text" in (family(ours.dtype), family(theirs.dtype)):
         return
     yield _same_numbers(ours, theirs, sides)
+    yield _fewer_rows(ours, theirs, sides) if is_float(ours) else None
     if is_image(ours) and is_image(theirs):
         from divergence.processing.pictures.explain import between_pictures, from_sample
 
@@ -56,7 +58,7 @@ def _explanations(name: str, inputs: Inputs) -> Iterator[Named | None]:
         yield explain_signal(ours, theirs, sides)
         yield _nearest_slips(ours, theirs, sides)
     elif is_binary(ours) and is_binary(theirs):
-        yield explain_mask(ours, theirs, sides) if "type" not in name else None
+        yield (_segments if "type" in name else explain_mask)(ours, theirs, sides)
     else:
         masks = _mask_of(name, inputs.ours), _mask_of(name, inputs.theirs)
         yield explain_tokens(ours, theirs, masks, sides)
@@ -131,10 +133,30 @@ def _scaled(ours: Array, theirs: Array, sides: Sides) -> Named | None:
         return Named("gain", sentence(gain(scaling, sides)))
     along = "" if axis is None else f", one for each channel along axis {axis}"
     words = sentence(f"{sides.theirs} has the values of {sides.ours} with {scaling}{along}")
-    is_features = ours.ndim > 1 and not is_image(ours) and family(ours.dtype) == "float"
+    is_features = ours.ndim > 1 and min(ours.shape[-2:]) >= _FEWEST_BINS and not is_image(ours)
     if is_features and axis is None and not scaling.has_scale:
         words += f" {LIKE_A_GAIN}"
     return Named("scale", words)
+
+
+def _segments(ours: Array, theirs: Array, sides: Sides) -> Named | None:
+    if ours.shape != theirs.shape or (ours.any() and theirs.any()):
+        return None
+    names = sides if ours.any() else sides.swapped()
+    words = f"{names.theirs} passes only zeros, where {names.ours} marks the second text with ones"
+    return Named("segments", sentence(words))
+
+
+def _fewer_rows(ours: Array, theirs: Array, sides: Sides) -> Named | None:
+    if ours.ndim < 2 or ours.shape[1:] != theirs.shape[1:] or len(ours) == len(theirs):
+        return None
+    count = min(len(ours), len(theirs))
+    if not agree(ours[:count], theirs[:count]):
+        return None
+    words = (
+        f"the first rows agree, but {sides.theirs} has {len(theirs)} and {sides.ours} {len(ours)}"
+    )
+    return Named("rows", sentence(words))
 
 
 def _mask_of(name: str, inputs: Mapping[str, Array]) -> Array | None:

@@ -1,6 +1,6 @@
 """Names what two sides did differently after their last model call."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import permutations
@@ -20,12 +20,17 @@ _Step = tuple[str, Callable[[Array], Array]]
 
 @dataclass(frozen=True)
 class Results:
-    """Both sides' results, by the same names, and the `outputs` that both made them from."""
+    """Both sides' results, by the same names, and the `outputs` that both made them from.
+
+    `masks` went into the calls that gave those, and `tolerance` is that of the outputs' type.
+    """
 
     ours: Mapping[str, Array]
     theirs: Mapping[str, Array]
     outputs: Mapping[str, Array] = field(default_factory=dict)
     sides: Sides = field(default_factory=Sides)
+    masks: Sequence[Array] = ()
+    tolerance: float = 0.0
 
 
 def explain_result(name: str, results: Results) -> Named | None:
@@ -40,15 +45,17 @@ def _explanations(name: str, results: Results) -> Iterator[Named | None]:
         return
     if "c" in ours.dtype.kind + theirs.dtype.kind:
         return
-    same = partial(_are_same, tolerance=max(tolerance_of(ours, theirs), FLOAT32_TOLERANCE))
+    tolerance = max(tolerance_of(ours, theirs), results.tolerance, FLOAT32_TOLERANCE)
+    same = partial(_are_same, tolerance=tolerance)
+    yield _another_part(name, results, same)
     yield _other_form(ours, theirs, same, sides)
     for one, other, names in ((ours, theirs, sides), (theirs, ours, sides.swapped())):
         yield _one_more_step(one, other, same, names)
     yield _order(ours, theirs, same, sides)
     yield explain_threshold(ours, theirs, results.outputs, sides)
     yield fewer_rows(name, results.ours, results.theirs, results.outputs, sides)
-    yield _other_steps(ours, theirs, results.outputs, sides) if kinds == {"float"} else None
-    yield _scaled(ours, theirs, sides)
+    yield _other_steps(ours, theirs, results) if kinds == {"float"} else None
+    yield _scaled(ours, theirs, tolerance, sides)
     yield _rounded(ours, theirs, same, sides)
     yield _cut_short(ours, theirs, same, sides)
 
@@ -64,6 +71,19 @@ def _are_same(one: Array, other: Array, tolerance: float) -> bool:
         return np.array_equal(a, b)
     scale = np.sqrt(np.mean(np.square(a[np.isfinite(a)]))) if np.isfinite(a).any() else 0.0
     return np.allclose(b, a, tolerance, tolerance * scale, equal_nan=True)
+
+
+def _another_part(name: str, results: Results, same: _Same) -> Named | None:
+    """Recognise numbers under the wrong names, as with a list of labels in another order."""
+    theirs, sides = results.theirs[name], results.sides
+    for other, value in (
+        results.ours.items() if family(theirs.dtype) == "float" and theirs.any() else ()
+    ):
+        is_moved = other != name and family(value.dtype) == "float" and same(value, theirs)
+        if is_moved and not same(value, results.theirs[other]):
+            words = f"{sides.theirs} gives for {name!r} what {sides.ours} gives for {other!r}"
+            return Named(ORDER, sentence(f"the parts are in another order: {words}"))
+    return None
 
 
 def _other_form(ours: Array, theirs: Array, same: _Same, sides: Sides) -> Named | None:
@@ -121,14 +141,13 @@ def _one_more_step(plain: Array, other: Array, same: _Same, sides: Sides) -> Nam
     return None
 
 
-def _other_steps(
-    ours: Array, theirs: Array, outputs: Mapping[str, Array], sides: Sides
-) -> Named | None:
+def _other_steps(ours: Array, theirs: Array, results: Results) -> Named | None:
     """Find what each side's numbers are of a model's output. A side may return only some."""
-    for name, output in outputs.items():
+    sides = results.sides
+    for name, output in results.outputs.items():
         if family(output.dtype) != "float" or not 0 < output.size <= _LARGEST:
             continue
-        made = dict(_derived(output.astype(np.float64)))
+        made = dict(_derived(output.astype(np.float64), results.masks))
         one, other = (_first_holding(made, each) for each in (ours, theirs))
         if one and other and one != other:
             words = f"of output {name!r}, {sides.theirs} takes {other}, and {sides.ours} {one}"
@@ -136,7 +155,7 @@ def _other_steps(
     return None
 
 
-def _derived(output: Array) -> Iterator[tuple[str, Array]]:
+def _derived(output: Array, masks: Sequence[Array]) -> Iterator[tuple[str, Array]]:
     if output.ndim == 3 and output.shape[1] > 1:  # a vector for each token
         pooled = {
             "the first token's vector": output[:, 0],
@@ -144,6 +163,10 @@ def _derived(output: Array) -> Iterator[tuple[str, Array]]:
             "the mean of all tokens' vectors, padding included": output.mean(1),
             "the maximum of all tokens' vectors": output.max(1),
         }
+        for mask in masks:
+            if mask.shape == output.shape[:2] and not mask.all():
+                weights = mask[..., None] / np.maximum(mask.sum(1), 1)[:, None, None]
+                pooled["the mean of the vectors that the mask keeps"] = (output * weights).sum(1)
         for words, vector in pooled.items():
             yield words, vector
             yield f"{words}, normalised", _unit_length(vector)
@@ -196,8 +219,8 @@ def _reorderings(ours: Array, theirs: Array, same: _Same) -> Iterator[str]:
             yield f": positions {numbers(sources)}{along}"
 
 
-def _scaled(ours: Array, theirs: Array, sides: Sides) -> Named | None:
-    if found := exact_scaling(ours, theirs):
+def _scaled(ours: Array, theirs: Array, tolerance: float, sides: Sides) -> Named | None:
+    if found := exact_scaling(ours, theirs, tolerance):
         scaling, axis = found
         along = "" if axis is None else f", one for each position along axis {axis}"
         words = f"{sides.theirs} has the values of {sides.ours} with {scaling}{along}"

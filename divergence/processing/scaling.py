@@ -10,6 +10,7 @@ from divergence.processing.words import one_or_each
 
 _FEWEST_DISTINCT = 3  # values; a line goes through any two
 _MOST_CHANNELS = 256
+_WIDE_RANGE = 20  # of integers; within less, a line fits many by chance
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,9 @@ def fit(ours: Array, theirs: Array) -> Scaling:
     return Scaling(scale, np.where(np.abs(offset) <= noise, 0.0, offset), residual)
 
 
-def exact_scaling(ours: Array, theirs: Array) -> tuple[Scaling, int | None] | None:
+def exact_scaling(
+    ours: Array, theirs: Array, tolerance: float = 0.0
+) -> tuple[Scaling, int | None] | None:
     """Return a scaling that gives `theirs` to rounding, and the axis along which it varies."""
     are_numbers = {family(ours.dtype), family(theirs.dtype)} <= {"float", "int"}
     if ours.shape != theirs.shape or not are_numbers or "c" in ours.dtype.kind + theirs.dtype.kind:
@@ -61,11 +64,25 @@ def exact_scaling(ours: Array, theirs: Array) -> tuple[Scaling, int | None] | No
             continue
         found = fit(x, y)
         gap = np.sqrt(np.mean(np.square(y.astype(np.float64) - x)))
-        rounding = tolerance_of(ours, theirs) / 4 * np.abs(y).max(1).astype(np.float64) + 1e-9
+        relative = max(tolerance, tolerance_of(ours, theirs)) / 4
+        rounding = relative * np.abs(y).max(1).astype(np.float64) + 1e-9
+        if family(theirs.dtype) == "int" and (found.residual > rounding).any():
+            found = _through_whole_numbers(x, y)
+            rounding = np.where(
+                np.ptp(y, axis=1) >= _WIDE_RANGE, 0.5 * (1 + np.abs(found.scale)), 0
+            )
         is_exact = (found.residual <= np.minimum(rounding, gap / 30)).all()
         if is_exact and found.scale.all() and (found.has_scale or found.has_offset):
             return found, axis
     return None
+
+
+def _through_whole_numbers(ours: Array, theirs: Array) -> Scaling:
+    """Fit a scale alone to values that were cut to integers, as the corners of boxes are."""
+    x, y = ours.astype(np.float64), theirs.astype(np.float64)
+    scale = (x * y).sum(1) / np.maximum((x * x).sum(1), 1e-30)
+    residual = np.sqrt(np.mean(np.square(y - scale[:, None] * x), 1))
+    return Scaling(np.array([float(f"{each:.2g}") for each in scale]), 0 * scale, residual)
 
 
 def _rows(value: Array, axis: int | None) -> Array:

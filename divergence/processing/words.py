@@ -1,7 +1,8 @@
 """What every explanation of a processing step is made of."""
 
 from collections.abc import Iterable
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,7 +62,7 @@ def _shown(ours: Any, theirs: Any) -> tuple[str, str]:
     """Return two values for printing; of long texts, the part where they start to differ."""
     if not isinstance(ours, str):
         return str(ours), str(theirs)
-    start = len(commonprefix([ours, theirs])) - _LONGEST_TEXT // 3
+    start = len(list(takewhile(bool, map(eq, ours, theirs)))) - _LONGEST_TEXT // 3
     start = max(start, 0) if max(len(ours), len(theirs)) > _LONGEST_TEXT else 0
     end = start + _LONGEST_TEXT
     one, other = (

@@ -5,9 +5,11 @@ path. But each call first asks its module for a compiled version of itself, so t
 the base class is replaced for as long as anything watches.
 """
 
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import partial, wraps
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -22,6 +24,34 @@ ModuleWatcher = Callable[[ModuleCall], Any]
 def watching_modules(watcher: ModuleWatcher) -> AbstractContextManager[None]:
     """Have `watcher` make each call of a module, in any thread."""
     return _PATCHES.used_by(watcher)
+
+
+def watching_forward(
+    classes: Collection[type], watcher: ModuleWatcher
+) -> AbstractContextManager[None]:
+    """Have `watcher` make each call of the `forward` that those classes define."""
+
+    def watched(forward: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(forward)
+        def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return _through(watcher, module, partial(forward, module), *args, **kwargs)
+
+        return call
+
+    replacements = [(each, "forward", watched(vars(each)["forward"])) for each in classes]
+    return Patches[object](lambda: replacements).used_by(watcher)
+
+
+def running_forward(outermost: FrameType | None) -> Iterator[tuple[torch.nn.Module, type]]:
+    """Yield each module whose `forward` is among the callers, with the class that defines it."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame is not outermost:
+        module = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
+        if isinstance(module, torch.nn.Module):
+            owner = next(each for each in type(module).__mro__ if "forward" in vars(each))
+            if isinstance(vars(owner)["forward"], FunctionType):
+                yield module, owner
+        frame = frame.f_back
 
 
 class _Watching:

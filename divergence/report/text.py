@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, takewhile
+from operator import attrgetter
 
 import numpy as np
 
@@ -147,6 +148,8 @@ def _by_outputs(report: ReportData) -> str:
     are_ids = report.calls and worst.error == 1  # how far two tokens are apart means nothing
     if 0 < worst.worst < math.inf and not are_ids:
         return f"output {name!r} is off by up to {brief(worst.worst)}{more}"
+    if are_ids and more:  # the summary has counted values
+        more = f"; {counted(others, 'other output')} {verb} too"
     return f"in output {name!r}, {worst.summary}{more}"
 
 
@@ -224,15 +227,19 @@ def _other_faults(report: ReportData) -> list[tuple[int, Suspect]]:
 
 def call_rows(calls: Sequence[CallPair]) -> list[tuple[str, ...]]:
     """Return a row for each stretch of calls that agree, or that differ in the same way."""
+    stretches = [
+        list(group) for _, group in groupby(calls, attrgetter("summary", "reference", "candidate"))
+    ]
+    if len(stretches) > _ROWS:
+        stretches = [list(group) for _, group in groupby(calls, attrgetter("summary"))]
     rows: list[tuple[str, ...]] = []
     start = 0
-    for summary, group in groupby(calls, lambda each: each.summary):
-        pairs = list(group)
+    for pairs in stretches:
         end = start + len(pairs)
         ours = listed(list(dict.fromkeys(each.reference for each in pairs)), 1)
         theirs = listed(list(dict.fromkeys(each.candidate for each in pairs)), 1)
         span = str(start) if len(pairs) == 1 else f"{start}-{end - 1}"
-        rows.append((span, summary, ours, theirs, str(pairs[0].source or "-")))
+        rows.append((span, pairs[0].summary, ours, theirs, str(pairs[0].source or "-")))
         start = end
     return rows
 

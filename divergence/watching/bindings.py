@@ -14,6 +14,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from onnx import helper
 
 from divergence.numerics.dtypes import Array
 from divergence.watching.patches import Replacement
@@ -105,7 +106,7 @@ def _any_output(session: Any) -> str:
 
 def _numpy_type(element_type: Any) -> Any:
     if isinstance(element_type, int):
-        return import_module("onnx").helper.tensor_dtype_to_np_dtype(element_type)
+        return helper.tensor_dtype_to_np_dtype(element_type)
     return element_type
 
 

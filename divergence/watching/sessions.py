@@ -12,6 +12,7 @@ from importlib import import_module
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto, helper
 
 from divergence.numerics.dtypes import Array
 from divergence.watching import bindings
@@ -55,11 +56,13 @@ class PlainCall(_SessionCall):
         return {name: _from_ort_value(value) for name, value in self._args[1].items()}
 
     def inputs(self) -> dict[str, Array]:
-        found = {}
-        declared = {each.name: each.type for each in self.model.get_inputs()}
-        for name, value in self.feeds.items():
-            is_listed_tensor = isinstance(value, list) and declared.get(name, "").startswith("tens")
-            found[name] = np.asarray(value) if is_listed_tensor else value
+        found = self.feeds
+        for each in self.model.get_inputs():
+            if isinstance(found.get(each.name), list) and each.type.startswith("tensor("):
+                element = TensorProto.DataType.Value(each.type[len("tensor(") : -1].upper())
+                found[each.name] = np.array(
+                    found[each.name], helper.tensor_dtype_to_np_dtype(element)
+                )
         return _tensors(found)
 
     def run(self, changed: Arrays | None = None, donor: Donor | None = None) -> Any:

@@ -24,12 +24,15 @@ class _Block:
 class Kept(Mapping[str, Array]):
     """Arrays by name. They are views, which must not be written to."""
 
-    def __init__(self, parts: dict[str, tuple[_Block, tuple[int, ...]]]) -> None:
-        self._parts = parts
+    def __init__(
+        self, parts: dict[str, tuple[_Block, tuple[int, ...]]], rows: tuple[int, ...] = ()
+    ) -> None:
+        self._parts, self._rows = parts, rows
 
     def __getitem__(self, name: str) -> Array:
         block, shape = self._parts[name]
-        return _start_of(block.array, shape)
+        value = _start_of(block.array, shape)
+        return value[list(self._rows)] if self._rows and shape[:1] == (len(self._rows),) else value
 
     def __contains__(self, name: object) -> bool:
         return name in self._parts
@@ -42,7 +45,11 @@ class Kept(Mapping[str, Array]):
 
     def identity(self, name: str) -> Hashable:
         """Return a key that two kept values share only if they are equal."""
-        return self._parts[name]
+        return self._parts[name], self._rows
+
+    def with_rows(self, rows: tuple[int, ...]) -> "Kept":
+        """Return the values with their rows in that order, wherever they have as many."""
+        return Kept(self._parts, rows)
 
 
 class Store:

@@ -31,7 +31,8 @@ class Work:
     owner: object = None
     start: FrameType | None = field(default=None, repr=False)  # the frame that calls the program
     handed_over_at: Source | None = None
-    inside: list[Any] | None = None  # the modules whose calls are under way
+    within: tuple[Any, ...] = ()  # modules under way that count as the program's own code
+    inside: list[Any] | None = None  # the model whose call is under way, and its modules that are
 
     def line(self) -> Source | None:
         """Return the user's line that the current call comes from."""

@@ -61,13 +61,14 @@ MISTAKES = {
         lambda y: float(softmax(y[0]).max() * 100),
     ),
     "scale of [640, 480]": (lambda y: y[:, :2], lambda y: y[:, :2] * np.float32([640, 480])),
+    "scale of 0.8": (lambda y: (y * 200).astype(int), lambda y: (y * 160).astype(int)),
     "rounds to 2 decimal places": (lambda y: y, lambda y: y.round(2)),
     "not the top one": (lambda y: y.argmax(1), lambda y: y.argmin(1)),
     "list of labels": (
         lambda y: str(LABELS[y[0].argmax()]),
         lambda y: str(LABELS[y[0].argmax() - 1]),
     ),
-    "No usual mistake": (lambda y: y, lambda y: y + y**2),
+    "No usual slip": (lambda y: y, lambda y: y + y**2),
 }
 
 
@@ -121,7 +122,7 @@ def test_an_item_more_differs_and_a_key_more_is_a_caveat():
 
 def test_same_label_from_other_scores_is_a_match_with_a_warning():
     reference, deployed = programs(*[lambda y: int(y[0].argmax())] * 2)
-    with pytest.warns(UserWarning, match="a model's own outputs differ"):
+    with pytest.warns(UserWarning, match="a model call's outputs differ"):
         report = dv.assert_consistent(reference, lambda x: deployed(x * 1.01), X)
     assert report.calls[0].summary == "input 'x' differs"
 
@@ -139,3 +140,35 @@ def test_rounding_of_a_narrow_type_is_a_match():
 
     report = dv.find_first_divergence(narrow(module, 1), narrow(other, 1), X)
     assert report.verdict == "match"
+
+
+@pytest.mark.parametrize("labels", ["ba", "ax", "a"])
+def test_scores_under_other_labels_differ(labels):
+    sides = [
+        lambda y, names=names: dict(zip(names, y[0].tolist(), strict=False))
+        for names in ("ab", labels)
+    ]
+    assert only_suspect(*programs(*sides), X).cause == "postprocessing"
+
+
+def test_wrong_update_in_a_loop_is_one_fault():
+    def denoiser(model, rate):
+        def program(x):
+            for _ in range(5):
+                x = x - np.float32(rate) * model(x)
+            return x
+
+        return program
+
+    reference, deployed = programs(lambda y: y, lambda y: y)
+    assert only_suspect(denoiser(reference, 0.1), denoiser(deployed, 0.2), X).cause == "handover"
+
+
+def test_thorough_names_a_fault_that_this_result_does_not_show():
+    reference, deployed = programs(*[lambda y: int(y[0].argmax())] * 2)
+    report = dv.find_first_divergence(reference, lambda x: deployed(x * 1.01), X, thorough=True)
+    assert (report.verdict, report.first.cause, report.first.impact) == (
+        "match",
+        "preprocessing",
+        0,
+    )

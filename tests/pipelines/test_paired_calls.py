@@ -1,5 +1,7 @@
 """Which calls belong together, and what is said if none do."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -176,3 +178,89 @@ def test_module_with_hidden_state_is_not_blamed_on_a_node():
 
     report = dv.find_first_divergence(reference, lambda x: run(session, x), X)
     assert report.verdict == "inconclusive" and "keeps state" in report.notes[0]
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.mix = nn.Embedding(60, 8), nn.Linear(8, 8)
+
+    def forward(self, input_ids, attention_mask):
+        x = self.tokens(input_ids)
+        return self.mix(x + (x * attention_mask[..., None]).sum(1, keepdim=True)).tanh()
+
+
+TEXTS = [
+    [1, 5, 6, 7, 2],
+    [1, 20, 21, 22, 23, 24, 25, 26, 2],
+    [1, 40, 41, 42, 43, 44, 2],
+    [1, 50, 51, 2],
+]
+
+
+def embedder(model, *, sorts=False, batch=4, limit=None, uses_mask=True):
+    """With `sorts`, it batches the longest texts first, as sentence-transformers does."""
+
+    def embed(texts):
+        order = sorted(range(len(texts)), key=lambda at: -len(texts[at]) * sorts)
+        vectors = []
+        for start in range(0, len(texts), batch):
+            rows = [texts[at][:limit] for at in order[start : start + batch]]
+            ids = np.int64([row + [0] * (max(map(len, rows)) - len(row)) for row in rows])
+            mask = (ids > 0).astype(np.int64)
+            weights = mask[..., None] if uses_mask else np.ones((*mask.shape, 1))
+            vectors += list((model(ids, mask) * weights).sum(1) / weights.sum(1))
+        return np.float32(vectors)[np.argsort(order)]
+
+    return embed
+
+
+@pytest.fixture
+def encoders():
+    module, names = Encoder().eval(), ["input_ids", "attention_mask"]
+    ids = torch.ones(2, 3, dtype=torch.int64)
+    session = session_of(
+        module, (ids, ids.clone()), names, axes={each: {0: "rows", 1: "length"} for each in names}
+    )
+    return partial(eager, module), lambda *arrays: session.run(
+        None, dict(zip(names, arrays, strict=True))
+    )[0]
+
+
+def test_rows_in_another_order_are_no_fault(encoders):
+    reference = embedder(encoders[0], sorts=True)
+    report = dv.find_first_divergence(reference, embedder(encoders[1]), TEXTS)
+    assert report.verdict == "match" and report.calls[0].agrees
+    found = only_suspect(reference, embedder(encoders[1], uses_mask=False), TEXTS)
+    assert found.stage == "outputs" and "padding included" in found.explanation
+    found = only_suspect(reference, embedder(encoders[1], limit=6), TEXTS)
+    assert found.stage == "inputs" and "truncated to 6" in found.explanation
+
+
+def test_batches_of_other_items_are_not_paired(encoders):
+    reference = embedder(encoders[0], sorts=True, batch=2)
+    report = dv.find_first_divergence(
+        reference, embedder(encoders[1], batch=2, uses_mask=False), TEXTS
+    )
+    assert report.verdict == "inconclusive" and "batch them differently" in report.notes[0]
+
+
+def test_input_that_a_ranking_picks_is_between_calls():
+    def program(first, second, sign):
+        return lambda x: second(x[np.argsort(sign * first(x)[:, 0])[:1]])
+
+    x = np.random.default_rng(0).normal(size=(6, 8)).astype(np.float32) * 20
+    modules = [partial(eager, dense(seed)[0]) for seed in (0, 1)]
+    sessions = [partial(run, dense(seed)[1]) for seed in (0, 1)]
+    assert only_suspect(program(*modules, -1), program(*sessions, 1), x).stage == "between-calls"
+
+
+def test_forward_that_is_called_directly():
+    before = nn.Sequential.forward
+
+    def reference(x):
+        return dense()[0].forward(torch.from_numpy(x))
+
+    found = only_suspect(reference, partial(run, dense(slope=0.3)[1]), X)
+    assert (found.op_type, found.cause) == ("LeakyRelu", "attribute")
+    assert nn.Sequential.forward is before

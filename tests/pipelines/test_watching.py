@@ -19,6 +19,7 @@ from applications import (
     eager,
     generator,
     only_suspect,
+    session_of,
     step_with_binding,
     step_with_module,
     step_with_ort_values,
@@ -200,8 +201,6 @@ def test_program_runs_as_it_does_unwatched():
 
 
 def test_module_in_training_mode_is_named_and_keeps_its_statistics():
-    from applications import session_of
-
     module = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout()).eval()
     session = session_of(module, torch.rand(2, 8))
     module.train()

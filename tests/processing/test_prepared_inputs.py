@@ -121,7 +121,7 @@ def test_same_mean_and_deviation_are_not_called_different():
     fitted = explained(
         normalised(cropped(PHOTO)), with_torch(PHOTO, mode="bilinear", antialias=True), PHOTO
     )
-    assert "under a grey level" in fitted
+    assert "a grey level here and there" in fitted
     assert f"{1 / 255 / DEVIATION[0]:.4g}" in explained(
         normalised(cropped(PHOTO)), batch_of(cropped(PHOTO)), PHOTO
     )

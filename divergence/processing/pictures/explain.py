@@ -42,9 +42,7 @@ def from_sample(ours: Array, theirs: Array, sample: Any, sides: Sides) -> Named 
     if error > REPRODUCED and not found:
         return None
     if not found:
-        words = (
-            "both take the same steps, and differ by under a grey level, as rounding to bytes does"
-        )
+        words = "both take the same steps, and differ by a grey level here and there, from rounding"
         found = [Named("rounding", words)]
     both = differences.steps(first), differences.steps(second)
     if both[0] == both[1]:

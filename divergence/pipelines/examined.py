@@ -1,0 +1,244 @@
+"""One call of a guided run whose inputs differ: which of them matter, and what explains each."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from divergence import budgets
+from divergence.comparison.pairing import hugging_face
+from divergence.numerics.dtypes import Array, family, is_float
+from divergence.pipelines.calls import Call
+from divergence.pipelines.faults import Fault, place_of
+from divergence.pipelines.guide import Guided, Step
+from divergence.pipelines.links import is_alike, is_auxiliary
+from divergence.pipelines.pair import Pair
+from divergence.processing.choices import CHOICE, TIE, explain_choice
+from divergence.processing.handover import STATE, Handover, explain_handover
+from divergence.processing.inputs import Inputs, explain_input
+from divergence.processing.words import Named, describe_gap
+from divergence.report.text import listed
+
+_CACHE = "the cache"
+# Tells whether the inputs of a reference's call change with the outputs of the calls before it.
+Dependence = Callable[[Call], bool]
+
+
+@dataclass(frozen=True)
+class InputFault:
+    fault: Fault
+    step: Step
+    lingers: bool  # the program may go on to use its own value, which no call can put right
+
+    @property
+    def values(self) -> tuple[Array, Array]:
+        return self.fault.ours, self.fault.theirs
+
+
+class ExaminedCall:
+    """One call whose inputs differ."""
+
+    def __init__(self, step: Step, guided: Guided, sample: Any, depends: Dependence) -> None:
+        self.step, self._pair, self._guided = step, step.pair, guided
+        self._sample, self._depends = sample, depends
+        self._wanted, self._own = step.wanted().values, step.pair.candidate.inputs
+        self.agrees_as_it_is = False
+
+    def values(self, name: str) -> tuple[Array, Array]:
+        wanted = self._wanted[name]
+        return wanted, self._own.get(name, np.empty(0, wanted.dtype))
+
+    def matters(self, names: list[str]) -> bool:
+        """Tell whether the outputs change if these inputs keep the candidate's own values."""
+        if not self.step.is_substituted:
+            return not self._pair.gap.agrees
+        outputs = self.step.replay(self.step.changes(but=names))
+        if outputs is None:
+            return True
+        self.agrees_as_it_is = self._pair.gap_to(self._pair.reference_outputs(), outputs).agrees
+        is_unchanged = self._pair.gap_to(self._pair.candidate.outputs, outputs).agrees
+        return not (self.agrees_as_it_is or is_unchanged)
+
+    def is_inherited(self, name: str) -> bool:
+        """Tell whether an input is an earlier output that differed, and that the program kept."""
+        before, own = self._pair.previous, self._own.get(name)
+        if before is None or own is None or before.gap.agrees:
+            return False
+        outputs = before.candidate.outputs
+        differing = [each for each in before.output_links if not before.gap_of(each).agrees]
+        return any(is_alike(outputs[each], own) for each in differing)
+
+    def faults(self, names: list[str]) -> Iterator[tuple[InputFault, list[str]]]:
+        """Yield each fault with the inputs that it shows in."""
+        groups = self._groups(names)
+        if len(groups) > 1:
+            tried = groups[: budgets.INPUT_TRIALS]
+            groups = [each for each in tried if self.matters(each)] + groups[len(tried) :] or groups
+        merged: dict[object, tuple[Named, list[str]]] = {}
+        for group in sorted(
+            groups, key=lambda each: (not any(map(self._choice, each)), min(map(self._rank, each)))
+        ):
+            lead = min(group, key=self._rank)
+            named = self._explain(lead)
+            merged.setdefault(self._fault_key(lead, named, merged), (named, [lead]))[1].extend(
+                group
+            )
+        for named, members in merged.values():
+            yield self._fault(named, list(dict.fromkeys(members))), members
+
+    def _fault_key(self, name: str, named: Named, earlier: Collection[object]) -> object:
+        """Return what the inputs that show one fault have in common."""
+        value = self._wanted[name]
+        if not (self.is_later or is_float(value)):
+            return value.shape  # tokens, with their mask and positions
+        if group_of(name) == _CACHE and not named.kind and CHOICE in earlier:
+            return CHOICE  # beam search reorders the cache by what it chose
+        return named.kind if named.kind in (STATE, CHOICE, "swapped") else name
+
+    def _groups(self, names: list[str]) -> list[list[str]]:
+        """Part inputs that can be put back one without the other. Sizes must change together."""
+        resized = [
+            name for name in names if self.values(name)[0].shape != self.values(name)[1].shape
+        ]
+        groups: dict[str, list[str]] = {}
+        for name in names:
+            goes_with_sizes = name in resized or (resized and self._follows_own_cache(name))
+            groups.setdefault("" if goes_with_sizes else group_of(name), []).append(name)
+        return list(groups.values())
+
+    def _follows_own_cache(self, name: str) -> bool:
+        own = self.values(name)[1]
+        has_other_cache = hugging_face.cached_length(self._own) != hugging_face.cached_length(
+            self._wanted
+        )
+        is_position = "pos" in name.lower() and own.size
+        return bool(
+            is_position and has_other_cache and own.flat[0] == hugging_face.cached_length(self._own)
+        )
+
+    def _rank(self, name: str) -> tuple[bool, bool, int]:
+        """Order the inputs of one fault, with the one that it is best known by first."""
+        return group_of(name) != _CACHE, is_auxiliary(name), self.step.differing.index(name)
+
+    @cached_property
+    def is_later(self) -> bool:
+        """Whether this call's inputs are made from what earlier calls gave."""
+        if not self._pair.position:
+            return False
+        if any(map(self._is_carried, self._wanted)) or any(map(self._choice, self.step.differing)):
+            return True
+        return (
+            self.step.wanted().is_recast
+            or self._extends_tokens
+            or self._depends(self._pair.original)
+        )
+
+    @property
+    def _extends_tokens(self) -> bool:
+        before = self._pair.previous.reference.inputs if self._pair.previous else {}
+        for name, earlier in before.items():
+            now = self._pair.reference.inputs.get(name)
+            are_ids = (
+                now is not None and family(now.dtype) == "int" and now.ndim == earlier.ndim == 2
+            )
+            if now is not None and are_ids and not is_auxiliary(name) and now.size > earlier.size:
+                return np.array_equal(now[:, : earlier.shape[1]], earlier)
+        return False
+
+    def _is_carried(self, name: str) -> bool:
+        value, before = self._wanted[name], self._pair.previous
+        if before is None or not is_float(value):
+            return False
+        outputs = (*before.reference.outputs.values(), *before.candidate.outputs.values())
+        is_output = (each.shape == value.shape and is_alike(each, value) for each in outputs)
+        return bool(hugging_face.slot_of(name)) or any(is_output)
+
+    def _choice(self, name: str) -> Named | None:
+        if is_auxiliary(name) or not self._pair.position:
+            return None
+        before = self._pair.previous or self._guided.pairing.pairs[self._pair.position - 1]
+        are_tokens = self._pair.previous is not None and name.endswith("input_ids")
+        return choice_after(before, *self.values(name), is_guided=True, are_tokens=are_tokens)
+
+    def between_calls(self, name: str) -> Named | None:
+        before = self._pair.previous
+        if (choice := self._choice(name)) or before is None:
+            return choice
+        return explain_handover(
+            Handover(
+                name,
+                self._wanted[name],
+                self._own.get(name),
+                self._pair.first.candidate.inputs.get(name),
+                before.candidate.inputs.get(name),
+                before.reference.inputs.get(before.input_links.get(name, name)),
+                self._is_carried(name),
+                bool(hugging_face.slot_of(name)),
+            )
+        )
+
+    def _explain(self, name: str) -> Named:
+        if self.is_later and (named := self.between_calls(name)):
+            return named
+        if name not in self._own:
+            return Named("missing", "The reference passes it, and the candidate does not.")
+        shared = {each: self._wanted[each] for each in self._own if each in self._wanted}
+        named = explain_input(name, Inputs(shared, self._own, self._sample))
+        if self.is_later and not named.kind:
+            return Named(
+                "", "No usual slip explains it. Check how it is made from the earlier outputs."
+            )
+        return named
+
+    def _fault(self, named: Named, names: list[str]) -> InputFault:
+        lead, (ours, theirs) = names[0], self.values(names[0])
+        gap = describe_gap(ours, theirs) if lead in self._own else "it is not passed"
+        start = (
+            "All earlier calls agree, but this input does not"
+            if self.is_later
+            else "This input differs"
+        )
+        others = list(
+            dict.fromkeys(group_of(each) for each in names if group_of(each) != group_of(lead))
+        )
+        others = [each if each == _CACHE else repr(each) for each in others]
+        observation = f"{start}: {gap}." + (
+            f" It also shows in {listed(others, 4)}." if others else ""
+        )
+        fault = Fault(
+            "inputs", "preprocessing", lead, *place_of(self._pair), ours, theirs, observation, named
+        )
+        if self.is_later:
+            fault = replace(
+                fault, stage="between-calls", cause="tie" if named.kind == TIE else "handover"
+            )
+        lingers = not is_float(ours) and not is_auxiliary(lead)
+        return InputFault(fault, self.step, lingers)
+
+
+def choice_after(
+    pair: Pair, ours: Array, theirs: Array, *, is_guided: bool, are_tokens: bool = False
+) -> Named | None:
+    """Explain two ids as choices from a pair's outputs. A guided program saw the reference's."""
+    scores = {}
+    for name, expected in pair.reference_outputs().items():
+        if not hugging_face.slot_of(name):
+            own = pair.candidate.outputs[name]
+            scores[name] = expected, own
+            if is_guided and own.ndim and own.shape[-1:] == expected.shape[-1:]:
+                scores[name] = expected, _with_last(own, expected)
+    count = sum(1 for _ in pair.earlier())
+    step = f"step {count}" if count == pair.position else f"step {count} (call {pair.position})"
+    return explain_choice(ours, theirs, scores, step, are_tokens=are_tokens)
+
+
+def _with_last(own: Array, expected: Array) -> Array:
+    if own.ndim != 3 or expected.ndim != 3 or len(own) != len(expected) or not own.size:
+        return expected
+    return np.concatenate([own[:, :-1], expected[:, -1:].astype(own.dtype)], 1)
+
+
+def group_of(name: str) -> str:
+    return _CACHE if hugging_face.slot_of(name) else name
