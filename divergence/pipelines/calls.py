@@ -22,6 +22,7 @@ class Model:
     number: int  # among the program's models of that name
     is_session: bool
     has_weights: bool  # a module without any is likelier a transform than a model
+    may_use_tf32: bool = field(compare=False)
     target: Any = field(compare=False, repr=False)
 
     @property

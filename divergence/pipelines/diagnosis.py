@@ -85,9 +85,8 @@ class _Inquiry:
 
     def _repeat_both(self) -> list[Fault]:
         trial = self._trial
-        if self._judge.compare(
-            trial.runs[0].parts, trial.runs[1].result
-        ).agreement.is_within_rounding():
+        seen = self._judge.compare(trial.runs[0].parts, trial.runs[1].result).agreement
+        if seen.is_within_rounding():
             return []  # a program that varies by so little does not explain more than rounding
         tracker().begin("Running both programs again")
         varying = []
@@ -252,14 +251,17 @@ class _Inquiry:
         """The calls differ only by rounding, and nothing else does. See what that rounding does."""
         trial = self._trial
         own = self._judge.compare(trial.runs[0].parts, trial.runs[1].result)
-        if own.agreement.is_within_rounding(_tolerance(guided)):
+        # A search may have measured that a model's own rounding adds up to more than is usual.
+        measured = [each.step.pair.gap.error for each in self._found.searches if each.matches]
+        if own.agreement.is_within_rounding(max([_tolerance(guided), *measured])):
             self._found.account = Account.ROUNDING
         elif not trial.runs[1].error:
             self._found.faults.append(rounding_fault(own, trial.pairing.pairs))
 
     def _is_own_rounding(self, after: Outcome, guided: Guided) -> bool:
         """Tell whether the reference's result moves as far when its outputs move by one ulp."""
-        tolerance, (reference, _) = _tolerance(guided), self._trial.runs
+        tolerance = max(each.pair.gap.tolerance for each in guided.steps)
+        reference = self._trial.runs[0]
         if not after.agreement.is_within_rounding(tolerance):
             return False
         perturb = partial(perturb_one_ulp, at_least=ulp_of(tolerance))
@@ -317,7 +319,8 @@ class _Inquiry:
 
 
 def _tolerance(guided: Guided) -> float:
-    return max((each.pair.gap.tolerance for each in guided.steps), default=0.0)
+    """Return the tolerance of the coarsest arithmetic in any call."""
+    return max((each.pair.gap.coarsest for each in guided.steps), default=0.0)
 
 
 def _damped(value: Array) -> Array:

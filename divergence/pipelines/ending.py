@@ -15,7 +15,7 @@ from divergence.pipelines.pair import Pair
 from divergence.pipelines.results import Outcome
 from divergence.pipelines.wanted import differing_inputs, wanted_inputs
 from divergence.processing.choices import TIE
-from divergence.processing.results import Results, explain_result
+from divergence.processing.results import ORDER, Results, explain_result
 from divergence.processing.words import Named, describe_gap
 from divergence.report.data import CauseName, StageName
 from divergence.report.text import counted
@@ -45,7 +45,7 @@ def postprocessing_faults(
     for name in outcome.differing:
         named = choice_after(pairs[-1], ours[name], theirs[name], is_guided=True)
         if named := named or explain_result(name, results):
-            found.setdefault(named.kind, (name, named))
+            found.setdefault(named.kind, (name, _with_row_order(named, pairs)))
     lead = outcome.differing[0]
     if uneven:
         lead, named = next(iter(found.values()), (lead, Named("", "")))
@@ -120,6 +120,14 @@ def _last_outputs(pairs: Sequence[Pair]) -> Iterator[tuple[str, Array]]:
         for name, value in pair.reference_outputs().items():
             if not hugging_face.slot_of(name):
                 yield name or "0", np.asarray(value)
+
+
+def _with_row_order(named: Named, pairs: Sequence[Pair]) -> Named:
+    reordered = next((each for each in pairs if each.rows), None)
+    if named.kind != ORDER or reordered is None:
+        return named
+    more = f"The rows of call {reordered.position} come in another order too: check that is undone."
+    return Named(ORDER, f"{named.words} {more}")
 
 
 def _masks(pairs: Sequence[Pair]) -> list[Array]:

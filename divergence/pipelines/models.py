@@ -48,11 +48,18 @@ class ModelSearch:
         return self.report is not None and self.report.verdict == "match"
 
     @property
+    def _reproduces_the_gap(self) -> bool:
+        """Whether the search met outputs about as far apart as the programs had them."""
+        assert self.report is not None
+        gap, seen = self.step.pair.gap, max(each.error for each in self.report.outputs.values())
+        return gap.may_be_rounding or gap.error <= 2 * seen
+
+    @property
     def doubt(self) -> str:
         """Say why this call's outputs differ for all that is known; "" if that is known."""
         step, pair = self.step, self.step.pair
         had_other_inputs = step.differing and not step.is_substituted
-        if self.has_fault or (self.matches and (had_other_inputs or pair.gap.may_be_rounding)):
+        if self.has_fault or (self.matches and (had_other_inputs or self._reproduces_the_gap)):
             return ""
         start = f"The outputs of call {pair.position} differ"
         if pair.candidate.error:

@@ -13,7 +13,7 @@ from divergence.comparison.pairing import hugging_face
 from divergence.numerics.compare import compare
 from divergence.numerics.dtypes import Array, family
 from divergence.numerics.fingerprint import RELATED
-from divergence.numerics.tolerances import accumulated_rounding, tolerance_of
+from divergence.numerics.tolerances import TF32_TOLERANCE, accumulated_rounding, tolerance_of
 from divergence.pipelines.calls import Call
 from divergence.pipelines.links import (
     Links,
@@ -31,11 +31,14 @@ Index = tuple[slice, ...]
 
 @dataclass(frozen=True)
 class Gap:
-    """How far a call's outputs are apart at worst, beside what one op's rounding explains."""
+    """How far a call's outputs are apart at worst, beside what one op's rounding explains.
+
+    `coarsest` is the tolerance of the arithmetic that may have been used, such as TF32.
+    """
 
     error: float = 0.0
     tolerance: float = 0.0
-    name: str = ""
+    coarsest: float = 0.0
 
     @property
     def agrees(self) -> bool:
@@ -43,7 +46,7 @@ class Gap:
 
     @property
     def may_be_rounding(self) -> bool:
-        return self.error <= (accumulated_rounding(self.tolerance) if self.tolerance else 0)
+        return self.error <= (accumulated_rounding(self.coarsest) if self.tolerance else 0)
 
 
 @dataclass
@@ -165,11 +168,12 @@ class Pair:
         if family(ours.dtype) != family(theirs.dtype):
             ours = ours.astype(theirs.dtype)
         tolerance = tolerance_of(ours, theirs)
+        may_use_tf32 = self.reference.model.may_use_tf32 or self.candidate.model.may_use_tf32
+        coarsest = max(tolerance, TF32_TOLERANCE * may_use_tf32)
         if tolerance and (bound := _error_bound(ours, theirs)) <= tolerance / 4:
-            return Gap(bound, tolerance, name)
-        return Gap(
-            compare(ours, theirs, by_parts=not hugging_face.slot_of(name)).error, tolerance, name
-        )
+            return Gap(bound, tolerance, coarsest)
+        seen = compare(ours, theirs, by_parts=not hugging_face.slot_of(name))
+        return Gap(seen.error, tolerance, coarsest)
 
 
 def worst_of(gaps: list[Gap]) -> Gap:

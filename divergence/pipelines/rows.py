@@ -7,6 +7,7 @@ import numpy as np
 from divergence.comparison.pairing import hugging_face
 from divergence.numerics.dtypes import Array, family, is_float
 from divergence.numerics.fingerprint import positions
+from divergence.numerics.picture import is_image
 from divergence.pipelines.calls import Call
 from divergence.pipelines.links import Links, is_auxiliary
 
@@ -23,7 +24,8 @@ def row_order(ours: Call, theirs: Call, links: Links, before: Order) -> Order:
             before if any(each.shape[:1] == (len(before),) for each in ours.inputs.values()) else ()
         )
     one, other = lead
-    if len(one) != len(other) or np.array_equal(one, other):
+    has_output_rows = any(each.shape[:1] == one.shape[:1] for each in ours.outputs.values())
+    if len(one) != len(other) or not has_output_rows or np.array_equal(one, other):
         return ()
     scores, enough = _likeness(one, other)
     order = [-1] * len(other)
@@ -63,6 +65,8 @@ def _lead(ours: Call, theirs: Call, links: Links) -> tuple[Array, Array] | None:
         one, other = ours.inputs[source], theirs.inputs[name]
         if is_auxiliary(name) or min(one.ndim, other.ndim) < 2 or family(one.dtype) == "text":
             continue
+        if one.ndim == 3 and is_image(one):
+            continue  # its first axis is no batch
         is_batch = all(
             0 < len(each) <= _MOST_ROWS and each[0].size >= _SHORTEST_ROW for each in (one, other)
         )

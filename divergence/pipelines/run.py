@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import numpy as np
 
 from divergence import budgets
+from divergence.backends.ort.providers import NVIDIA
 from divergence.pipelines.calls import Call, Model, Run
 from divergence.pipelines.results import parts_of
 from divergence.pipelines.side import Pipeline, call_of
@@ -220,10 +221,12 @@ class _Recorder:
             return self._models[id(target)]
         if live.is_session:
             name, has_weights = _session_name(target), True
+            may_use_tf32 = not set(NVIDIA).isdisjoint(target.get_providers())
         else:
             from divergence.pytorch import calls
 
             name, has_weights = calls.label_of(target), calls.has_weights(target)
+            may_use_tf32 = calls.is_on_cuda(target)
             calls.keep_statistics(target, self._undo)
         known = self._models.values()
         if has_weights and sum(each.has_weights for each in known) >= budgets.KEPT_MODELS:
@@ -233,7 +236,9 @@ class _Recorder:
         if number is None or number in taken:
             number = next(each for each in count() if each not in taken)
         self._program.numbers[target] = number
-        self._models[id(target)] = Model(name, number, live.is_session, has_weights, target)
+        self._models[id(target)] = Model(
+            name, number, live.is_session, has_weights, may_use_tf32, target
+        )
         return self._models[id(target)]
 
 

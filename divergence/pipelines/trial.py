@@ -106,6 +106,8 @@ def _checked(run: Run, *, may_fail: bool) -> Run:
 
 
 def _no_model(program: Program, run: Run) -> str:
+    if run.left_out:
+        return f"No call of {program.label} could be kept."
     words = (
         f"{program.label} calls no model that can be seen: no nn.Module and no InferenceSession in "
         "this process."

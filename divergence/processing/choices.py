@@ -6,8 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from divergence.numerics.dtypes import Array, as_wide, family, is_float
-from divergence.numerics.tolerances import type_tolerance
-from divergence.numerics.values import scale_of
 from divergence.processing.words import Named, number
 
 TIE, CHOICE = "tie", "choice"
@@ -73,12 +71,10 @@ def _from_output(
         return None
     noun = "token" if outputs[0].ndim == 3 or ours.shape[1] > 1 else "index"
     where = f"{step}, row {row}" if rows > 1 else step
-    return _in_words(scores, tokens, noun, where, type_tolerance(outputs[1].dtype))
+    return _in_words(scores, tokens, noun, where)
 
 
-def _in_words(
-    scores: _Scores, tokens: tuple[int, int], noun: str, step: str, tolerance: float
-) -> Named:
+def _in_words(scores: _Scores, tokens: tuple[int, int], noun: str, step: str) -> Named:
     first, second = tokens
     margin = abs(float(scores.ours[first]) - float(scores.ours[second]))
     start = (
@@ -86,7 +82,7 @@ def _in_words(
         f"and the candidate {second}. The margin between those two is {number(margin)}"
     )
     gap = float(np.abs(scores.ours - scores.theirs)[[first, second]].sum())
-    if margin <= gap and gap <= 100 * tolerance * scale_of(scores.ours):
+    if margin <= gap:
         why = f"the sides' scores differ by {gap:.2g} there" if margin else "either may win"
         return Named(TIE, f"{start}: a tie, since {why}. Neither side is wrong.")
     ranks = scores.rank(first), scores.rank(second)

@@ -27,7 +27,7 @@ def is_waveform(value: Array) -> bool:
 def gain(scaling: Scaling, sides: Sides) -> str:
     """Describe a waveform's scaling."""
     factor = float(np.abs(scaling.scale).mean())
-    words = f"{sides.theirs} has a gain of {number(factor)} ({20 * np.log10(factor):+.1f} dB)"
+    words = f"{sides.theirs} has a scale of {number(factor)} (a gain of {20 * np.log10(factor):+.1f} dB)"
     if (scaling.scale < 0).all():
         words += ", with the sign inverted"
     if abs(abs(np.log2(factor)) - 15) < 1e-3:

@@ -52,10 +52,12 @@ def fewer_rows(
     if kept is None:
         return None
     start = f"{sides.theirs} keeps {fewer} of the {count} entries that {sides.ours} has"
+    if not fewer:
+        return Named(THRESHOLD, sentence(f"{start}, as a higher threshold would"))
     for words, scores in _row_scores({each: ours[each] for each in parts}, outputs):
         if limits := _limits(scores[kept], scores[~kept]):
             words = f"{start}: those over a higher threshold on {words}, {limits}"
-            is_top = fewer and kept[:fewer].all()
+            is_top = kept[:fewer].all()
             return Named(THRESHOLD, sentence(words + ", or only the top ones" * bool(is_top)))
     if kept[:fewer].all() or kept[-fewer:].all():
         return None  # it is only cut short

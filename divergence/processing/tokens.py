@@ -9,6 +9,7 @@ from divergence.numerics.dtypes import Array
 from divergence.processing.words import Named, Sides, numbers, sentence
 
 _FEWEST = 3  # ids; fewer are likelier a size or a label
+_MOST_ROWS = 32  # of a batch, that are looked at
 _MOST_SPECIAL = 3  # tokens that a tokenizer adds at one end
 
 
@@ -31,7 +32,10 @@ class _Row(NamedTuple):
 def explain_tokens(
     ours: Array, theirs: Array, masks: tuple[Array | None, Array | None], sides: Sides
 ) -> Named | None:
-    """Explain the first row that differs. `masks` say which of each side's ids are padding."""
+    """Explain the first row whose tokens differ, or else its padding.
+
+    `masks` say which of each side's ids are padding.
+    """
     if ours.ndim not in (1, 2) or theirs.ndim != ours.ndim:
         return None
     ours, theirs = np.atleast_2d(ours), np.atleast_2d(theirs)
@@ -40,16 +44,21 @@ def explain_tokens(
     differing = [at for at in range(len(ours)) if not np.array_equal(ours[at], theirs[at])]
     if not differing or max(ours.shape[1], theirs.shape[1]) < _FEWEST:
         return None
-    at = differing[0]
-    our_mask, their_mask = (None if each is None else np.atleast_2d(each)[at] for each in masks)
-    found = _moved_padding(ours[at].tolist(), theirs[at].tolist(), sides)
-    if found is None:
-        one, other = _taken_apart(ours[at], our_mask), _taken_apart(theirs[at], their_mask)
-        found = _padding(one, other, sides) or _edits(one.tokens, other.tokens, sides)
+    rows = ((at, _explain_row(at, ours, theirs, masks, sides)) for at in differing[:_MOST_ROWS])
+    at, found = min(rows, key=lambda row: row[1] is not None and row[1].kind == "padding")
     if found is None:
         return None
     where = f"in row {at}, " if len(ours) > 1 else ""
     return Named(found.kind, sentence(where + found.words))
+
+
+def _explain_row(
+    at: int, ours: Array, theirs: Array, masks: tuple[Array | None, Array | None], sides: Sides
+) -> Named | None:
+    our_mask, their_mask = (None if each is None else np.atleast_2d(each)[at] for each in masks)
+    one, other = _taken_apart(ours[at], our_mask), _taken_apart(theirs[at], their_mask)
+    moved = _moved_padding(ours[at].tolist(), theirs[at].tolist(), sides)
+    return moved or _padding(one, other, sides) or _edits(one.tokens, other.tokens, sides)
 
 
 def explain_mask(ours: Array, theirs: Array, sides: Sides) -> Named | None:

@@ -128,6 +128,10 @@ def has_one_part(module: torch.nn.Module) -> bool:
     return sum(map(has_weights, module.children())) == 1
 
 
+def is_on_cuda(module: torch.nn.Module) -> bool:
+    return next((each.is_cuda for each in module.parameters()), False)
+
+
 def is_training(module: torch.nn.Module) -> bool:
     return any(getattr(each, "training", False) for each in module.modules())
 

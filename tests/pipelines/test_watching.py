@@ -1,10 +1,11 @@
 """Every call of a program is seen, nobody else's is, and nothing stays behind."""
 
 import asyncio
+import multiprocessing
 import queue
 import threading
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -251,9 +252,15 @@ def test_capture_sees_every_way_to_call_a_session(way):
 
 
 def test_buffers_on_a_device(webgpu):
-    """The input is bound on the host, and the output stays on the device until it is read."""
+    """In a process of its own, since other tests fork this one."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(keep_the_output_on_a_device).result()
+
+
+def keep_the_output_on_a_device():
     import onnxruntime_ep_webgpu
 
+    ort.register_execution_provider_library("webgpu", onnxruntime_ep_webgpu.get_library_path())
     options = ort.SessionOptions()
     devices = [
         each for each in ort.get_ep_devices() if each.ep_name == onnxruntime_ep_webgpu.get_ep_name()

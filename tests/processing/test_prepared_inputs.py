@@ -154,7 +154,7 @@ def spectrogram(wave):
 @pytest.mark.parametrize(
     "ours, theirs, words",
     [
-        (voice(16000), voice(16000) / 2, "a gain of 0.5 (-6.0 dB)"),
+        (voice(16000), voice(16000) / 2, "a scale of 0.5 (a gain of -6.0 dB)"),
         (voice(16000), voice(16000) * 32768, "16-bit samples"),
         (voice(16000), voice(8000), "as 8000 Hz for 16000 Hz"),
         (voice(16000), voice(44100) * 3, "as 44100 Hz for 16000 Hz; and a gain of about 3"),
