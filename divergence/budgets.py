@@ -73,6 +73,7 @@ SECANT_STEPS = 12  # to fit a scalar, which takes about five where it gets anywh
 
 # Programs
 KEPT_CALL_BYTES = 512 << 20  # of the inputs and outputs of one run's calls
+KEPT_TRANSFORM_BYTES = 64 << 20  # likewise, for modules without weights
 KEPT_CALLS, KEPT_MODELS = 20_000, 64  # of one run
 RANDOM_REPEATS = 3  # further runs of a program that draws random numbers, which may agree by luck
 GUIDED_RUNS = 4  # of the candidate, each of which may get further than the one before

@@ -9,12 +9,13 @@ import numpy as np
 
 from divergence import budgets
 from divergence.comparison.pairing import hugging_face
-from divergence.numerics.dtypes import Array, family, is_float
+from divergence.numerics.dtypes import Array, is_float
 from divergence.pipelines.calls import Call
 from divergence.pipelines.faults import Fault, place_of
 from divergence.pipelines.guide import Guided, Step
 from divergence.pipelines.links import is_alike, is_auxiliary
 from divergence.pipelines.pair import Pair
+from divergence.pipelines.wanted import feeds_its_tokens_again
 from divergence.processing.choices import CHOICE, TIE, explain_choice
 from divergence.processing.handover import STATE, Handover, explain_handover
 from divergence.processing.inputs import Inputs, explain_input
@@ -22,11 +23,12 @@ from divergence.processing.words import Named, describe_gap
 from divergence.report.text import listed
 
 _CACHE = "the cache"
+_LATER_DIFFERS = "All earlier calls agree, but this input does not"
 # Tells whether the inputs of a reference's call change with the outputs of the calls before it.
 Dependence = Callable[[Call], bool]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class InputFault:
     fault: Fault
     step: Step
@@ -75,16 +77,14 @@ class ExaminedCall:
         groups = self._groups(names)
         if len(groups) > 1:
             tried = groups[: budgets.INPUT_TRIALS]
-            groups = [each for each in tried if self.matters(each)] + groups[len(tried) :] or groups
+            necessary = [*filter(self.matters, tried), *groups[len(tried) :]]
+            groups = necessary or groups  # each may be enough alone
+        leads = {min(group, key=self._rank): group for group in groups}
         merged: dict[object, tuple[Named, list[str]]] = {}
-        for group in sorted(
-            groups, key=lambda each: (not any(map(self._choice, each)), min(map(self._rank, each)))
-        ):
-            lead = min(group, key=self._rank)
+        for lead in sorted(leads, key=lambda name: (not self._choice(name), self._rank(name))):
             named = self._explain(lead)
-            merged.setdefault(self._fault_key(lead, named, merged), (named, [lead]))[1].extend(
-                group
-            )
+            _, members = merged.setdefault(self._fault_key(lead, named, merged), (named, [lead]))
+            members += leads[lead]
         for named, members in merged.values():
             yield self._fault(named, list(dict.fromkeys(members))), members
 
@@ -109,14 +109,11 @@ class ExaminedCall:
         return list(groups.values())
 
     def _follows_own_cache(self, name: str) -> bool:
-        own = self.values(name)[1]
-        has_other_cache = hugging_face.cached_length(self._own) != hugging_face.cached_length(
-            self._wanted
-        )
-        is_position = "pos" in name.lower() and own.size
-        return bool(
-            is_position and has_other_cache and own.flat[0] == hugging_face.cached_length(self._own)
-        )
+        """Tell whether an input holds positions that suit the candidate's own, wrong cache."""
+        own, cached = self.values(name)[1], hugging_face.cached_length(self._own)
+        if "pos" not in name.lower() or not own.size:
+            return False
+        return bool(own.flat[0] == cached != hugging_face.cached_length(self._wanted))
 
     def _rank(self, name: str) -> tuple[bool, bool, int]:
         """Order the inputs of one fault, with the one that it is best known by first."""
@@ -129,23 +126,8 @@ class ExaminedCall:
             return False
         if any(map(self._is_carried, self._wanted)) or any(map(self._choice, self.step.differing)):
             return True
-        return (
-            self.step.wanted().is_recast
-            or self._extends_tokens
-            or self._depends(self._pair.original)
-        )
-
-    @property
-    def _extends_tokens(self) -> bool:
-        before = self._pair.previous.reference.inputs if self._pair.previous else {}
-        for name, earlier in before.items():
-            now = self._pair.reference.inputs.get(name)
-            are_ids = (
-                now is not None and family(now.dtype) == "int" and now.ndim == earlier.ndim == 2
-            )
-            if now is not None and are_ids and not is_auxiliary(name) and now.size > earlier.size:
-                return np.array_equal(now[:, : earlier.shape[1]], earlier)
-        return False
+        is_a_loop = self.step.wanted().is_recast or feeds_its_tokens_again(self._pair)
+        return is_a_loop or self._depends(self._pair.original)
 
     def _is_carried(self, name: str) -> bool:
         value, before = self._wanted[name], self._pair.previous
@@ -195,25 +177,13 @@ class ExaminedCall:
     def _fault(self, named: Named, names: list[str]) -> InputFault:
         lead, (ours, theirs) = names[0], self.values(names[0])
         gap = describe_gap(ours, theirs) if lead in self._own else "it is not passed"
-        start = (
-            "All earlier calls agree, but this input does not"
-            if self.is_later
-            else "This input differs"
-        )
-        others = list(
-            dict.fromkeys(group_of(each) for each in names if group_of(each) != group_of(lead))
-        )
-        others = [each if each == _CACHE else repr(each) for each in others]
-        observation = f"{start}: {gap}." + (
-            f" It also shows in {listed(others, 4)}." if others else ""
-        )
-        fault = Fault(
-            "inputs", "preprocessing", lead, *place_of(self._pair), ours, theirs, observation, named
-        )
+        start = _LATER_DIFFERS if self.is_later else "This input differs"
+        seen = f"{start}: {gap}.{_also_in(names)}"
+        place = place_of(self._pair)
+        fault = Fault("inputs", "preprocessing", lead, *place, ours, theirs, seen, named)
         if self.is_later:
-            fault = replace(
-                fault, stage="between-calls", cause="tie" if named.kind == TIE else "handover"
-            )
+            is_tie = named.kind == TIE
+            fault = replace(fault, stage="between-calls", cause="tie" if is_tie else "handover")
         lingers = not is_float(ours) and not is_auxiliary(lead)
         return InputFault(fault, self.step, lingers)
 
@@ -232,6 +202,12 @@ def choice_after(
     count = sum(1 for _ in pair.earlier())
     step = f"step {count}" if count == pair.position else f"step {count} (call {pair.position})"
     return explain_choice(ours, theirs, scores, step, are_tokens=are_tokens)
+
+
+def _also_in(names: list[str]) -> str:
+    _, *others = dict.fromkeys(map(group_of, names))
+    shown = [each if each == _CACHE else repr(each) for each in others]
+    return f" It also shows in {listed(shown, 4)}." if shown else ""
 
 
 def _with_last(own: Array, expected: Array) -> Array:

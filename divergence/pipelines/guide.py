@@ -4,7 +4,7 @@ An input that differs is replaced by the reference's, and the program gets the r
 back. No difference is then inherited from an earlier call: each that shows is a new one.
 """
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +17,8 @@ from divergence.pipelines.calls import Call, Run
 from divergence.pipelines.links import is_reshaped
 from divergence.pipelines.pair import Pair
 from divergence.pipelines.pairing import Family, Pairing, families_of
-from divergence.pipelines.run import Program, Steering
+from divergence.pipelines.recorder import Steering
+from divergence.pipelines.run import Program
 from divergence.pipelines.wanted import Wanted, can_take, differing_inputs, wanted_inputs
 from divergence.safety import attempt
 from divergence.watching.call import Arrays, Donor
@@ -33,6 +34,11 @@ class Step:
     differing: list[str] = field(default_factory=list)
     guessed: set[str] = field(default_factory=set)
     is_substituted: bool = False
+
+    @property
+    def is_cured(self) -> bool:
+        """Whether the outputs agree once the inputs are the reference's."""
+        return self.is_substituted and self.pair.gap.may_be_rounding
 
     def wanted(self) -> Wanted:
         return wanted_inputs(self.pair, may_guess=self.may_guess)
@@ -149,33 +155,6 @@ def run_guided(
         else:
             break
     return guided
-
-
-class Altering(Steering):
-    """Changes the outputs of a program's first calls, to see what depends on them.
-
-    From call number `until` on, the program gets the outputs that it had in `original`, so that it
-    ends as it did then.
-    """
-
-    def __init__(self, alter: Callable[[Array], Array], original: Run, until: int) -> None:
-        self._alter, self._original, self._until = alter, original.calls, until
-        self._models = {call.model for call in original.model_calls}  # and no transform
-        self._seen = 0
-
-    def outputs_for(self, call: Call) -> Arrays:
-        at, self._seen = self._seen, self._seen + 1
-        if at < self._until:
-            altered: Arrays = call.outputs if call.model in self._models else {}
-            return {name: self._alter(value) for name, value in altered.items()}
-        if at >= len(self._original) or self._original[at].model != call.model:
-            return {}
-        before = self._original[at].outputs
-        return {
-            n: before[n]
-            for n, v in call.outputs.items()
-            if n in before and before[n].shape == v.shape
-        }
 
 
 def _size(families: list[Family]) -> int:

@@ -14,21 +14,17 @@ from divergence.numerics.compare import compare
 from divergence.numerics.dtypes import is_float
 from divergence.pipelines.calls import Run, describe_calls
 from divergence.pipelines.diagnosis import Diagnosis
-from divergence.pipelines.guide import Step as GuidedStep
-from divergence.pipelines.links import is_auxiliary
+from divergence.pipelines.listing import call_pairs
 from divergence.pipelines.models import ModelSearch
-from divergence.pipelines.pair import Pair
 from divergence.pipelines.pairing import Pairing
 from divergence.pipelines.results import Outcome
 from divergence.pipelines.trial import Trial
-from divergence.pipelines.wanted import differing_inputs, wanted_inputs
 from divergence.processing.words import describe_gap
 from divergence.progress import tracker
 from divergence.report.data import (
     BY_TARGET,
     BY_TOLERANCE,
     BY_WHERE,
-    CallPair,
     Output,
     StageName,
     Step,
@@ -39,7 +35,6 @@ from divergence.report.report import Report
 from divergence.report.text import listed
 from divergence.search.stage_result import Account
 
-_AGREE = "agree"
 _ABOUT_FEEDING = ("A call", "The argument", "The module has no", "Only the", "The time limit")
 _PLACES: dict[StageName, int] = {"inputs": 0, "between-calls": 0, "outputs": 2}  # a model is at 1
 
@@ -80,7 +75,7 @@ def assemble_programs(found: Diagnosis, summary: Summary) -> Report:
         metric=acceptance.metric_name if acceptance.has_metric else None,
         score=summary.score,
         target=acceptance.target,
-        calls=tuple(_calls(found)),
+        calls=tuple(call_pairs(found)),
     )
     return _with_nodes(report, found.searches, len(before))
 
@@ -128,11 +123,8 @@ def _suspects(found: Diagnosis) -> list[Suspect]:
     for weight, (_, group) in zip(weights, weighed, strict=True):
         share = 0.0 if found.account is Account.AGREES else weight / sum(weights)
         for each in group:
-            suspects.append(
-                replace(
-                    each, impact=each.impact * share, estimated=each.estimated or len(weighed) > 1
-                )
-            )
+            is_estimate = each.estimated or len(weighed) > 1
+            suspects.append(replace(each, impact=each.impact * share, estimated=is_estimate))
     return suspects
 
 
@@ -140,14 +132,12 @@ def _in_call(suspect: Suspect, search: ModelSearch) -> Suspect:
     pair = search.step.pair
     call = pair.candidate
     made = f", made at {call.source}" if call.source and suspect.source else ""
-    context = ", ".join(
-        filter(None, [suspect.context, f"call {pair.position} ({call.model.label}{made})"])
-    )
+    place = f"call {pair.position} ({call.model.label}{made})"
+    context = f"{suspect.context}, {place}" if suspect.context else place
     fix = suspect.fix
     if fix:  # it was checked on the model, and the programs may have other faults
-        fix = replace(
-            fix, description=fix.description.replace("the outputs", "the model's outputs")
-        )
+        words = fix.description.replace("the outputs", "the model's outputs")
+        fix = replace(fix, description=words)
     source = suspect.source or call.source
     return replace(suspect, call=pair.position, context=context, source=source, fix=fix)
 
@@ -178,54 +168,6 @@ def _outputs(outcome: Outcome) -> Iterator[tuple[str, Output]]:
         yield outcome.names[at], output
 
 
-def _calls(found: Diagnosis) -> Iterator[CallPair]:
-    """List the guided run's calls, in which no difference is inherited; or else the first run's."""
-    free = found.trial.pairing.pairs
-    steps = found.guided.steps if found.guided else []
-    blamed = {each.step.pair.models for each in found.searches if not each.matches}
-    for step in steps:
-        yield _entry(step.pair, _guided_summary(step, found, step.pair.models in blamed))
-    for pair in free[len(steps) :]:
-        yield _entry(
-            pair, "not reached with the reference's values" if steps else _own_summary(pair)
-        )
-
-
-def _entry(pair: Pair, summary: str) -> CallPair:
-    ours, theirs = pair.reference, pair.candidate
-    labels = ours.model.label, theirs.model.label
-    return CallPair(*labels, summary == _AGREE, summary, pair.gap.error, ours.source, theirs.source)
-
-
-def _guided_summary(step: GuidedStep, found: Diagnosis, is_blamed: bool) -> str:
-    if step in found.harmless:
-        return _AGREE
-    if step.pair.candidate.error:
-        return "the candidate raised"
-    has_other_outputs = is_blamed and not step.pair.gap.agrees
-    if step.differing:
-        return (
-            "inputs and models differ"
-            if has_other_outputs
-            else _input_differs(step.differing, found)
-        )
-    return "the outputs differ" if has_other_outputs else _AGREE
-
-
-def _input_differs(names: list[str], found: Diagnosis | None = None) -> str:
-    blamed = [each.name for each in found.faults] if found else []
-    return (
-        f"input {min(names, key=lambda name: (name not in blamed, is_auxiliary(name)))!r} differs"
-    )
-
-
-def _own_summary(pair: Pair) -> str:
-    if pair.gap.may_be_rounding:
-        return _AGREE
-    names = differing_inputs(pair, wanted_inputs(pair, may_guess=False))
-    return _input_differs(names) if names else "the outputs differ"
-
-
 def _notes(found: Diagnosis, summary: Summary) -> Iterator[str]:
     trial = found.trial
     yield from found.notes
@@ -236,7 +178,7 @@ def _notes(found: Diagnosis, summary: Summary) -> Iterator[str]:
         yield from filter(None, [trial.why_not_paired()])
     for run in (trial.runs[0], candidate):
         if run.left_out:
-            yield f"O{run.left_out[1:]}. To reach the rest, use a shorter sample."
+            yield f"{run.left_out} To reach the rest, use a shorter sample."
     for search in found.searches:
         yield from _search_notes(search)
     if found.account is Account.ROUNDING and trial.judge.acceptance.given:

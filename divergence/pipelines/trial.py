@@ -45,16 +45,16 @@ class Trial:
             if not self._may_wrap_its_partners(at):
                 continue
             had_strays = any(self.pairing.strays(self.runs[1]))
-            runs, opened = list(self.runs), set(program.opened)
+            runs, opened = list(self.runs), set(program.habits.opened)
             for _ in range(_OPENINGS):
-                program.opened |= _unconfirmed_modules(pair_calls(*runs), runs[at], at)
+                program.habits.opened |= _unconfirmed_modules(pair_calls(*runs), runs[at], at)
                 runs[at] = program.run(self.sample)
                 pairing = pair_calls(*runs)
                 is_better = had_strays or all(map(_is_confirmed, _first_pairs(pairing)))
                 if pairing.pairs and is_better and not any(pairing.strays(runs[1])):
                     self.take(at, runs[at])
                     return
-            program.opened = opened
+            program.habits.opened = opened
 
     def _may_wrap_its_partners(self, at: int) -> bool:
         modules = _unconfirmed_modules(self.pairing, self.runs[at], at)

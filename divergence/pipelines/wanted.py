@@ -98,13 +98,13 @@ def _recast(pair: Pair, tokens: str, wanted: Wanted) -> int:
         if each.shape[-1:] == (new,) and not is_float(each)
     ]
     along = [name for name in along if "mask" not in name.lower()]
-    if theirs.shape[1] > new and not cached[1] and not _is_extended(pair):
+    if theirs.shape[1] > new and not cached[1] and not feeds_its_tokens_again(pair):
         for name in [*along, *hugging_face.slots(wanted.values).values()]:
             del wanted.values[name]
         wanted.values[tokens], wanted.is_recast = _history(pair, theirs), True
         return 0
     has_memory = any(is_float(each) and each.size for each in pair.candidate.inputs.values())
-    if theirs.shape[1] < new and has_memory and _is_extended(pair):
+    if theirs.shape[1] < new and has_memory and feeds_its_tokens_again(pair):
         for name in along:
             wanted.values[name] = wanted.values[name][..., -theirs.shape[1] :]
         for name in hugging_face.slots(wanted.values).values():
@@ -119,7 +119,7 @@ def _reference_tokens(pair: Pair) -> Array | None:
     return pair.reference.inputs[pair.input_links[name]] if name else None
 
 
-def _is_extended(pair: Pair) -> bool:
+def feeds_its_tokens_again(pair: Pair) -> bool:
     """Tell whether the reference feeds all its earlier tokens again."""
     now, before = _reference_tokens(pair), _reference_tokens(pair.previous or pair)
     if now is None or before is None or now.shape[1] <= before.shape[1]:

@@ -27,7 +27,8 @@ def is_waveform(value: Array) -> bool:
 def gain(scaling: Scaling, sides: Sides) -> str:
     """Describe a waveform's scaling."""
     factor = float(np.abs(scaling.scale).mean())
-    words = f"{sides.theirs} has a scale of {number(factor)} (a gain of {20 * np.log10(factor):+.1f} dB)"
+    decibels = 20 * np.log10(factor)
+    words = f"{sides.theirs} has a scale of {number(factor)} (a gain of {decibels:+.1f} dB)"
     if (scaling.scale < 0).all():
         words += ", with the sign inverted"
     if abs(abs(np.log2(factor)) - 15) < 1e-3:

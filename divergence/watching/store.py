@@ -72,9 +72,9 @@ class Store:
         return Kept(parts)
 
     def spend(self, size: int) -> None:
-        self._room -= size
-        if self._room < 0:
+        if size > self._room:
             raise NoRoomError
+        self._room -= size
 
 
 def _start_of(array: Array, shape: tuple[int, ...]) -> Array:

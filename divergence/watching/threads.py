@@ -34,6 +34,9 @@ class Work:
     within: tuple[Any, ...] = ()  # modules under way that count as the program's own code
     inside: list[Any] | None = None  # the model whose call is under way, and its modules that are
 
+    def is_within(self, module: Any) -> bool:
+        return any(each is module for each in self.within)
+
     def line(self) -> Source | None:
         """Return the user's line that the current call comes from."""
         return calling_line(self.start) or self.handed_over_at

@@ -6,7 +6,7 @@ import queue
 import threading
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import onnxruntime as ort
@@ -276,3 +276,19 @@ def keep_the_output_on_a_device():
         return binding.copy_outputs_to_cpu()[0]
 
     is_seen(program)
+
+
+def test_large_transform_does_not_take_the_models_room(monkeypatch):
+    for name in ("KEPT_CALL_BYTES", "KEPT_TRANSFORM_BYTES"):
+        monkeypatch.setattr(budgets, name, 1 << 12)
+
+    def with_transform(x):
+        return reference(nn.Identity()(torch.from_numpy(x).repeat(999, 1))[: len(x)].numpy())
+
+    assert only_suspect(with_transform, lambda x: deployed(x * 2), X).cause == "preprocessing"
+
+
+def test_program_that_remembers_its_result():
+    remembered = cache(lambda: deployed(X * 1.001))
+    report = dv.find_first_divergence(partial(reference, X), remembered)
+    assert report.verdict == "inconclusive" and "cache of results" in report.notes[0]
