@@ -4,7 +4,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 
-from divergence.comparison.pairing import hugging_face
 from divergence.numerics.dtypes import is_float
 from divergence.pipelines.calls import Call
 from divergence.pipelines.ending import postprocessing_faults, rounding_fault
@@ -42,6 +41,7 @@ class Diagnosis:
     faults: list[Fault] = field(default_factory=list)
     searches: list[ModelSearch] = field(default_factory=list)
     guided: Guided | None = None
+    is_paired: bool = True  # false once the values have shown the pairs to be wrong
     harmless: set[Step] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
 
@@ -110,6 +110,7 @@ class _Inquiry:
         )
         inputs.run()
         self._inputs, self._found.harmless = inputs.found, inputs.harmless
+        self._found.notes += inputs.doubts
 
     def _search_models(self, guided: Guided) -> None:
         """Search the models whose outputs differ, and keep the input faults that are borne out."""
@@ -124,10 +125,17 @@ class _Inquiry:
             for step in telling:
                 found.searches.append(search_models(step, thorough=self._thorough))
         found.notes += filter(None, (each.doubt for each in found.searches))
-        settled = {each.step.pair.models for each in found.searches if not each.doubt}
-        self._inputs = [
-            each for each in self._inputs if each.step.is_cured or each.step.pair.models in settled
-        ]
+        self._inputs = [each for each in self._inputs if self._is_borne_out(each.step)]
+
+    def _is_borne_out(self, step: Step) -> bool:
+        """Tell whether a step's inputs were shown to change its outputs."""
+        searches = (
+            each for each in self._found.searches if each.step.pair.models == step.pair.models
+        )
+        search = next(searches, None)
+        if step.is_cured or search is None or search.doubt:
+            return step.is_cured
+        return step.is_substituted or not search.has_harmless_inputs
 
     def _has_fault_in_its_code(self, guided: Guided) -> bool:
         after = self._after(guided)
@@ -159,7 +167,7 @@ class _Inquiry:
     def _conclude(self, guided: Guided) -> None:
         found, trial, after = self._found, self._trial, self._after(guided)
         if self._is_mispaired(guided, after):
-            found.searches, found.guided = [], None
+            found.searches, found.guided, found.is_paired = [], None, False
             found.notes = [trial.both_lists("The calls could not be paired.")]
             return
         is_cured = after is not None and after.agreement.agrees
@@ -237,16 +245,25 @@ class _Inquiry:
         tolerance = max(each.gap.tolerance for each in pairs)
         is_named = bool(faults[0].named.kind)
         if self._lingers:  # its own tokens are still in its result
-            faults = [each for each in faults if is_named and not uneven and is_float(each.ours)]
+            is_comparable = is_named and not uneven
+            faults = [each for each in faults if is_comparable and each.has_floats_of_one_shape]
         elif not is_named and is_rounding_of_its_own(self._trial, after, tolerance):
             return True
-        elif not is_named and (lone := _unpaired_outputs(guided)):
+        elif not is_named and (
+            lone := next(filter(None, (each.unpaired_output for each in pairs)), "")
+        ):
             found.notes.append(
                 f"With every paired call put right, the result still differs. The cause may be in "
                 f"output {lone!r}, which only the candidate's model has, or in the code after it."
             )
             return False
-        found.faults += filter(None, (beside_input_faults(each, self._inputs) for each in faults))
+        kept = list(filter(None, (beside_input_faults(each, self._inputs) for each in faults)))
+        if faults and not kept:
+            found.notes.append(
+                "With every call put right the result still differs, which may follow from the "
+                "same fault. Mend that, and run again."
+            )
+        found.faults += kept
         return False
 
     def _take_rounding(self, guided: Guided) -> None:
@@ -264,11 +281,3 @@ class _Inquiry:
 def _tolerance(guided: Guided) -> float:
     """Return the tolerance of the coarsest arithmetic in any call."""
     return max((each.pair.gap.coarsest for each in guided.steps), default=0.0)
-
-
-def _unpaired_outputs(guided: Guided) -> str:
-    for step in guided.steps:
-        for name in step.pair.candidate.outputs:
-            if name not in step.pair.output_links and not hugging_face.slot_of(name):
-                return name
-    return ""

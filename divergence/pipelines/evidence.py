@@ -34,9 +34,13 @@ def beside_input_faults(fault: Fault, inputs: list[InputFault]) -> Fault | None:
     """Qualify or drop a fault in the result, if the program's own wrong input may be in it."""
     if not inputs or fault.named.kind not in ("", SCALE) or fault.ours.dtype == object:
         return fault
-    # A denoising loop, for one, returns its last input after one more update.
-    may_be_an_update = any(each.fault.ours.size == fault.ours.size for each in inputs)
-    if may_be_an_update and not fault.named.kind:
+    # A program may return what it made between its calls, such as boxes, or its input with the
+    # outputs added to it.
+    may_hold_it = any(
+        each.fault.stage == "between-calls" or each.fault.ours.size == fault.ours.size
+        for each in inputs
+    )
+    if may_hold_it and not fault.named.kind:
         return None
     name = inputs[0].fault.name
     hedge = f"If that code also uses how {name!r} was made, this is part of the same fault."
@@ -61,7 +65,7 @@ def why_unfinished(guided: Guided) -> list[str]:
 def _without_substitution(step: Step, searches: list[ModelSearch]) -> str:
     do_agree = any(each.matches for each in searches if each.step.pair.models == step.pair.models)
     verb = "agree" if do_agree else "differ as well"
-    return f"The reference's value does not fit. On the candidate's, the models {verb}."
+    return f"The candidate's model cannot take the reference's value. On its own, the two {verb}."
 
 
 def _in_its_calls(step: Step, guided: Guided) -> str:

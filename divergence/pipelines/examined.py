@@ -18,7 +18,7 @@ from divergence.pipelines.pair import Pair
 from divergence.pipelines.wanted import feeds_its_tokens_again
 from divergence.processing.choices import CHOICE, TIE, explain_choice
 from divergence.processing.handover import STATE, Handover, explain_handover
-from divergence.processing.inputs import Inputs, explain_input
+from divergence.processing.inputs import Inputs, explain_input, explain_state
 from divergence.processing.words import Named, describe_gap
 from divergence.report.text import listed
 
@@ -167,7 +167,10 @@ class ExaminedCall:
         if name not in self._own:
             return Named("missing", "The reference passes it, and the candidate does not.")
         shared = {each: self._wanted[each] for each in self._own if each in self._wanted}
-        named = explain_input(name, Inputs(shared, self._own, self._sample))
+        inputs = Inputs(shared, self._own, self._sample)
+        named = (
+            explain_state(name, inputs) if self._is_carried(name) else explain_input(name, inputs)
+        )
         if self.is_later and not named.kind:
             return Named(
                 "", "No usual slip explains it. Check how it is made from the earlier outputs."
@@ -177,7 +180,13 @@ class ExaminedCall:
     def _fault(self, named: Named, names: list[str]) -> InputFault:
         lead, (ours, theirs) = names[0], self.values(names[0])
         gap = describe_gap(ours, theirs) if lead in self._own else "it is not passed"
-        start = _LATER_DIFFERS if self.is_later else "This input differs"
+        start = "This input differs"
+        if self.is_later:
+            earlier = self._guided.steps[: self._pair.position]
+            do_agree = all(each.pair.gap.may_be_rounding and not each.differing for each in earlier)
+            start = (
+                _LATER_DIFFERS if do_agree else "With the earlier calls put right, it still differs"
+            )
         seen = f"{start}: {gap}.{_also_in(names)}"
         place = place_of(self._pair)
         fault = Fault("inputs", "preprocessing", lead, *place, ours, theirs, seen, named)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from divergence.assemble.inputs import values_suspect
-from divergence.numerics.dtypes import Array
+from divergence.numerics.dtypes import Array, is_float
 from divergence.pipelines.pair import Pair
 from divergence.processing.words import Named
 from divergence.program.program import Source
@@ -25,6 +25,10 @@ class Fault:
     observation: str
     named: Named
     evidence: str = ""
+
+    @property
+    def has_floats_of_one_shape(self) -> bool:
+        return is_float(self.ours) and self.ours.shape == self.theirs.shape
 
     def suspect(self) -> Suspect:
         noun = "output" if self.stage == "outputs" else "input"

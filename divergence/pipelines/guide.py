@@ -14,8 +14,8 @@ from divergence import budgets
 from divergence.comparison.pairing import hugging_face
 from divergence.numerics.dtypes import Array, is_float
 from divergence.pipelines.calls import Call, Run
-from divergence.pipelines.links import is_reshaped
-from divergence.pipelines.pair import Pair
+from divergence.pipelines.links import is_reshaped, link_inputs
+from divergence.pipelines.pair import Memo, Pair
 from divergence.pipelines.pairing import Family, Pairing, families_of
 from divergence.pipelines.recorder import Steering
 from divergence.pipelines.run import Program
@@ -32,7 +32,7 @@ class Step:
     pair: Pair
     may_guess: bool
     differing: list[str] = field(default_factory=list)
-    guessed: set[str] = field(default_factory=set)
+    is_guessed: bool = False  # whether the values that it was given rest on a guess
     is_substituted: bool = False
 
     @property
@@ -83,10 +83,12 @@ class Plan:
     call for which the reference's outputs have another shape than the program expects.
     """
 
+    families: list[Family]
     free: Mapping[Call, Pair]
     keeps_own: Collection[Hashable]
     may_guess: bool = True
     keeps_shapes: bool = False
+    links_by_value: bool = True
 
 
 class Guide(Steering):
@@ -104,7 +106,7 @@ class Guide(Steering):
             return {}, None
         wanted = step.wanted()
         step.differing = differing_inputs(pair, wanted)
-        step.guessed = wanted.guessed.intersection(step.differing)
+        step.is_guessed = wanted.is_repadded or not wanted.guessed.isdisjoint(step.differing)
         changes = {name: wanted.values[name] for name in step.differing}
         step.is_substituted = bool(changes) and all(
             can_take(call, *each) for each in changes.items()
@@ -137,24 +139,49 @@ def run_guided(
     program: Program, sample: Any, free: Pairing, keeps_own: Collection[Hashable] = ()
 ) -> Guided:
     """Run the candidate until it gets through, has all its calls paired, and needs no bad guess."""
-    families, plan = free.families, Plan({pair.original: pair for pair in free.pairs}, keeps_own)
+    plan = Plan(free.families, {pair.original: pair for pair in free.pairs}, keeps_own)
+
+    def follow(plan: Plan) -> tuple[Guide, Guided]:
+        guide = Guide(Pairing(plan.families, free.reference, memo=Memo(plan.links_by_value)), plan)
+        return guide, guide.finished(program.run(sample, guide))
+
+    guide, guided = follow(plan)
     for _ in range(budgets.GUIDED_RUNS):
-        guide = Guide(Pairing(families, free.reference), plan)
-        guided = guide.finished(program.run(sample, guide))
-        has_bad_guess = any(
-            each.guessed and not each.pair.gap.may_be_rounding for each in guided.steps
-        )
-        has_strays = guide.pairing.strays(guided.run)[1]
-        more = families_of(free.reference, guided.run) if has_strays else families
-        if has_bad_guess:
-            plan = replace(plan, may_guess=False)
-        elif guided.run.error and guide.resized and not plan.keeps_shapes:
-            plan = replace(plan, keeps_shapes=True)
-        elif _size(more) > _size(families):
-            families = more
-        else:
+        if (better := _better_plan(plan, guide, guided)) is None:
             break
+        plan = better
+        guide, guided = follow(plan)
+    # Inputs without telling names were linked by their values, which hides two that are swapped.
+    if any(
+        not each.pair.gap.may_be_rounding and _has_crossed_links(each.pair) for each in guided.steps
+    ):
+        _, in_order = follow(replace(plan, links_by_value=False))
+        return min(guided, in_order, key=_count_differing)
     return guided
+
+
+def _better_plan(plan: Plan, guide: Guide, guided: Guided) -> Plan | None:
+    has_bad_guess = any(
+        each.is_guessed and not each.pair.gap.may_be_rounding for each in guided.steps
+    )
+    if has_bad_guess and plan.may_guess:
+        return replace(plan, may_guess=False)
+    if guided.run.error and guide.resized and not plan.keeps_shapes:
+        return replace(plan, keeps_shapes=True)
+    if guided.pairing.strays(guided.run)[1]:
+        more = families_of(guided.pairing.reference, guided.run)
+        return replace(plan, families=more) if _size(more) > _size(plan.families) else None
+    return None
+
+
+def _has_crossed_links(pair: Pair) -> bool:
+    return pair.input_links != link_inputs(
+        pair.reference.inputs, pair.candidate.inputs, by_value=False
+    )
+
+
+def _count_differing(guided: Guided) -> tuple[bool, int]:
+    return bool(guided.run.error), sum(not each.pair.gap.may_be_rounding for each in guided.steps)
 
 
 def _size(families: list[Family]) -> int:
@@ -168,9 +195,9 @@ def _donor(pair: Pair) -> Donor | None:
 
 def _in_place_of(own: Array, ours: Array, pair: Pair) -> Array:
     """Return the reference's output in the form of the candidate's."""
-    if own.shape != ours.shape and (part := pair.shared_part(ours, own)) is not None:
+    if shared := pair.shared_part(ours, own):
         merged = own.copy()
-        merged[part] = ours[part]
+        merged[shared.theirs] = ours[shared.ours]
         return merged
     ours = ours.reshape(own.shape) if is_reshaped(ours, own) else ours
     return ours.astype(own.dtype, copy=False) if is_float(own) or own.dtype != object else ours

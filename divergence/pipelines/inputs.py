@@ -22,6 +22,7 @@ class InputSearch:
         self._guided, self._sample, self._depends = guided, sample, depends
         self.found: list[InputFault] = []
         self.harmless: set[Step] = set()
+        self.doubts: list[str] = []
         self._known: dict[Pair, set[str]] = {}  # by a family's first pair: inputs to pass over
 
     def run(self) -> None:
@@ -46,8 +47,24 @@ class InputSearch:
                 self.harmless.add(step)
             return
         for found, members in call.faults(names):
-            self.found.append(found)
+            if doubt := self._doubt(found):
+                self.doubts.append(doubt)
+            else:
+                self.found.append(found)
             known.update(map(group_of, members))
+
+    def _doubt(self, found: InputFault) -> str:
+        """An input may be made from an earlier output that could not be compared."""
+        position, fault = found.step.pair.position, found.fault
+        is_unexplained = fault.stage == "between-calls" and not fault.named.kind
+        for pair in self._guided.pairing.pairs[:position] if is_unexplained else ():
+            if pair.unpaired_output:
+                return (
+                    f"Input {fault.name!r} of call {position} differs. The cause may be in the "
+                    f"program, or in output {pair.unpaired_output!r} of call {pair.position}, "
+                    "which only the candidate's model has."
+                )
+        return ""
 
     def _may_be_new(self, call: ExaminedCall, name: str, known: set[str]) -> bool:
         """Tell whether an input may differ for a reason of its own.

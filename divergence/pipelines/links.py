@@ -9,7 +9,7 @@ import numpy as np
 from divergence.comparison.pairing import hugging_face
 from divergence.comparison.pairing.binding import plain_name
 from divergence.numerics.compare import agree
-from divergence.numerics.dtypes import Array, family
+from divergence.numerics.dtypes import Array, family, is_float
 from divergence.numerics.fingerprint import Fingerprint
 
 Links = dict[str, str]  # the reference's name for each of the candidate's
@@ -22,7 +22,7 @@ _CONVENTIONAL = re.compile(
 )
 
 
-def link_inputs(ours: Values, theirs: Values) -> Links:
+def link_inputs(ours: Values, theirs: Values, *, by_value: bool = True) -> Links:
     """Link by name or convention, then by value, then by order."""
     links = hugging_face.decoder_inputs(ours, theirs)
     links = links or {b: a for a, b in hugging_face.decoder_inputs(theirs, ours).items()}
@@ -34,7 +34,7 @@ def link_inputs(ours: Values, theirs: Values) -> Links:
         is_flag = not ours[a].ndim and family(ours[a].dtype) == "bool"
         if not (are_both_known or is_flag) and _is_same_kind(ours[a], theirs[b]):
             options.append((a, b))
-    links |= _best(options, ours, theirs, by_order=True)
+    links |= _best(options, ours, theirs, by_value=by_value, by_order=True)
     left, right = (
         [name for name in names if values[name].ndim and not _has_known_meaning(name)]
         for names, values in zip(_rest(ours, theirs, links), (ours, theirs), strict=True)
@@ -47,26 +47,28 @@ def link_inputs(ours: Values, theirs: Values) -> Links:
 def link_outputs(ours: Values, theirs: Values) -> Links:
     """Link by name, then by value. Order decides only where both sides have as many."""
     links = _by_name(list(ours), list(theirs))
-    links = {b: a for b, a in links.items() if _is_same_kind(ours[a], theirs[b])}
+    links = {b: a for b, a in links.items() if _are_like_outputs(ours[a], theirs[b])}
     left, right = _rest(ours, theirs, links)
     options = []
     for a, b in product(left, right):
         are_caches = hugging_face.slot_of(a) and hugging_face.slot_of(b)
-        if not are_caches and _is_same_kind(ours[a], theirs[b]):
+        if not are_caches and _are_like_outputs(ours[a], theirs[b]):
             options.append((a, b))
-    links |= _best(options, ours, theirs, by_order=False)
+    links |= _best(options, ours, theirs, by_value=True, by_order=False)
     left, right = (
         [name for name in names if not hugging_face.slot_of(name)]
         for names in _rest(ours, theirs, links)
     )
+    if links and len(left) != len(right):
+        return links
     options = [(a, b) for a, b in options if a in left and b in right]
-    if links or len(left) != len(right):
-        options = [(a, b) for a, b in options if ours[a].shape == theirs[b].shape] or (
-            [] if links else options
-        )
-    if not links or len(left) == len(right):
-        links |= _best(options, ours, theirs, by_order=True)
-    return links
+    fitting = [(a, b) for a, b in options if ours[a].shape[-1:] == theirs[b].shape[-1:]]
+    return links | _best(fitting if links else options, ours, theirs, by_value=True, by_order=True)
+
+
+def is_one_position_of(part: Array, whole: Array) -> bool:
+    """Tell whether a value has the shape of one position in a batch of sequences."""
+    return whole.ndim == 3 and whole.shape[1] > 1 and part.shape == (len(whole), whole.shape[2])
 
 
 def is_alike(ours: Array, theirs: Array) -> bool:
@@ -90,6 +92,9 @@ def is_reshaped(ours: Array, theirs: Array) -> bool:
 
 def similarity(ours: Array, theirs: Array) -> float:
     """Score from 0 to 1 how much one value looks like the other, or like the end of it."""
+    for part, whole in ((ours, theirs), (theirs, ours)):
+        if is_one_position_of(part, whole):
+            return max(similarity(whole[:, at], part) for at in (0, -1))
     if ours.size != theirs.size and ours.ndim == theirs.ndim and ours.size and theirs.size:
         ends = tuple(
             slice(-min(sizes), None) for sizes in zip(ours.shape, theirs.shape, strict=True)
@@ -101,9 +106,8 @@ def similarity(ours: Array, theirs: Array) -> float:
 
 def _rest(ours: Values, theirs: Values, links: Links) -> tuple[list[str], list[str]]:
     taken = set(links.values())
-    return [each for each in ours if each not in taken], [
-        each for each in theirs if each not in links
-    ]
+    left = [each for each in ours if each not in taken]
+    return left, [each for each in theirs if each not in links]
 
 
 def _by_name(ours: list[str], theirs: list[str]) -> Links:
@@ -128,11 +132,18 @@ def _is_same_kind(ours: Array, theirs: Array) -> bool:
     return kinds[0] == kinds[1] and (ours.ndim == theirs.ndim or is_reshaped(ours, theirs))
 
 
-def _best(options: list[tuple[str, str]], ours: Values, theirs: Values, *, by_order: bool) -> Links:
-    """Take the most similar pairs first; then, with `by_order`, those of one shape, in order."""
+def _are_like_outputs(ours: Array, theirs: Array) -> bool:
+    is_a_position = is_one_position_of(ours, theirs) or is_one_position_of(theirs, ours)
+    return _is_same_kind(ours, theirs) or (is_a_position and is_float(ours) and is_float(theirs))
+
+
+def _best(
+    options: list[tuple[str, str]], ours: Values, theirs: Values, *, by_value: bool, by_order: bool
+) -> Links:
+    """Take the most similar pairs first; then those of one shape, in order; then any."""
     ranked = []
     for at, (a, b) in enumerate(options):
-        score = similarity(ours[a], theirs[b])
+        score = similarity(ours[a], theirs[b]) if by_value else 0.0
         if score > SIMILAR or by_order:
             rank = -round(score, 6) * (score > SIMILAR), ours[a].shape != theirs[b].shape, at
             ranked.append((rank, a, b))

@@ -14,6 +14,8 @@ _AGREE, _OUTPUTS_DIFFER = "agree", "the outputs differ"
 
 def call_pairs(found: Diagnosis) -> Iterator[CallPair]:
     """List the guided run's calls, in which no difference is inherited; or else the first run's."""
+    if not found.is_paired or found.trial.why_not_paired():
+        return
     steps = found.guided.steps if found.guided else []
     for step in steps:
         yield _entry(step.pair, _guided_summary(step, found))

@@ -1,21 +1,26 @@
 """Compares the two models of a pair of calls on the same inputs, with the full search."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from divergence.assemble.report import assemble
 from divergence.comparison.agreement import Acceptance
 from divergence.comparison.screen import Screen
+from divergence.comparison.side_runs import Side
 from divergence.comparison.sides import resolve_sides
-from divergence.errors import MachineError, first_line
+from divergence.errors import MachineError
 from divergence.inquiry import inquire
 from divergence.numerics.compare import is_close
 from divergence.numerics.dtypes import is_float
 from divergence.numerics.tolerances import NOISE_MARGIN, perturb_one_ulp
 from divergence.pipelines.calls import Call
+from divergence.pipelines.forms import ALL
 from divergence.pipelines.guide import Step
+from divergence.pipelines.pair import Pair
 from divergence.progress import log
 from divergence.report.data import Suspect
 from divergence.report.report import Report
@@ -30,6 +35,7 @@ class ModelSearch:
     step: Step
     report: Report | None = None
     obstacle: str = ""
+    has_harmless_inputs: bool = False  # the reference's model gives the same on the candidate's
 
     @property
     def suspects(self) -> list[Suspect]:
@@ -68,6 +74,8 @@ class ModelSearch:
             return f"{start}, and its models could not be compared: {self.obstacle.rstrip('.')}."
         if not self.matches:
             return f"{start}, and no node was found to blame. {' '.join(self.report.notes)}".strip()
+        if step.wanted().is_repadded:
+            return f"{start}, although its models agree on its inputs. Their padding may matter."
         lone = [repr(each) for each in pair.candidate.inputs if each not in pair.input_links]
         check = f"the inputs that the reference has no partner for ({listed(lone, 4)})"
         return (
@@ -103,40 +111,86 @@ def search_models(step: Step, *, thorough: bool) -> ModelSearch:
     log.debug("searching the models of call %d", pair.position)
     if obstacle := _why_not_repeatable(step):
         return ModelSearch(step, obstacle=obstacle)
-    obstacle = ""
-    for sample in _samples(step):
+    for sample, ignored in _samples(step):
         try:
-            screen = Screen(
-                resolve_sides(_side(pair.reference), _side(pair.candidate)), Acceptance()
-            )
+            screen = Screen(_sides(pair, ignored), Acceptance())
             conclusion = inquire(screen, [sample], thorough=thorough)
         except (MachineError, MemoryError):
             raise
-        except Exception as error:  # one model may not take the other's form of the inputs
+        except Exception:  # one model may not take the other's form of the inputs
             log.debug("that sample did not run", exc_info=True)
-            obstacle = obstacle or first_line(error)
-        else:
-            return ModelSearch(step, assemble(conclusion, screen.fallback, []))
-    return ModelSearch(step, obstacle=obstacle or "their inputs have different forms")
+            continue
+        run = conclusion.lead.run
+        has_other_shapes = any(each.kind == "shape" for each in run.agreement.differences)
+        if has_other_shapes and pair.gap.error < math.inf:
+            return ModelSearch(step, obstacle="one gives only a part of the other's outputs")
+        report = assemble(conclusion, screen.fallback, [])
+        return ModelSearch(
+            step, report, has_harmless_inputs=_gives_the_same(pair, run.reference.by_name)
+        )
+    return ModelSearch(step, obstacle=_why_no_sample_ran(pair))
 
 
-def _side(call: Call) -> Any:
-    return call.arguments.side() if call.arguments else call.model.target
+def _sides(pair: Pair, ignored: Collection[str]) -> tuple[Side, Side]:
+    """Load both models. A module is made to give the positions that its graph gives."""
+    calls = pair.reference, pair.candidate
+    first, second = (
+        each.arguments.side() if each.arguments else each.model.target for each in calls
+    )
+    sides = resolve_sides(first, second)
+    if sides[0].is_graph or not sides[1].is_graph:
+        return sides
+    outputs = {}
+    for name, path in pair.output_links.items():
+        shared = pair.shared_part(pair.reference.outputs[path], pair.candidate.outputs[name])
+        outputs[name] = path, shared.ours if shared and shared.theirs == ALL else ALL
+    if ignored or any(index != ALL for _, index in outputs.values()):
+        from divergence.pytorch.adapted import adapt
+
+        adapt(sides[0], ignored, outputs)
+    return sides
 
 
-def _samples(step: Step) -> Iterator[Any]:
-    """Yield the inputs that the candidate's model had, in each form that both models may take."""
-    ours, theirs = step.pair.reference, step.pair.candidate
-    is_the_references = (step.is_substituted or not step.differing) and not step.wanted().is_recast
-    if ours.arguments and is_the_references:
-        yield ours.arguments.sample(ours.inputs)
+def _samples(step: Step) -> Iterator[tuple[Any, Collection[str]]]:
+    """Yield the inputs that the candidate's model had, in each form that both models may take.
+
+    Each comes with the names in it that are for the candidate's graph alone.
+    """
+    ours, theirs, wanted = step.pair.reference, step.pair.candidate, step.wanted()
+    has_its_form = not (wanted.is_recast or wanted.is_repadded)
+    is_the_references = (step.is_substituted or not step.differing) and has_its_form
     sample = step.sample(step.changes())
+    if ours.arguments and is_the_references:
+        lone = [name for name in theirs.inputs if name not in step.pair.input_links]
+        is_empty = all(
+            not theirs.inputs[name].size or not theirs.inputs[name].any() for name in lone
+        )
+        yield ours.arguments.sample(ours.inputs), ()
+        if lone and theirs.model.is_session and is_empty:  # a state for which the module takes None
+            yield ours.arguments.sample(ours.inputs, {name: sample[name] for name in lone}), lone
     if ours.model.is_session and theirs.model.is_session:
         renamed = {source: sample[name] for name, source in step.pair.input_links.items()}
         sample = {**ours.inputs, **renamed, **sample}
-    yield sample
+    yield sample, ()
     if ours.model.is_session and theirs.arguments and is_the_references:
-        yield dict(ours.inputs)
+        yield dict(ours.inputs), ()
+
+
+def _gives_the_same(pair: Pair, outputs: Mapping[str, Any]) -> bool:
+    """Tell whether the reference's model gave a search the outputs that it gave its program."""
+    again = {}
+    for name, path in pair.output_links.items():
+        if isinstance(value := outputs.get(path, outputs.get(name)), np.ndarray):
+            again[name] = value
+    return pair.gap_to(pair.reference_outputs(), again).may_be_rounding
+
+
+def _why_no_sample_ran(pair: Pair) -> str:
+    ours, theirs = (
+        listed([f"{name!r} {list(value.shape)}" for name, value in call.inputs.items()], 4)
+        for call in (pair.reference, pair.candidate)
+    )
+    return f"neither takes the other's inputs. The reference's are {ours}; the candidate's {theirs}"
 
 
 def _why_not_repeatable(step: Step) -> str:

@@ -15,6 +15,7 @@ from divergence.numerics.dtypes import Array, family
 from divergence.numerics.fingerprint import RELATED
 from divergence.numerics.tolerances import TF32_TOLERANCE, accumulated_rounding, tolerance_of
 from divergence.pipelines.calls import Call
+from divergence.pipelines.forms import Padding, Shared, padding_of, shared_part, tokens_of
 from divergence.pipelines.links import (
     Links,
     Values,
@@ -24,9 +25,6 @@ from divergence.pipelines.links import (
     similarity,
 )
 from divergence.pipelines.rows import Order, reordered, row_order
-from divergence.processing.tokens import is_binary
-
-Index = tuple[slice, ...]
 
 
 @dataclass(frozen=True)
@@ -53,6 +51,7 @@ class Gap:
 class Memo:
     """What the pairs of one run need not work out again."""
 
+    links_by_value: bool = True
     links: dict[Hashable, Links] = field(default_factory=dict)
     gaps: dict[Hashable, Gap] = field(default_factory=dict)
 
@@ -84,7 +83,7 @@ class Pair:
         ours, theirs = self.reference.inputs, self.candidate.inputs
         key = "inputs", *self.models, tuple(ours), tuple(theirs)
         if key not in self.memo.links:
-            self.memo.links[key] = link_inputs(ours, theirs)
+            self.memo.links[key] = link_inputs(ours, theirs, by_value=self.memo.links_by_value)
         return self.memo.links[key]
 
     @property
@@ -140,31 +139,32 @@ class Pair:
         """Return the reference's outputs by the candidate's names."""
         return {name: self.reference.outputs[source] for name, source in self.output_links.items()}
 
-    def shared_part(self, ours: Array, theirs: Array) -> Index | None:
-        """Return the part that two outputs have in common, if one may rightly be longer.
+    @cached_property
+    def padding(self) -> Padding | None:
+        return padding_of(self.reference, self.candidate, self.input_links)
 
-        One side may give only the last position, or compute all positions anew, or be padded.
-        """
-        if ours.ndim != theirs.ndim:
-            return None
-        axes = [at for at in range(ours.ndim) if ours.shape[at] != theirs.shape[at]]
-        if len(axes) != 1 or not 0 < axes[0] < ours.ndim - 1:
-            return None
-        sizes, before = (ours.shape[axes[0]], theirs.shape[axes[0]]), (slice(None),) * axes[0]
-        if min(sizes) == 1:
-            return (*before, slice(-1, None))
-        real = (
-            _unpadded_length(self.reference, sizes[0]),
-            _unpadded_length(self.candidate, sizes[1]),
+    @property
+    def tokens(self) -> str:
+        """The candidate's name for the input that holds a batch of ids; "" if there is none."""
+        return tokens_of(self.reference, self.candidate, self.input_links)
+
+    @property
+    def unpaired_output(self) -> str:
+        """Name an output that only the candidate's model has, its cache apart; or else ""."""
+        linked = self.output_links
+        return next(
+            (n for n in self.candidate.outputs if n not in linked and not hugging_face.slot_of(n)),
+            "",
         )
-        return (*before, slice(real[0])) if real[0] == real[1] else None
+
+    def shared_part(self, ours: Array, theirs: Array) -> Shared | None:
+        return None if is_reshaped(ours, theirs) else shared_part(ours, theirs, self.padding)
 
     def _gap(self, name: str, ours: Array, theirs: Array) -> Gap:
-        if ours.shape != theirs.shape:
-            if (part := self.shared_part(ours, theirs)) is not None:
-                ours, theirs = ours[part], theirs[part]
-            elif is_reshaped(ours, theirs):
-                ours = ours.reshape(theirs.shape)
+        if shared := self.shared_part(ours, theirs):
+            ours, theirs = ours[shared.ours], theirs[shared.theirs]
+        elif is_reshaped(ours, theirs):
+            ours = ours.reshape(theirs.shape)
         if family(ours.dtype) != family(theirs.dtype):
             ours = ours.astype(theirs.dtype)
         tolerance = tolerance_of(ours, theirs)
@@ -193,17 +193,3 @@ def _error_bound(ours: Array, theirs: Array) -> float:
 def _meaningful(call: Call) -> tuple[str, ...]:
     idle = hugging_face.placeholders(call.inputs, call.outputs) if call.model.is_session else ()
     return tuple(name for name in call.outputs if name not in idle)
-
-
-def _unpadded_length(call: Call, length: int) -> int:
-    """Return how many positions come before the padding that a mask of that length shows."""
-    for name in call.inputs:
-        mask = call.inputs[name]
-        if (
-            "mask" in name.lower()
-            and mask.shape[1:] == (length,)
-            and is_binary(mask)
-            and mask.any()
-        ):
-            return int(np.flatnonzero(mask.any(0))[-1]) + 1
-    return length

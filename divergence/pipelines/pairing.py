@@ -48,7 +48,7 @@ class Pairing:
     reference: Run
     pairs: list[Pair] = field(default_factory=list)
     _progress: dict[Family, _Progress] = field(default_factory=dict)
-    _memo: Memo = field(default_factory=Memo)
+    memo: Memo = field(default_factory=Memo)
 
     def add(self, call: Call) -> Pair | None:
         family = next((each for each in self.families if call.model in each.models[1]), None)
@@ -62,7 +62,7 @@ class Pairing:
             return None
         at = _nearest(progress.waiting, call) if family.is_unordered else 0
         progress.last = Pair(
-            progress.waiting.pop(at), call, len(self.pairs), progress.last, self._memo
+            progress.waiting.pop(at), call, len(self.pairs), progress.last, self.memo
         )
         self.pairs.append(progress.last)
         return progress.last

@@ -7,7 +7,8 @@ import numpy as np
 from divergence.comparison.pairing import hugging_face
 from divergence.numerics.dtypes import Array, family, is_float
 from divergence.pipelines.calls import Call
-from divergence.pipelines.links import is_alike, is_auxiliary, is_reshaped
+from divergence.pipelines.forms import Padding
+from divergence.pipelines.links import is_alike, is_reshaped
 from divergence.pipelines.pair import Pair
 
 
@@ -22,6 +23,7 @@ class Wanted:
     values: dict[str, Array]
     guessed: set[str] = field(default_factory=set)
     is_recast: bool = False
+    is_repadded: bool = False
 
     def guess(self, name: str, value: Array | None) -> None:
         if value is not None:
@@ -38,14 +40,12 @@ def wanted_inputs(pair: Pair, *, may_guess: bool) -> Wanted:
             value = value.reshape(own.shape)
         is_convertible = is_float(value) == is_float(own) and family(own.dtype) != "text"
         wanted.values[name] = value.astype(own.dtype, copy=False) if is_convertible else value
-    tokens = tokens_of(pair)
+    tokens = pair.tokens
+    if pair.padding:
+        _repad(pair, pair.padding, wanted, may_guess)
     past = _recast(pair, tokens, wanted) if tokens else 0
     if may_guess:
-        for name in theirs.keys() - wanted.values.keys() if tokens else ():
-            default = hugging_face.default_for(
-                name, wanted.values[tokens].shape, past, theirs[name].ndim
-            )
-            wanted.guess(name, None if default is None else default.astype(theirs[name].dtype))
+        _guess_defaults(pair, past, wanted)
         _guess_state(pair, wanted)
         _guess_arguments(pair, wanted)
     return wanted
@@ -74,15 +74,21 @@ def can_take(call: Call, name: str, value: Array) -> bool:
     return len(declared) == value.ndim and all(a == b for a, b in sizes if isinstance(a, int))
 
 
-def tokens_of(pair: Pair) -> str:
-    """Return the candidate's name for the input that holds a batch of ids; "" if there is none."""
-    found = []
-    for name, source in pair.input_links.items():
-        values = pair.reference.inputs[source], pair.candidate.inputs[name]
-        are_ids = all(each.ndim == 2 and family(each.dtype) == "int" for each in values)
-        if are_ids and not is_auxiliary(name):
-            found.append(name)
-    return found[0] if found else ""
+def _repad(pair: Pair, padding: Padding, wanted: Wanted, may_guess: bool) -> None:
+    """Give the reference's values the candidate's length, with a mask that hides what is added.
+
+    A model may not ignore padding. So this is only a guess, unless it takes no other length.
+    """
+    if not may_guess and can_take(pair.candidate, pair.tokens, wanted.values[pair.tokens]):
+        return
+    shared, wanted.is_repadded = min(padding), True
+    for name, value in wanted.values.items():
+        own = pair.candidate.inputs[name]
+        if value.shape[1:2] != (padding.ours,) or own.shape[1:2] != (padding.theirs,):
+            continue
+        padded = np.zeros_like(own) if "mask" in name.lower() else own.copy()
+        padded[:, :shared] = value[:, :shared]
+        wanted.values[name] = padded
 
 
 def _recast(pair: Pair, tokens: str, wanted: Wanted) -> int:
@@ -115,7 +121,7 @@ def _recast(pair: Pair, tokens: str, wanted: Wanted) -> int:
 
 
 def _reference_tokens(pair: Pair) -> Array | None:
-    name = tokens_of(pair)
+    name = pair.tokens
     return pair.reference.inputs[pair.input_links[name]] if name else None
 
 
@@ -137,6 +143,18 @@ def _history(pair: Pair, own: Array) -> Array:
         whole[:, end - step.shape[1] : end] = step
         end -= step.shape[1]
     return whole
+
+
+def _guess_defaults(pair: Pair, past: int, wanted: Wanted) -> None:
+    """Where only the candidate passes a mask or positions, take what a model assumes without."""
+    theirs, tokens = pair.candidate.inputs, pair.tokens
+    for name in theirs.keys() - wanted.values.keys() if tokens else ():
+        default = hugging_face.default_for(
+            name, wanted.values[tokens].shape, past, theirs[name].ndim
+        )
+        if default is not None and wanted.is_repadded and pair.padding and "mask" in name:
+            default[:, pair.padding.ours :] = 0
+        wanted.guess(name, None if default is None else default.astype(theirs[name].dtype))
 
 
 def _guess_state(pair: Pair, wanted: Wanted) -> None:

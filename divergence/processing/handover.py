@@ -81,7 +81,11 @@ def _mask(value: Handover, theirs: Array) -> Named | None:
 
 def _positions(value: Handover, theirs: Array) -> Named | None:
     ours, first = value.ours, value.at_first
-    if family(ours.dtype) != "int" or ours.shape != theirs.shape or "pos" not in value.name.lower():
+    before = value.ours_before
+    if family(ours.dtype) != "int" or ours.shape != theirs.shape:
+        return None
+    counts_on = before is not None and before.size and ours.flat[0] == before.flat[-1] + 1
+    if not (counts_on or "pos" in value.name.lower()):
         return None
     shown = f"the candidate passes {numbers(theirs.flat)} for {numbers(ours.flat)}"
     starts_as_first = first is not None and first.size and theirs.flat[0] == first.flat[0]

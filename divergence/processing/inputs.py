@@ -8,7 +8,7 @@ import numpy as np
 
 from divergence.numerics.compare import agree, is_close
 from divergence.numerics.dtypes import Array, as_wide, family, is_float
-from divergence.numerics.picture import is_image
+from divergence.numerics.picture import as_planes, is_image
 from divergence.processing.scaling import exact_scaling
 from divergence.processing.slips import slipped
 from divergence.processing.sound import LIKE_A_GAIN, explain_signal, gain, is_waveform
@@ -36,6 +36,25 @@ def explain_input(name: str, inputs: Inputs) -> Named:
     return found or Named("", f"No usual slip explains it. {_what_to_check(ours, theirs)}")
 
 
+def explain_state(name: str, inputs: Inputs) -> Named:
+    """Explain a cache or a state, which is no picture or sound whatever its shape."""
+    ours, theirs = inputs.ours[name], inputs.theirs[name]
+    found = _mixed_up(name, inputs) or _window(ours, theirs, inputs.sides)
+    return found or _scaled(ours, theirs, inputs.sides) or Named("", "")
+
+
+def _window(ours: Array, theirs: Array, sides: Sides) -> Named | None:
+    axes = [at for at in range(ours.ndim) if ours.shape[at : at + 1] != theirs.shape[at : at + 1]]
+    if ours.ndim != theirs.ndim or len(axes) != 1 or theirs.size > ours.size:
+        return None
+    kept, whole = theirs.shape[axes[0]], ours.shape[axes[0]]
+    for end, start in (("last", whole - kept), ("first", 0)):
+        if agree(ours.take(range(start, start + kept), axes[0]), theirs):
+            words = f"{sides.theirs} passes on only the {end} {kept} of its {whole} positions"
+            return Named("window", sentence(words))
+    return None
+
+
 def _explanations(name: str, inputs: Inputs) -> Iterator[Named | None]:
     ours, theirs, sides = inputs.ours[name], inputs.theirs[name], inputs.sides
     yield _mixed_up(name, inputs)
@@ -50,6 +69,7 @@ def _explanations(name: str, inputs: Inputs) -> Iterator[Named | None]:
         yield _exact_slips(ours, theirs, sides)
         yield _scaled(ours, theirs, sides)
         yield between_pictures(ours, theirs, sides)
+        yield explain_signal(ours, theirs, sides) if _may_be_features(ours) else None
         yield _nearest_slips(ours, theirs, sides)
     elif "float" in (family(ours.dtype), family(theirs.dtype)):
         yield explain_mask(ours, theirs, sides)
@@ -133,10 +153,15 @@ def _scaled(ours: Array, theirs: Array, sides: Sides) -> Named | None:
         return Named("gain", sentence(gain(scaling, sides)))
     along = "" if axis is None else f", one for each channel along axis {axis}"
     words = sentence(f"{sides.theirs} has the values of {sides.ours} with {scaling}{along}")
-    is_features = ours.ndim > 1 and min(ours.shape[-2:]) >= _FEWEST_BINS and not is_image(ours)
-    if is_features and axis is None and not scaling.has_scale:
+    if _may_be_features(ours) and axis is None and not scaling.has_scale:
         words += f" {LIKE_A_GAIN}"
     return Named("scale", words)
+
+
+def _may_be_features(value: Array) -> bool:
+    """Tell whether a value may be a spectrogram, with or without an axis for one channel."""
+    has_colours = is_image(value) and as_planes(value).shape[1] > 1
+    return value.ndim > 1 and min(value.shape[-2:]) >= _FEWEST_BINS and not has_colours
 
 
 def _segments(ours: Array, theirs: Array, sides: Sides) -> Named | None:

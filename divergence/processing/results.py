@@ -51,6 +51,7 @@ def _explanations(name: str, results: Results) -> Iterator[Named | None]:
     yield _other_form(ours, theirs, same, sides)
     for one, other, names in ((ours, theirs, sides), (theirs, ours, sides.swapped())):
         yield _one_more_step(one, other, same, names)
+    yield _box_format(ours, theirs, same, sides)
     yield _order(ours, theirs, same, sides)
     yield explain_threshold(ours, theirs, results.outputs, sides)
     yield fewer_rows(name, results.ours, results.theirs, results.outputs, sides)
@@ -191,6 +192,18 @@ def _first_holding(made: Mapping[str, Array], value: Array) -> str:
         if (gaps <= tolerance * (np.abs(wanted) + np.abs(wanted).mean() / 10)).all():
             return words
     return ""
+
+
+def _box_format(ours: Array, theirs: Array, same: _Same, sides: Sides) -> Named | None:
+    if ours.shape != theirs.shape or ours.shape[-1:] != (4,) or not ours.size:
+        return None
+    for corners, other, names in ((ours, theirs, sides), (theirs, ours, sides.swapped())):
+        start, end = corners[..., :2], corners[..., 2:]
+        for words, origin in (("a corner", start), ("a centre", (start + end) / 2)):
+            if same(other, np.concatenate([origin, end - start], -1)):
+                formats = f"{names.theirs} gives boxes as {words} and a size, and {names.ours} as"
+                return Named("boxes", sentence(f"{formats} two corners"))
+    return None
 
 
 def _order(ours: Array, theirs: Array, same: _Same, sides: Sides) -> Named | None:

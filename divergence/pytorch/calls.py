@@ -1,6 +1,7 @@
 """A module's call as a watcher sees it, and as it is saved to be made again."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -79,8 +80,10 @@ class SavedCall:
     def side(self) -> Eager:
         return Eager(self._module, autocast=self._autocast)
 
-    def sample(self, values: Arrays) -> Any:
-        return self.restored(values).as_sample()
+    def sample(self, values: Arrays, keywords: Arrays | None = None) -> Any:
+        call = self.restored(values)
+        more = {name: np.array(value) for name, value in (keywords or {}).items()}
+        return replace(call, kwargs=call.kwargs | more).as_sample()
 
     def changed(self, values: Arrays, changed: Arrays, donor: Donor | None) -> Any:
         return _with_inputs(self.restored(values), changed, donor).as_sample()

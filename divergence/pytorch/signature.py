@@ -112,6 +112,12 @@ class Signature:
         keywords = [each.name for each in parameters if each.kind == _Parameter.KEYWORD_ONLY]
         self.names = self.positional + keywords
 
+    def take_any_keyword(self) -> None:
+        parameters = list(self._signature.parameters.values())
+        if not any(each.kind == _Parameter.VAR_KEYWORD for each in parameters):
+            more = _Parameter("_others", _Parameter.VAR_KEYWORD)
+            self._signature = self._signature.replace(parameters=[*parameters, more])
+
     def without(self, call: Arguments, name: str) -> Arguments | None:
         """Return a call with one parameter left at its default, or None if it has none."""
         parameter = self._signature.parameters.get(name)

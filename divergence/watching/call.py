@@ -17,8 +17,8 @@ class SavedArguments(Protocol):
     def side(self) -> Any:
         """Return the module as a side that runs as it did in that call."""
 
-    def sample(self, values: Arrays) -> Any:
-        """Return the call with those values, as a sample for `find_first_divergence`."""
+    def sample(self, values: Arrays, keywords: Arrays | None = None) -> Any:
+        """Return the call with those values and any more keywords, as a sample to compare on."""
 
     def changed(self, values: Arrays, changed: Arrays, donor: "Donor | None") -> Any:
         """Return such a sample with some inputs changed."""

@@ -62,6 +62,10 @@ MISTAKES = {
     ),
     "scale of [640, 480]": (lambda y: y[:, :2], lambda y: y[:, :2] * np.float32([640, 480])),
     "scale of 0.8": (lambda y: (y * 200).astype(int), lambda y: (y * 160).astype(int)),
+    "a corner and a size": (
+        lambda y: y[:, :4],
+        lambda y: np.hstack([y[:, :2], y[:, 2:4] - y[:, :2]]),
+    ),
     "rounds to 2 decimal places": (lambda y: y, lambda y: y.round(2)),
     "not the top one": (lambda y: y.argmax(1), lambda y: y.argmin(1)),
     "list of labels": (

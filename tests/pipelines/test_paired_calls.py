@@ -156,7 +156,7 @@ def test_size_that_the_file_does_not_take():
         lambda image: run(fixed, normalised(image.resize((32, 32)))),
         photo(),
     )
-    assert "makes it 32x32" in found.explanation and "the models agree" in found.explanation
+    assert "makes it 32x32" in found.explanation and "the two agree" in found.explanation
 
 
 def test_module_with_hidden_state_is_not_blamed_on_a_node():
@@ -242,7 +242,7 @@ def test_batches_of_other_items_are_not_paired(encoders):
     report = dv.find_first_divergence(
         reference, embedder(encoders[1], batch=2, uses_mask=False), TEXTS
     )
-    assert report.verdict == "inconclusive" and "batch them differently" in report.notes[0]
+    assert report.verdict == "inconclusive" and "divide the input differently" in report.notes[0]
 
 
 def test_input_that_a_ranking_picks_is_between_calls():

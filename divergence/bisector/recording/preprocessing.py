@@ -1,5 +1,6 @@
 """Finds out whether a recorded run was fed other inputs, or had its outputs changed afterwards."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -50,6 +51,7 @@ class _Inquiry:
         self._recorded: Recorded = variant.backend.recorded
         self._feeds = {n: v for n, v in variant.given.items() if isinstance(v, np.ndarray)}
         self._session: Any = None
+        self._shown = dict(zip(variant.names, run.output_names, strict=True))
 
     def mismatch(self) -> Mismatch | None:
         known = {
@@ -86,7 +88,8 @@ class _Inquiry:
         differing = [at for at, each in enumerate(seen.differences) if each.error > _UNDER_ANY_SLIP]
         if self._is_rounding(seen) or not differing:
             return None
-        return changed_output(self._variant, self._recorded, self._own_outputs, differing)
+        found = changed_output(self._variant, self._recorded, self._own_outputs, differing)
+        return found and replace(found, name=self._shown[found.name])
 
     def _is_same(self, name: str, theirs: Array) -> bool:
         """Tell whether a recorded input is ours, as it is or rounded as it was stored."""

@@ -22,6 +22,7 @@ from divergence.processing.pictures.locate import (
 from divergence.processing.words import Named, Sides, one_or_each
 
 _SAME_PICTURE = 0.9  # correlation
+_MOST_ZOOM = 2.5  # a smaller part of a picture is smooth enough to fit by chance
 _BLOCK = 4  # pixels; over this many, one filter's mean is much like another's
 
 
@@ -71,7 +72,8 @@ def _align(ours: Array, theirs: Array) -> _Aligned | None:
         if 1 - likeness >= (1 - in_place) * left:
             is_same = correlation(_blocks(ours[green][None]), _blocks(theirs[green][None]))
             return _Aligned(ours, theirs, WHOLE, True) if is_same > _SAME_PICTURE else None
-    if likeness < _SAME_PICTURE:
+    is_plausible = all(1 / _MOST_ZOOM < each < _MOST_ZOOM for each in (box.width, box.height))
+    if likeness < _SAME_PICTURE or not is_plausible:
         return None
     outer, inner = (ours, theirs) if theirs_is_inner else (theirs, ours)
     views, parts = [], []

@@ -8,13 +8,14 @@ from types import CodeType, FrameType
 import torch
 
 from divergence.program.program import Source
-from divergence.pytorch import backup, calls, capture, watching
+from divergence.pytorch import adapted, backup, calls, capture, watching
 from divergence.pytorch.private import MODULE_CALL
 from divergence.watching.lines import source_of
 
 _NOT_THEIRS = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(__file__) + os.sep,
+    adapted.__file__,
     backup.__file__,
     calls.__file__,
     capture.__file__,
