@@ -20,7 +20,7 @@ from divergence.pipelines.models import (
 )
 from divergence.pipelines.probes import depends_on_earlier_calls, is_rounding_of_its_own
 from divergence.pipelines.results import Outcome
-from divergence.pipelines.trial import Trial
+from divergence.pipelines.trial import NOT_PAIRED, Trial
 from divergence.pipelines.variation import repeat
 from divergence.pipelines.wanted import differing_inputs
 from divergence.progress import tracker, within_time
@@ -168,7 +168,7 @@ class _Inquiry:
         found, trial, after = self._found, self._trial, self._after(guided)
         if self._is_mispaired(guided, after):
             found.searches, found.guided, found.is_paired = [], None, False
-            found.notes = [trial.both_lists("The calls could not be paired.")]
+            found.notes = [trial.both_lists(NOT_PAIRED)]
             return
         is_cured = after is not None and after.agreement.agrees
         found.faults = with_evidence(self._inputs, found.searches, guided, is_cured=is_cured)
@@ -247,7 +247,7 @@ class _Inquiry:
         if self._lingers:  # its own tokens are still in its result
             is_comparable = is_named and not uneven
             faults = [each for each in faults if is_comparable and each.has_floats_of_one_shape]
-        elif not is_named and is_rounding_of_its_own(self._trial, after, tolerance):
+        elif is_rounding_of_its_own(self._trial, after, tolerance):
             return True
         elif not is_named and (
             lone := next(filter(None, (each.unpaired_output for each in pairs)), "")

@@ -9,6 +9,7 @@ import numpy as np
 
 from divergence import budgets
 from divergence.comparison.pairing import hugging_face
+from divergence.numerics.compare import compare
 from divergence.numerics.dtypes import Array, is_float
 from divergence.pipelines.calls import Call
 from divergence.pipelines.faults import Fault, place_of
@@ -71,6 +72,13 @@ class ExaminedCall:
         outputs = before.candidate.outputs
         differing = [each for each in before.output_links if not before.gap_of(each).agrees]
         return any(is_alike(outputs[each], own) for each in differing)
+
+    def only_rounds(self, name: str) -> bool:
+        """Tell whether an input is off only by the 16 bits in which an earlier call gave it."""
+        ours, theirs = self.values(name)
+        before = self._guided.pairing.pairs[: self._pair.position][-1:]
+        tolerance = max((each.gap.tolerance for each in before), default=0.0)
+        return is_float(ours) and compare(ours, theirs).error <= tolerance
 
     def faults(self, names: list[str]) -> Iterator[tuple[InputFault, list[str]]]:
         """Yield each fault with the inputs that it shows in."""

@@ -39,7 +39,7 @@ class InputSearch:
         names = [name for name in step.differing if self._may_be_new(call, name, known)]
         inherited = [name for name in names if call.is_inherited(name) or self._repeats(call, name)]
         known.update(map(group_of, inherited))
-        names = [name for name in names if name not in inherited]
+        names = [name for name in names if name not in inherited and not call.only_rounds(name)]
         if not names:
             return
         if not call.matters(names):

@@ -15,6 +15,7 @@ from divergence import budgets
 from divergence.numerics.compare import compare
 from divergence.numerics.fingerprint import Fingerprint
 from divergence.pipelines.calls import Call, Model, Run
+from divergence.pipelines.chunks import are_divided_differently
 from divergence.pipelines.links import SIMILAR, is_reshaped, link_inputs, similarity
 from divergence.pipelines.pair import Memo, Pair
 
@@ -101,9 +102,14 @@ def families_of(reference: Run, candidate: Run) -> list[Family]:
     # What is still left may be the export of a module that has no weights.
     left = [_left_over(run.calls, side, families) for side, run in enumerate(runs)]
     families += _matched(*left, needs_a_session=True)
+    comparable = []
     for family in families:
-        _find_order(family, family.calls_in(0, reference), family.calls_in(1, candidate))
-    return families
+        ours, theirs = family.calls_in(0, reference), family.calls_in(1, candidate)
+        _find_order(family, ours, theirs)
+        is_shuffled = family.is_unordered and len(ours) == len(theirs)
+        if is_shuffled or not are_divided_differently(ours, theirs[family.warm_ups :]):
+            comparable.append(family)
+    return comparable
 
 
 def _first_calls(calls: Iterable[Call]) -> list[Call]:

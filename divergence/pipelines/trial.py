@@ -1,22 +1,19 @@
 """One sample, run through both programs as they are."""
 
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from divergence import budgets
 from divergence.errors import DivergenceError
 from divergence.pipelines.calls import Run, describe_calls
-from divergence.pipelines.links import is_alike, is_auxiliary
 from divergence.pipelines.pair import Pair
 from divergence.pipelines.pairing import Pairing, pair_calls
 from divergence.pipelines.results import Judge
-from divergence.pipelines.rows import has_rows_of
 from divergence.pipelines.run import Program
 from divergence.pipelines.wanted import differing_inputs, wanted_inputs
-from divergence.safety import attempt
 
+NOT_PAIRED = (
+    "The calls could not be paired: the programs use other models, or divide the input differently."
+)
 _OPENINGS = 2  # levels of modules that are looked into
 
 
@@ -76,32 +73,7 @@ class Trial:
         for program, run in zip(self.programs, self.runs, strict=True):
             if not run.calls:
                 return self.both_lists(_no_model(program, run))
-        if not self.pairing.pairs:
-            return self.both_lists(
-                "The calls could not be paired: no two have like inputs and outputs."
-            )
-        if self._batches_differ():
-            start = (
-                "The calls could not be paired, since the programs divide the input differently."
-            )
-            return self.both_lists(start)
-        return ""
-
-    def _batches_differ(self) -> bool:
-        """Tell whether the programs make batches or chunks of other sizes, or of other items."""
-        uneven = [ours for ours, theirs in self.pairing.uneven(self.runs[1]) if theirs]
-        for pair in _first_pairs(self.pairing):
-            if any(pair.original in calls for calls in uneven) and _has_other_batch(pair):
-                return True
-            later = [each for each in self.pairing.pairs if each.first is pair][1:]
-            if later and _is_in_other_chunks(pair, later[0]):
-                return True
-            others = [each.original for each in later[: budgets.UNORDERED_CALLS]]
-            if not pair.gap.agrees and has_rows_of(
-                others, pair.original, pair.candidate, pair.input_links
-            ):
-                return True
-        return False
+        return "" if self.pairing.pairs else self.both_lists(NOT_PAIRED)
 
     def both_lists(self, start: str) -> str:
         ours, theirs = (describe_calls(run.model_calls) for run in self.runs)
@@ -145,37 +117,3 @@ def _unconfirmed_modules(pairing: Pairing, run: Run, side: int) -> set[Any]:
     """Return a side's modules, but for those whose outputs agree with a partner's."""
     agreeing = {each.models[side] for each in _first_pairs(pairing) if each.gap.may_be_rounding}
     return {call.model for call in run.model_calls if not call.model.is_session} - agreeing
-
-
-def _is_in_other_chunks(first: Pair, second: Pair) -> bool:
-    """Tell whether one side's first two inputs, joined, are the start of the other's first."""
-    for name, source in first.input_links.items():
-        ours = first.reference.inputs[source], second.reference.inputs.get(source)
-        theirs = first.candidate.inputs[name], second.candidate.inputs.get(name)
-        whole, (start, rest) = (
-            (ours[0], theirs) if ours[0].size > theirs[0].size else (theirs[0], ours)
-        )
-        if (
-            rest is None
-            or is_auxiliary(name)
-            or not start.size
-            or not whole.ndim == start.ndim == rest.ndim
-        ):
-            continue
-        axes = [at for at in range(whole.ndim) if whole.shape[at] != start.shape[at]]
-        if (
-            len(axes) == 1
-            and (joined := attempt(partial(np.concatenate, [start, rest], axes[0]))) is not None
-        ):
-            count = min(whole.shape[axes[0]], joined.shape[axes[0]])
-            if is_alike(whole.take(range(count), axes[0]), joined.take(range(count), axes[0])):
-                return True
-    return False
-
-
-def _has_other_batch(pair: Pair) -> bool:
-    for name, source in pair.input_links.items():
-        ours, theirs = pair.reference.inputs[source], pair.candidate.inputs[name]
-        if ours.ndim == theirs.ndim > 1:
-            return len(ours) != len(theirs)
-    return False

@@ -1,5 +1,6 @@
 """What follows the last call, and the forms that a result may take."""
 
+import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -131,19 +132,19 @@ def test_same_label_from_other_scores_is_a_match_with_a_warning():
     assert report.calls[0].summary == "input 'x' differs"
 
 
-def test_rounding_of_a_narrow_type_is_a_match():
-    module = dense()[0]
-    other = type(module)(*module).eval()
+@pytest.mark.parametrize("is_followed", [False, True])
+def test_rounding_of_a_narrow_type_is_a_match(is_followed):
+    module, second = dense()[0], dense(1)[0]
+    half = copy.deepcopy(module).half()
 
-    def narrow(model, nudge):
-        def program(x):
-            with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
-                return model(torch.from_numpy(x * nudge)).float().softmax(-1).tolist()
+    def ending(y):
+        return (eager(second, y) if is_followed else y).tolist()
 
-        return program
+    def narrow(x):
+        return ending(eager(half, x.astype(np.float16)).astype(np.float32))
 
-    report = dv.find_first_divergence(narrow(module, 1), narrow(other, 1), X)
-    assert report.verdict == "match"
+    assert np.abs(np.subtract(narrow(X), ending(eager(module, X)))).max() > 1e-4
+    dv.assert_consistent(lambda x: ending(eager(module, x)), narrow, X)
 
 
 @pytest.mark.parametrize("labels", ["ba", "ax", "a"])

@@ -140,3 +140,8 @@ def test_padding_to_a_fixed_length_is_no_fault(is_fixed):
     assert found.op_type == "input 'attention_mask'" and "hides 0 positions" in found.explanation
     report = dv.find_first_divergence(reference, padded(hides=False, factor=100), PROMPT)
     assert {each.stage for each in report.suspects} == {"inputs", "outputs"}
+
+
+def test_missing_first_token_is_not_taken_for_other_chunks():
+    found = only_suspect(spell, lambda ids: deployed()(ids[:, 1:]), PROMPT)
+    assert found.op_type == "input 'tok'" and "missing [1] at the start" in found.explanation

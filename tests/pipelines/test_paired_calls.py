@@ -264,3 +264,15 @@ def test_forward_that_is_called_directly():
     found = only_suspect(reference, partial(run, dense(slope=0.3)[1]), X)
     assert (found.op_type, found.cause) == ("LeakyRelu", "attribute")
     assert nn.Sequential.forward is before
+
+
+def test_fault_before_calls_that_cannot_be_paired_is_still_found():
+    def deployed(x):
+        rows = run(dense(slope=0.3)[1], x)
+        return np.concatenate([run(dense(1)[1], row[None]) for row in rows])
+
+    report = dv.find_first_divergence(
+        lambda x: eager(dense(1)[0], eager(dense()[0], x)), deployed, X
+    )
+    assert [(each.op_type, each.call) for each in report.suspects] == [("LeakyRelu", 0)]
+    assert "have no partner" in report.notes[0]
