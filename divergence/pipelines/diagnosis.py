@@ -1,7 +1,7 @@
 """Explains why two programs give other results for one sample."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from divergence.numerics.dtypes import is_float
@@ -12,6 +12,7 @@ from divergence.pipelines.examined import InputFault
 from divergence.pipelines.faults import Fault
 from divergence.pipelines.guide import Guided, Step, run_guided
 from divergence.pipelines.inputs import InputSearch
+from divergence.pipelines.made_up_for import step_taken_outside
 from divergence.pipelines.models import (
     ModelSearch,
     is_within_own_noise,
@@ -67,6 +68,7 @@ class _Inquiry:
         self._found, self._trial, self._thorough = found, found.trial, thorough
         self._judge = found.trial.judge.strict
         self._inputs: list[InputFault] = []
+        self._has_other_outputs = False  # the candidate's code is not made for the reference's
         self._keeps_own: set[Hashable] = set()  # the models whose differences are made up for
 
     def run(self) -> None:
@@ -88,13 +90,15 @@ class _Inquiry:
         if varying:
             self._keep_what_comes_before(varying, guided)
         else:
+            self._drop_steps_taken_outside()
             self._conclude(self._without_cancelling(guided))
 
     def _repeat_both(self) -> list[Fault]:
         trial = self._trial
         seen = self._judge.compare(trial.runs[0].parts, trial.runs[1].result).agreement
-        if seen.is_within_rounding():
-            return []  # a program that varies by so little does not explain more than rounding
+        # Varying explains no more than rounding does. But a first run may also set things up.
+        if seen.is_within_rounding() and not any(trial.pairing.strays(trial.runs[1])):
+            return []
         tracker().begin("Running both programs again")
         varying = []
         for at, program in enumerate(trial.programs):
@@ -160,7 +164,7 @@ class _Inquiry:
         """Compare a guided run's result, unless it has none or could not be guided throughout."""
         reference = self._trial.runs[0]
         is_partial = reference.left_out or guided.run.left_out or guided.astray_from is not None
-        if is_partial or guided.run.error:
+        if is_partial or guided.run.error or self._has_other_outputs:
             return None
         return self._judge.compare(reference.parts, guided.run.result)
 
@@ -180,6 +184,18 @@ class _Inquiry:
         is_all_compared = not (found.notes or tracker().not_reached)
         if is_all_compared and not found.has_fault:
             self._take_rounding(guided)
+
+    def _drop_steps_taken_outside(self) -> None:
+        found = self._found
+        for at, search in enumerate(found.searches):
+            if moved := step_taken_outside(self._trial, search):
+                found.searches[at] = replace(search, made_up_for=(moved.suspect,))
+                self._has_other_outputs |= not moved.can_be_repeated
+                found.notes.append(
+                    f"The models of call {search.step.pair.position} also differ at "
+                    f"{moved.suspect.label!r} ({moved.suspect.cause}), which the programs make up "
+                    "for."
+                )
 
     def _without_cancelling(self, guided: Guided) -> Guided:
         """Drop a difference between models that the program makes up for, as a built-in softmax.
@@ -244,14 +260,12 @@ class _Inquiry:
         faults = postprocessing_faults(after, pairs, uneven, is_alone=not found.has_fault)
         tolerance = max(each.gap.tolerance for each in pairs)
         is_named = bool(faults[0].named.kind)
-        if self._lingers:  # its own tokens are still in its result
-            is_comparable = is_named and not uneven
-            faults = [each for each in faults if is_comparable and each.has_floats_of_one_shape]
-        elif is_rounding_of_its_own(self._trial, after, tolerance):
+        if self._lingers and not any(each.has_floats_of_one_shape for each in faults):
+            return False  # its own tokens are still in its result
+        if is_rounding_of_its_own(self._trial, after, tolerance):
             return True
-        elif not is_named and (
-            lone := next(filter(None, (each.unpaired_output for each in pairs)), "")
-        ):
+        lone = next(filter(None, (each.unpaired_output for each in pairs)), "")
+        if lone and not is_named and not self._lingers:
             found.notes.append(
                 f"With every paired call put right, the result still differs. The cause may be in "
                 f"output {lone!r}, which only the candidate's model has, or in the code after it."
@@ -260,8 +274,8 @@ class _Inquiry:
         kept = list(filter(None, (beside_input_faults(each, self._inputs) for each in faults)))
         if faults and not kept:
             found.notes.append(
-                "With every call put right the result still differs, which may follow from the "
-                "same fault. Mend that, and run again."
+                "With every call put right the result still differs, through this fault or "
+                "another. Mend this one, and run again."
             )
         found.faults += kept
         return False

@@ -20,6 +20,7 @@ from divergence.processing.words import Named, describe_gap
 from divergence.report.data import CauseName, StageName
 from divergence.report.text import counted
 
+CALLS = "calls"  # the kind of a fault in which one program makes more of them
 _GIVEN = "The candidate was given the reference's outputs of every call, and still differs."
 _CURED = "Given the reference's outputs bit for bit, the candidate's result agrees."
 _LAST_CALLS = 4  # of different models, whose outputs a result may be made of
@@ -50,7 +51,7 @@ def postprocessing_faults(
     if uneven:
         lead, named = next(iter(found.values()), (lead, Named("", "")))
         words = f"{_call_counts(*uneven[0])} {named.words}".strip()
-        found = {"calls": (lead, Named("calls", words))}
+        found = {CALLS: (lead, Named(CALLS, words))}
     start = "Every call agrees, but the result does not"
     start = start if is_alone else "With every call put right, the result still differs"
     faults = []

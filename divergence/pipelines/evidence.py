@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from divergence.pipelines.ending import CALLS
 from divergence.pipelines.examined import InputFault
 from divergence.pipelines.faults import Fault
 from divergence.pipelines.guide import Guided, Step
@@ -32,6 +33,11 @@ def with_evidence(
 
 def beside_input_faults(fault: Fault, inputs: list[InputFault]) -> Fault | None:
     """Qualify or drop a fault in the result, if the program's own wrong input may be in it."""
+    is_plain = fault.named.kind and fault.has_floats_of_one_shape
+    if any(each.lingers for each in inputs) and not is_plain:
+        return None
+    if inputs and fault.named.kind == CALLS:
+        return None  # another input makes for more steps, or fewer
     if not inputs or fault.named.kind not in ("", SCALE) or fault.ours.dtype == object:
         return fault
     # A program may return what it made between its calls, such as boxes, or its input with the

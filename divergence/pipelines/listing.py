@@ -19,8 +19,12 @@ def call_pairs(found: Diagnosis) -> Iterator[CallPair]:
     steps = found.guided.steps if found.guided else []
     for step in steps:
         yield _entry(step.pair, _guided_summary(step, found))
-    for pair in found.trial.pairing.pairs[len(steps) :]:
-        yield _entry(pair, "not reached again" if steps else _own_summary(pair))
+    pairing = found.trial.pairing
+    # Beside models that have no partner, only outputs that agree show that two calls are a pair.
+    is_in_doubt = not steps and any(pairing.strays(found.trial.runs[1]))
+    for pair in pairing.pairs[len(steps) :]:
+        if not is_in_doubt or pair.gap.may_be_rounding:
+            yield _entry(pair, "not reached again" if steps else _own_summary(pair))
 
 
 def _entry(pair: Pair, summary: str) -> CallPair:

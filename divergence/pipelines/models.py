@@ -27,6 +27,8 @@ from divergence.report.report import Report
 from divergence.report.text import listed
 from divergence.safety import attempt
 
+MOVABLE_CAUSES = ("missing-op", "extra-op")  # a program may take such a step outside its model
+
 
 @dataclass(frozen=True)
 class ModelSearch:
@@ -35,6 +37,7 @@ class ModelSearch:
     step: Step
     report: Report | None = None
     obstacle: str = ""
+    made_up_for: tuple[Suspect, ...] = ()  # steps that a program takes outside its model
     has_harmless_inputs: bool = False  # the reference's model gives the same on the candidate's
 
     @property
@@ -43,7 +46,8 @@ class ModelSearch:
         if self.report is None:
             return []
         first = self.report.first
-        return sorted(self.report.suspects, key=lambda each: each is not first)
+        rest = [each for each in self.report.suspects if each not in self.made_up_for]
+        return sorted(rest, key=lambda each: each is not first)
 
     @property
     def has_fault(self) -> bool:

@@ -15,7 +15,7 @@ from divergence.numerics.dtypes import is_float
 from divergence.pipelines.calls import Run, describe_calls
 from divergence.pipelines.diagnosis import Diagnosis
 from divergence.pipelines.listing import call_pairs
-from divergence.pipelines.models import ModelSearch
+from divergence.pipelines.models import MOVABLE_CAUSES, ModelSearch
 from divergence.pipelines.pairing import Pairing
 from divergence.pipelines.results import Outcome
 from divergence.pipelines.trial import Trial
@@ -54,7 +54,11 @@ class Summary:
 def assemble_programs(found: Diagnosis, summary: Summary) -> Report:
     trial = found.trial
     acceptance, labels = trial.judge.acceptance, [each.label for each in trial.programs]
-    suspects = _suspects(found)
+    calls = tuple(call_pairs(found))
+    suspects = [
+        each if (each.call or 0) < len(calls) else replace(each, call=None)
+        for each in _suspects(found)
+    ]
     before, after = _own_steps(found, labels)
     report = Report(
         verdict=summary.verdict,
@@ -75,7 +79,7 @@ def assemble_programs(found: Diagnosis, summary: Summary) -> Report:
         metric=acceptance.metric_name if acceptance.has_metric else None,
         score=summary.score,
         target=acceptance.target,
-        calls=tuple(call_pairs(found)),
+        calls=calls,
     )
     return _with_nodes(report, found.searches, len(before))
 
@@ -103,8 +107,9 @@ def hidden_difference(trial: Trial) -> str:
     """Return a caveat if the results agree although some call's outputs do not."""
     if any(trial.pairing.strays(trial.runs[1])) or trial.pairing.uneven(trial.runs[1]):
         return ""  # the programs divide their work differently, so calls need not agree
-    is_exact = not any(is_float(each) and each.size for each in trial.outcome.ours)
-    if is_exact and not all(pair.gap.may_be_rounding for pair in trial.pairing.pairs):
+    if not trial.outcome.has_floats and not all(
+        pair.gap.may_be_rounding for pair in trial.pairing.pairs
+    ):
         return "a model call's outputs differ, which another sample may show"
     return ""
 
@@ -139,7 +144,14 @@ def _in_call(suspect: Suspect, search: ModelSearch) -> Suspect:
         words = fix.description.replace("the outputs", "the model's outputs")
         fix = replace(fix, description=words)
     source = suspect.source or call.source
-    return replace(suspect, call=pair.position, context=context, source=source, fix=fix)
+    placed = replace(suspect, call=pair.position, context=context, source=source, fix=fix)
+    if search.made_up_for:
+        rest = sum(each.impact for each in search.suspects) or 1.0
+        return replace(placed, impact=suspect.impact / rest, estimated=True)
+    if suspect.cause in MOVABLE_CAUSES and len(search.suspects) > 1:
+        hedge = "If one program does this outside its model, it is no fault."
+        return replace(placed, explanation=f"{suspect.explanation} {hedge}", estimated=True)
+    return placed
 
 
 def _place(suspect: Suspect) -> tuple[float, int]:
@@ -174,8 +186,10 @@ def _notes(found: Diagnosis, summary: Summary) -> Iterator[str]:
     candidate = found.guided.run if found.guided else trial.runs[1]
     if found.guided:
         yield from _stray_notes(found.guided.pairing, candidate)
-    elif not found.notes:
-        yield from filter(None, [trial.why_not_paired()])
+    elif not found.notes and (obstacle := trial.why_not_paired()):
+        yield obstacle
+    elif not found.notes and any(trial.pairing.strays(candidate)):
+        yield trial.both_lists("Not all calls could be paired.")
     for run in (trial.runs[0], candidate):
         if run.left_out:
             yield f"{run.left_out} To reach the rest, use a shorter sample."

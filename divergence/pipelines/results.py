@@ -41,6 +41,10 @@ class Outcome:
             n for n, agrees in zip(self.names, self.agreement.accepted, strict=True) if not agrees
         ]
 
+    @property
+    def has_floats(self) -> bool:
+        return any(is_float(each) and each.size for each in self.ours)
+
     def arrays(self) -> tuple[dict[str, Array], dict[str, Array]]:
         """Return each side's parts by name. One that a side lacks counts as having no rows."""
         first, second = {}, {}

@@ -12,7 +12,8 @@ from divergence.pipelines.run import Program
 from divergence.pipelines.wanted import differing_inputs, wanted_inputs
 
 NOT_PAIRED = (
-    "The calls could not be paired: the programs use other models, or divide the input differently."
+    "The calls could not be paired: the programs use other models, or divide the input "
+    "differently. Have the reference call the very modules that were exported, on like batches."
 )
 _OPENINGS = 2  # levels of modules that are looked into
 

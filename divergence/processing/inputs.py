@@ -15,6 +15,7 @@ from divergence.processing.sound import LIKE_A_GAIN, explain_signal, gain, is_wa
 from divergence.processing.tokens import explain_mask, explain_tokens, is_binary
 from divergence.processing.words import Named, Sides, numbers, sentence
 
+_CHECK_IDS = "Check how these ids, positions or flags are made and padded."
 _FEWEST_BINS = 12  # of a spectrogram
 _LEFT = 0.5  # of a difference, at most, after each slip that is said to be part of it
 
@@ -81,8 +82,9 @@ def _explanations(name: str, inputs: Inputs) -> Iterator[Named | None]:
         yield (_segments if "type" in name else explain_mask)(ours, theirs, sides)
     else:
         masks = _mask_of(name, inputs.ours), _mask_of(name, inputs.theirs)
+        if scaled := _scaled(ours, theirs, sides):
+            yield Named(scaled.kind, f"{scaled.words} {_CHECK_IDS}")
         yield explain_tokens(ours, theirs, masks, sides)
-        yield _scaled(ours, theirs, sides)
 
 
 def _mixed_up(name: str, inputs: Inputs) -> Named | None:
@@ -203,6 +205,5 @@ def _what_to_check(ours: Array, theirs: Array) -> str:
     start = int(np.argmax(np.append(ours.ravel()[:count] != theirs.ravel()[:count], True)))
     return (
         f"From position {start} on it has {numbers(theirs.ravel()[start:])} for "
-        f"{numbers(ours.ravel()[start:])}. Check how these ids, positions or flags are made and "
-        "padded."
+        f"{numbers(ours.ravel()[start:])}. {_CHECK_IDS}"
     )

@@ -251,7 +251,8 @@ def _rounded(ours: Array, theirs: Array, same: _Same, sides: Sides) -> Named | N
         if family(exact.dtype) != "float" or exact.shape != other.shape or not other.any():
             continue
         for places in range(6):
-            if same(other, np.round(exact.astype(np.float64), places)):
+            is_round = np.allclose(other, np.round(other.astype(np.float64), places), 1e-6, 0)
+            if is_round and same(other, np.round(exact.astype(np.float64), places)):
                 return Named(
                     "rounding", sentence(f"{names.theirs} rounds to {places} decimal places")
                 )

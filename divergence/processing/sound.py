@@ -16,6 +16,7 @@ LIKE_A_GAIN = "In a log spectrogram, that is what another gain does."
 _SHORTEST_WAVE, _FEWEST_FRAMES = 128, 24
 _RATES = (16000, 48000, 44100, 22050, 8000, 24000, 32000, 11025)  # the commonest first
 _SAME, _ALIKE = 0.999, 0.9  # correlations: of a copy, and of what was resampled or framed anew
+_SHIFTED = 0.97  # likewise, for a shift by what may be no whole number of steps
 _SMOOTHING = 8  # samples; resamplers differ in what they leave of higher frequencies
 
 
@@ -41,8 +42,8 @@ def explain_signal(ours: Array, theirs: Array, sides: Sides) -> Named | None:
     is_wave = is_waveform(ours) and is_waveform(theirs)
     if not is_wave and (found := _level(ours, theirs, sides)):
         return found
-    for one, other in _over_time(ours, theirs, is_wave):
-        found = _shift(one, other, sides, is_wave) or _rate(one, other, sides, is_wave)
+    for axis, one, other in _over_time(ours, theirs, is_wave):
+        found = _shift(one, other, axis, sides, is_wave) or _rate(one, other, sides, is_wave)
         if found:
             return found
     return None
@@ -63,8 +64,8 @@ def _level(ours: Array, theirs: Array, sides: Sides) -> Named | None:
     return Named("gain", f"{sentence(words)} {LIKE_A_GAIN}")
 
 
-def _over_time(ours: Array, theirs: Array, is_wave: bool) -> Iterator[tuple[Array, Array]]:
-    """Yield both as matrices whose last axis may be time."""
+def _over_time(ours: Array, theirs: Array, is_wave: bool) -> Iterator[tuple[int, Array, Array]]:
+    """Yield each axis that may be time, with both as matrices that end in it."""
     if ours.ndim != theirs.ndim and not is_wave:
         return
     if not (ours.size and theirs.size and (is_wave or ours.ndim > 1)):
@@ -74,17 +75,17 @@ def _over_time(ours: Array, theirs: Array, is_wave: bool) -> Iterator[tuple[Arra
         one, other = (each.reshape(-1, each.shape[-1]).astype(np.float64) for each in pair)
         is_long = min(one.shape[1], other.shape[1]) >= _FEWEST_FRAMES
         if len(one) == len(other) and is_long and np.isfinite(one).all() & np.isfinite(other).all():
-            yield one, other
+            yield ours.ndim + axis, one, other
 
 
-def _shift(ours: Array, theirs: Array, sides: Sides, is_wave: bool) -> Named | None:
-    unit = "samples" if is_wave else "frames"
+def _shift(ours: Array, theirs: Array, axis: int, sides: Sides, is_wave: bool) -> Named | None:
+    unit = "samples" if is_wave else f"steps along axis {axis}"
     unshifted = _correlation(*_overlap(ours, theirs, 0))
     lag = 0 if unshifted > 1 - 1e-6 else _best_lag(ours, theirs)
     one, other = _overlap(ours, theirs, lag)
     likeness = _correlation(one, other)
     is_most = 2 * one.shape[1] >= min(ours.shape[1], theirs.shape[1])
-    if lag and is_most and likeness > _ALIKE and 1 - likeness < (1 - unshifted) / 4:
+    if lag and is_most and likeness > _SHIFTED and 1 - likeness < (1 - unshifted) / 4:
         words = (
             f"the signal of {sides.theirs} is shifted: it is {abs(lag)} {unit} "
             f"{'later' if lag > 0 else 'earlier'} than that of {sides.ours}"

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 SHAPE_GETTER = vars(torch._C.TensorBase)["shape"].__get__
 MODULE_CALL = "_call_impl"  # the name of the frame in which any module's `forward` is called
 COMPILED_CALL = "_compiled_call_impl"  # what a module runs in place of that, unless it is None
+EXPORTERS_WRAPPER = "ONNXTracedModule"  # which the TorchScript exporter calls before it traces
 # Slow to import, and needed by each export with `dynamo=True`.
 DYNAMO_MODULES = "torch._dynamo", "torch.onnx._internal.exporter._compat"
 without_function_modes = torch._C.DisableTorchFunction

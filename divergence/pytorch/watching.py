@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from divergence.pytorch.calls import ModuleCall
-from divergence.pytorch.private import COMPILED_CALL, MODULE_CALL
+from divergence.pytorch.private import COMPILED_CALL, EXPORTERS_WRAPPER, MODULE_CALL
 from divergence.watching.patches import Patches, Replacement
 
 ModuleWatcher = Callable[[ModuleCall], Any]
@@ -63,6 +63,8 @@ class _Watching:
         compiled = module.__dict__.get(COMPILED_CALL)
         if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             return compiled  # an exporter's or a compiler's call is none of the user's
+        if type(module).__name__ == EXPORTERS_WRAPPER:
+            return compiled
         proceed = compiled or getattr(module, MODULE_CALL)
         for watcher in _PATCHES.users:
             proceed = partial(_through, watcher, module, proceed)

@@ -177,3 +177,8 @@ def test_thorough_names_a_fault_that_this_result_does_not_show():
         "preprocessing",
         0,
     )
+
+
+def test_saturated_scores_are_not_called_rounded():
+    sides = (lambda y, scale=scale: softmax(y[0].astype(np.float64) * scale) for scale in (10, 300))
+    assert "rounds" not in only_suspect(*programs(*sides), X).explanation

@@ -276,3 +276,13 @@ def test_fault_before_calls_that_cannot_be_paired_is_still_found():
     )
     assert [(each.op_type, each.call) for each in report.suspects] == [("LeakyRelu", 0)]
     assert "have no partner" in report.notes[0]
+
+
+@pytest.mark.parametrize("last", [nn.Softmax(-1), Op(nn.functional.normalize)])
+def test_step_outside_the_file_is_no_fault_beside_a_real_one(last):
+    whole = nn.Sequential(*dense()[0], last).eval()
+
+    def deployed(x):
+        return last(torch.from_numpy(run(dense(slope=0.12)[1], x)))
+
+    assert only_suspect(partial(eager, whole), deployed, X).op_type == "LeakyRelu"

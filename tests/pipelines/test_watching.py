@@ -103,6 +103,10 @@ def test_method_that_was_bound_before_and_session_that_is_made_inside():
     is_seen(lambda x: ort.InferenceSession(dense()[1]._model_bytes).run(["y"], {"x": x})[0])
 
 
+def test_program_that_exports_its_model_itself():
+    is_seen(lambda x: session_of(dense()[0], torch.from_numpy(x)).run(None, {"x": x})[0])
+
+
 def test_binding_that_the_program_makes_once_and_refills():
     session, made = dense()[1], []
 

@@ -166,7 +166,11 @@ def spectrogram(wave):
             "37 samples earlier than that of the reference; and",
         ),
         (voice(16000), voice(16000)[:, :5000], "truncated or padded"),
-        (spectrogram(voice(16000)), np.roll(spectrogram(voice(16000)), 3, -1), "3 frames later"),
+        (
+            spectrogram(voice(16000)),
+            np.roll(spectrogram(voice(16000)), 3, -1),
+            "3 steps along axis 2 later",
+        ),
         (spectrogram(voice(16000)), spectrogram(voice(16000)) + 2, "another gain"),
         (spectrogram(voice(16000)), spectrogram(voice(16000) * 4), "another gain"),
         (spectrogram(voice(16000)), spectrogram(voice(32000)), "another sample rate"),
@@ -202,3 +206,8 @@ IDS = [101, 7, 8, 9, 10, 11, 12, 102]
 )
 def test_tokens(ours, theirs, words):
     assert words in explained([ours], [theirs])
+
+
+def test_picture_that_moves_within_its_bars():
+    middle, top = (ImageOps.pad(PHOTO, (60, 60), centering=(0.5, at)) for at in (0.5, 0))
+    assert "by 0 across and -10 down" in explained(normalised(middle), normalised(top), PHOTO)

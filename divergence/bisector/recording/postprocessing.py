@@ -24,6 +24,7 @@ def changed_output(
     inner values could show that, only the steps that no kernel makes by mistake count.
     """
     has_inner = any(name not in (*variant.names, *variant.given) for name in recorded.readers)
+    has_inner |= len(variant.model.skeleton.graph.node) <= len(own)  # so each can be replayed
     values = [*own, *variant.outputs]
     if not all(isinstance(each, np.ndarray) for each in values):
         return None

@@ -67,8 +67,9 @@ def _geometry(ours: Recipe, theirs: Recipe, sides: Sides) -> Iterator[Named]:
         words = f"{sides.theirs} {_framing(theirs)}, where {sides.ours} {_framing(ours)}"
         yield Named("framing", words)
     elif np.abs(moved[2:] - moved[:2]).max() < 1 + _SAME_PLACE:
-        x, y = (f"{round(each, 1) + 0.0:g}" for each in (moved[2:] + moved[:2]) / 2)
-        what = "letterbox" if theirs.fill is not None else "crop"
+        # A crop moves over the picture, and a letterboxed picture moves within its bars.
+        what, sign = ("crop", 1) if theirs.fill is None else ("letterboxed picture", -1)
+        x, y = (f"{round(sign * each, 1) + 0.0:g}" for each in (moved[2:] + moved[:2]) / 2)
         words = f"the {what} of {sides.theirs} is shifted, by {x} across and {y} down, in pixels"
         yield Named("framing", words)
     else:
