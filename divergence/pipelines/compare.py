@@ -51,6 +51,7 @@ class _Comparison:
         self._selection = read_selection(request.outputs)
         self._agreements: list[Agreement] = []
         self._caveats: dict[str, None] = {}
+        self._vacuous: list[str] = []  # in every sample so far
         self._differing: dict[int, Any] = {}  # the samples
         self._accounts: dict[int, Account] = {}
         self._worst: Trial | None = None
@@ -67,6 +68,8 @@ class _Comparison:
             agreement = trial.outcome.agreement
             self._agreements.append(agreement)
             self._caveats.update(dict.fromkeys(trial.outcome.caveats))
+            known = self._vacuous if index else trial.outcome.vacuous
+            self._vacuous = [each for each in known if each in trial.outcome.vacuous]
             if not agreement.agrees:
                 self._differing[index] = trial.sample
             elif not agreement.needs_users_tolerance and (caveat := hidden_difference(trial)):
@@ -90,9 +93,8 @@ class _Comparison:
         elif lead.trial.runs[1].error and lead.account is not Account.FAULT:
             raise lead.trial.runs[1].error  # nothing that was seen explains it
         unexplained = [at for at in differing if at not in self._accounts]
-        summary = Summary(
-            found, self._agreements, score, differing, unexplained, list(self._caveats)
-        )
+        caveats = [*self._vacuous, *self._caveats]
+        summary = Summary(found, self._agreements, score, differing, unexplained, caveats)
         return assemble_programs(lead, summary)
 
     def _explain_in_turn(self, worst: Trial) -> Diagnosis:
@@ -102,11 +104,7 @@ class _Comparison:
             if lead.account is Account.FAULT:
                 break
             if index != worst.index and (trial := self._in_time(sample, index)):
-                other = self._diagnosed(trial)
-                if other.account is Account.FAULT or (
-                    other.account is Account.UNEXPLAINED and lead.account is not Account.UNEXPLAINED
-                ):
-                    lead = other
+                lead = max(lead, self._diagnosed(trial), key=_gravity)
         return lead
 
     def _diagnosed(self, trial: Trial) -> Diagnosis:
@@ -135,6 +133,10 @@ class _Comparison:
             has_same_inputs=True,
             stages=(self._accounts[index],) if index in self._accounts else (),
         )
+
+
+def _gravity(found: Diagnosis) -> tuple[bool, bool]:
+    return found.account is Account.FAULT, found.account is Account.UNEXPLAINED
 
 
 def _badness(trial: Trial) -> tuple[bool, float, float, float]:

@@ -34,6 +34,7 @@ class Outcome:
     theirs: list[Any]
     agreement: Agreement
     caveats: tuple[str, ...]
+    vacuous: tuple[str, ...]  # the caveats that a sample with something to show would lift
 
     @property
     def differing(self) -> list[str]:
@@ -85,12 +86,11 @@ class Judge:
             masks=masks_by_position(self.masks, pairs, *values),
             names=(names, [b for _, b in pairs]),
         )
-        for at, name in enumerate(names):
-            if values[0][at] is not None and (
-                reason := acceptance.shows_nothing(at, values[0][at])
-            ):
-                caveats.append(f"output {name!r} {reason}")
-        return Outcome(names, *values, Agreement(*values, acceptance), tuple(caveats))
+        vacuous = []
+        for at, (name, value) in enumerate(zip(names, values[0], strict=True)):
+            if value is not None and (reason := acceptance.shows_nothing(at, value)):
+                vacuous.append(f"output {name!r} {reason}")
+        return Outcome(names, *values, Agreement(*values, acceptance), (*caveats,), (*vacuous,))
 
 
 def parts_of(result: Any) -> Parts:

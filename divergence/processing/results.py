@@ -195,10 +195,10 @@ def _first_holding(made: Mapping[str, Array], value: Array) -> str:
 
 
 def _box_format(ours: Array, theirs: Array, same: _Same, sides: Sides) -> Named | None:
-    if ours.shape != theirs.shape or ours.shape[-1:] != (4,) or not ours.size:
+    if ours.shape != theirs.shape or ours.shape[-1:] != (4,) or np.unique(ours).size < 4:
         return None
     for corners, other, names in ((ours, theirs, sides), (theirs, ours, sides.swapped())):
-        start, end = corners[..., :2], corners[..., 2:]
+        start, end = np.split(corners.astype(np.float64), 2, -1)
         for words, origin in (("a corner", start), ("a centre", (start + end) / 2)):
             if same(other, np.concatenate([origin, end - start], -1)):
                 formats = f"{names.theirs} gives boxes as {words} and a size, and {names.ours} as"

@@ -43,6 +43,13 @@ def test_each_sample_counts():
     assert (report.sample, report.first.stage) == (1, "inputs")
 
 
+def test_empty_result_is_a_caveat_only_if_every_sample_has_one():
+    sides = [lambda x, count, model=model: model(x)[:count] for model in (reference, deployed)]
+    report = dv.find_first_divergence(*sides, samples=[(X, 0), (X, 0)])
+    assert report.caveats == ("output 'result' has no elements",)
+    assert dv.find_first_divergence(*sides, samples=[(X, 0), (X, 1)]).caveats == ()
+
+
 def test_tolerance_target_and_selection():
     def nudged(x):
         return deployed(x * 1.001)
