@@ -152,7 +152,7 @@ def smollm2(folder):
                 stage,
                 repeats,
             )
-            for steps, repeats in ((20, 3), (200, 1))
+            for steps, repeats in ((20, REPEATS), (200, 1 if stage else 3))
         )
         growth.append([label, *(f"{b / a:.1f}x" for a, b in zip(short, long, strict=True))])
     print(growth, flush=True)
@@ -174,7 +174,7 @@ def main():
 
     sections = {
         "programs": table(["", "Running both", "Healthy", *STAGES.values()], [*rows, found]),
-        "steps": table(
+        "tokens": table(
             ["SmolLM2, 200 tokens against 20", "Running both", "Comparing them"], growth
         ),
     }

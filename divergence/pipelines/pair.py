@@ -186,7 +186,7 @@ def _error_bound(ours: Array, theirs: Array) -> float:
     if ours.shape != theirs.shape or ours.dtype != np.float32 or not ours.size:
         return math.inf
     gap = ours - theirs
-    scale = float(np.abs(ours.ravel()[:: max(ours.size // 61, 1) | 1]).mean())
+    scale = float(np.abs(ours.flat[:: max(ours.size // 61, 1) | 1]).mean())
     return max(float(gap.max()), -float(gap.min())) / scale if 0 < scale < 1e3 else math.inf
 
 
