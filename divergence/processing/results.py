@@ -240,7 +240,7 @@ def _scaled(ours: Array, theirs: Array, tolerance: float, sides: Sides) -> Named
         return Named(SCALE, sentence(words))
     if ours.shape == theirs.shape and family(ours.dtype) == "float" and ours.any():
         for factor in (100, 255, 1 / 100, 1 / 255):  # these need no fit, so one number is enough
-            if np.allclose(ours.astype(np.float64) * factor, theirs, 1e-5, 0):
+            if np.allclose(ours.astype(np.float64) * factor, theirs.astype(np.float64), 1e-5, 0):
                 words = f"{sides.theirs} has the values of {sides.ours} with a scale of "
                 return Named(SCALE, sentence(words + number(factor)))
     return None
@@ -250,8 +250,9 @@ def _rounded(ours: Array, theirs: Array, same: _Same, sides: Sides) -> Named | N
     for exact, other, names in ((ours, theirs, sides), (theirs, ours, sides.swapped())):
         if family(exact.dtype) != "float" or exact.shape != other.shape or not other.any():
             continue
+        wide = other.astype(np.float64)
         for places in range(6):
-            is_round = np.allclose(other, np.round(other.astype(np.float64), places), 1e-6, 0)
+            is_round = np.allclose(wide, np.round(wide, places), 1e-6, 0)
             if is_round and same(other, np.round(exact.astype(np.float64), places)):
                 return Named(
                     "rounding", sentence(f"{names.theirs} rounds to {places} decimal places")

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from divergence.numerics.dtypes import Array, family
+from divergence.numerics.dtypes import Array, as_wide, family
 from divergence.processing.words import Named, Sides, sentence
 
 THRESHOLD = "threshold"
@@ -20,6 +20,7 @@ def explain_threshold(
     """Explain two results of one shape, in which one side has zero wherever the other has."""
     if ours.shape != theirs.shape or not ours.size:
         return None
+    ours, theirs = as_wide(ours), as_wide(theirs)
     kept = ours != 0, theirs != 0
     both = kept[0] & kept[1]
     if np.array_equal(*kept) or not np.allclose(ours[both], theirs[both], 1e-4, 0):
@@ -109,7 +110,7 @@ def _rows_kept(many: list[Array], few: list[Array]) -> Array | None:
             return None
         a, b = one.reshape(len(one), 1, -1)[..., :8], other.reshape(1, len(other), -1)[..., :8]
         is_float = family(one.dtype) == "float"
-        same &= (np.isclose(a, b, 1e-4, 1e-6) if is_float else a == b).all(-1)
+        same &= (np.isclose(as_wide(a), as_wide(b), 1e-4, 1e-6) if is_float else a == b).all(-1)
     kept = np.asarray(same.any(1))
     return kept if same.any(0).all() and kept.sum() == len(few[0]) else None
 

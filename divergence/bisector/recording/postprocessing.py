@@ -6,7 +6,7 @@ from divergence.backends.recording.values import Recorded
 from divergence.bisector.recording.mismatch import SIDES, Mismatch
 from divergence.comparison.variants import GraphVariant
 from divergence.numerics.compare import is_close
-from divergence.numerics.dtypes import Array
+from divergence.numerics.dtypes import Array, as_wide
 from divergence.processing.results import ACTIVATION, ORDER, SCALE, Results, explain_result
 from divergence.processing.thresholds import THRESHOLD
 from divergence.processing.words import Named, Sides, describe_gap
@@ -50,6 +50,7 @@ def changed_output(
 
 def _is_telling(named: Named, ours: Array, theirs: Array, has_inner: bool) -> bool:
     if named.kind == SCALE:
+        ours, theirs = as_wide(ours), as_wide(theirs)
         is_unit = any(is_close(ours * factor, theirs) for factor in _UNITS)
         return is_unit or not (
             has_inner or np.allclose(theirs, ours, 0.2, 0.2 * np.abs(ours).max())
