@@ -66,12 +66,17 @@ class Run:
 
 
 def describe_calls(calls: list[Call]) -> str:
-    """List calls with the shape of their first input, folding those that repeat."""
+    """List calls with the shapes of their first input, folding those that repeat."""
     found = []
     for model, group in groupby(calls, lambda call: call.model):
         first, *more = group
-        shapes = [list(each.shape) for each in first.inputs.values() if each.ndim]
-        given = f" on {shapes[0]}" if shapes else ""
+        shapes = list(dict.fromkeys(filter(None, map(_first_shape, (first, *more)))))
+        given = f" on {listed(shapes, 3)}" if shapes else ""
         times = f", {len(more) + 1} times" if more else ""
+        times += " in all" if len(shapes) > 1 else ""
         found.append(f"{model.label}{given}{times}{f' ({first.source})' if first.source else ''}")
     return listed(found, 8).replace("), ", "); ") or "none"
+
+
+def _first_shape(call: Call) -> str:
+    return next((str(list(each.shape)) for each in call.inputs.values() if each.ndim), "")

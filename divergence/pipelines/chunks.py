@@ -1,8 +1,11 @@
 """Recognises two programs that divide one input differently among their calls of a model."""
 
+from itertools import product
+
 import numpy as np
 
 from divergence import budgets
+from divergence.numerics.compare import compare
 from divergence.numerics.dtypes import Array
 from divergence.pipelines.calls import Call
 from divergence.pipelines.links import is_alike, is_auxiliary
@@ -19,8 +22,18 @@ def are_divided_differently(ours: list[Call], theirs: list[Call]) -> bool:
         _has_other_batch(first) or _has_other_chunks(first, ours, theirs)
     ):
         return True
+    if first.gap.agrees or is_loop(ours):  # a state's rows are no items, and may come round again
+        return False
     others = ours[1 : budgets.UNORDERED_CALLS]
-    return not first.gap.agrees and has_rows_of(others, ours[0], theirs[0], first.input_links)
+    return has_rows_of(others, ours[0], theirs[0], first.input_links)
+
+
+def is_loop(calls: list[Call]) -> bool:
+    """Tell whether the second call is given an output of the first."""
+    if len(calls) < 2:
+        return False
+    given = [each for each in calls[1].inputs.values() if each.size > 1]
+    return any(not compare(a, b).error for a, b in product(calls[0].outputs.values(), given))
 
 
 def _has_other_batch(pair: Pair) -> bool:

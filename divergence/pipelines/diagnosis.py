@@ -97,7 +97,8 @@ class _Inquiry:
         trial = self._trial
         seen = self._judge.compare(trial.runs[0].parts, trial.runs[1].result).agreement
         # Varying explains no more than rounding does. But a first run may also set things up.
-        if seen.is_within_rounding() and not any(trial.pairing.strays(trial.runs[1])):
+        is_settled = seen.is_within_rounding() and not any(trial.pairing.strays(trial.runs[1]))
+        if is_settled and not self._thorough:
             return []
         tracker().begin("Running both programs again")
         varying = []

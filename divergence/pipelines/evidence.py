@@ -7,7 +7,7 @@ from divergence.pipelines.examined import InputFault
 from divergence.pipelines.faults import Fault
 from divergence.pipelines.guide import Guided, Step
 from divergence.pipelines.models import ModelSearch
-from divergence.processing.results import SCALE
+from divergence.processing.results import POOLING, SCALE
 from divergence.safety import describe_error
 
 _GIVEN = "Given the reference's value here"
@@ -38,7 +38,7 @@ def beside_input_faults(fault: Fault, inputs: list[InputFault]) -> Fault | None:
         return None
     if inputs and fault.named.kind == CALLS:
         return None  # another input makes for more steps, or fewer
-    if not inputs or fault.named.kind not in ("", SCALE) or fault.ours.dtype == object:
+    if not inputs or fault.named.kind not in ("", POOLING, SCALE) or fault.ours.dtype == object:
         return fault
     # A program may return what it made between its calls, such as boxes, or its input with the
     # outputs added to it.

@@ -25,6 +25,10 @@ from divergence.report.text import listed
 
 _CACHE = "the cache"
 _LATER_DIFFERS = "All earlier calls agree, but this input does not"
+_STALE = (
+    "The candidate starts from a state that is not zero, and its model gives the reference's "
+    "outputs with zeros. Check that the state is reset for each sample."
+)
 # Tells whether the inputs of a reference's call change with the outputs of the calls before it.
 Dependence = Callable[[Call], bool]
 
@@ -170,6 +174,8 @@ class ExaminedCall:
         )
 
     def _explain(self, name: str) -> Named:
+        if name in self._pair.stale_inputs:
+            return Named(STATE, _STALE)
         if self.is_later and (named := self.between_calls(name)):
             return named
         if name not in self._own:

@@ -19,6 +19,7 @@ from divergence.pipelines.pair import Memo, Pair
 from divergence.pipelines.pairing import Family, Pairing, families_of
 from divergence.pipelines.recorder import Steering
 from divergence.pipelines.run import Program
+from divergence.pipelines.stale_state import stale_states
 from divergence.pipelines.wanted import Wanted, can_take, differing_inputs, wanted_inputs
 from divergence.safety import attempt
 from divergence.watching.call import Arrays, Donor
@@ -140,9 +141,11 @@ def run_guided(
 ) -> Guided:
     """Run the candidate until it gets through, has all its calls paired, and needs no bad guess."""
     plan = Plan(free.families, {pair.original: pair for pair in free.pairs}, keeps_own)
+    stale = stale_states(free.pairs)
 
     def follow(plan: Plan) -> tuple[Guide, Guided]:
-        guide = Guide(Pairing(plan.families, free.reference, memo=Memo(plan.links_by_value)), plan)
+        memo = Memo(plan.links_by_value, stale)
+        guide = Guide(Pairing(plan.families, free.reference, memo=memo), plan)
         return guide, guide.finished(program.run(sample, guide))
 
     guide, guided = follow(plan)

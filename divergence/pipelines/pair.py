@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -52,6 +52,7 @@ class Memo:
     """What the pairs of one run need not work out again."""
 
     links_by_value: bool = True
+    stale: Mapping[Hashable, list[str]] = field(default_factory=dict)  # see `stale_states`
     links: dict[Hashable, Links] = field(default_factory=dict)
     gaps: dict[Hashable, Gap] = field(default_factory=dict)
 
@@ -147,6 +148,11 @@ class Pair:
     def tokens(self) -> str:
         """The candidate's name for the input that holds a batch of ids; "" if there is none."""
         return tokens_of(self.reference, self.candidate, self.input_links)
+
+    @property
+    def stale_inputs(self) -> list[str]:
+        """The inputs that hold a state, where this first call should start from zeros."""
+        return [] if self.previous else self.memo.stale.get(self.models, [])
 
     @property
     def unpaired_output(self) -> str:

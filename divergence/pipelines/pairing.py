@@ -12,10 +12,9 @@ from itertools import product
 from statistics import fmean
 
 from divergence import budgets
-from divergence.numerics.compare import compare
 from divergence.numerics.fingerprint import Fingerprint
 from divergence.pipelines.calls import Call, Model, Run
-from divergence.pipelines.chunks import are_divided_differently
+from divergence.pipelines.chunks import are_divided_differently, is_loop
 from divergence.pipelines.links import SIMILAR, is_reshaped, link_inputs, similarity
 from divergence.pipelines.pair import Memo, Pair
 
@@ -189,16 +188,8 @@ def _find_order(family: Family, ours: list[Call], theirs: list[Call]) -> None:
     is_elsewhere = (
         distance > 1e-3 and _distance(ours[_nearest(ours, theirs[0])], theirs[0]) < distance / 4
     )
-    are_independent = len({tuple(call.inputs) for call in ours}) == 1 and not _is_loop(ours)
+    are_independent = len({tuple(call.inputs) for call in ours}) == 1 and not is_loop(ours)
     family.is_unordered = (is_threaded or is_elsewhere) and are_independent
-
-
-def _is_loop(calls: list[Call]) -> bool:
-    """Tell whether the second call is given an output of the first."""
-    if len(calls) < 2:
-        return False
-    given = [each for each in calls[1].inputs.values() if each.size > 1]
-    return any(not compare(a, b).error for a, b in product(calls[0].outputs.values(), given))
 
 
 def _nearest(waiting: list[Call], call: Call) -> int:

@@ -107,7 +107,7 @@ def _parts(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, list | tuple) and (block := _block(value)) is not None:
         yield ".".join(path), block
     else:
-        is_list = isinstance(value, list | tuple) and not hasattr(value, "_fields")
+        is_list = isinstance(value, list | tuple)
         for key, child in ((is_list and _columns(value)) or children).items():
             yield from _parts(child, (*path, str(key)))
 
@@ -171,10 +171,12 @@ def _stack(rows: list[Any]) -> Array | None:
 
 def _columns(items: Any) -> dict[Any, Any] | None:
     """Return a list of like records, such as a label with its score, as a list for each field."""
+    if not items or hasattr(items, "_fields"):
+        return None
     records = []
     for each in items:
-        is_plain_list = isinstance(each, list | tuple) and _block(each) is not None
-        if is_plain_list or not (record := _children(each)):
+        is_list = isinstance(each, list | tuple) and (_block(each) is not None or _columns(each))
+        if is_list or not (record := _children(each)):
             return None
         records.append(record)
     if any(each.keys() != records[0].keys() for each in records):

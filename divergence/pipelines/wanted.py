@@ -40,6 +40,8 @@ def wanted_inputs(pair: Pair, *, may_guess: bool) -> Wanted:
             value = value.reshape(own.shape)
         is_convertible = is_float(value) == is_float(own) and family(own.dtype) != "text"
         wanted.values[name] = value.astype(own.dtype, copy=False) if is_convertible else value
+    for name in filter(theirs.__contains__, pair.stale_inputs):
+        wanted.values[name] = np.zeros_like(theirs[name])
     tokens = pair.tokens
     if pair.padding:
         _repad(pair, pair.padding, wanted, may_guess)

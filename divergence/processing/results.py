@@ -9,11 +9,13 @@ import numpy as np
 
 from divergence.numerics.dtypes import Array, family
 from divergence.numerics.tolerances import FLOAT32_TOLERANCE, tolerance_of
+from divergence.processing.occurrence import is_picked_from
 from divergence.processing.scaling import exact_scaling
 from divergence.processing.thresholds import explain_threshold, fewer_rows
 from divergence.processing.words import Named, Sides, number, numbers, sentence
 
 ACTIVATION, ORDER, SCALE, CUT = "activation", "order", "scale", "cut short"
+POOLING = "pooling"
 _LARGEST = 1 << 22  # elements of an output from which results are derived in every usual way
 _Step = tuple[str, Callable[[Array], Array]]
 
@@ -53,6 +55,7 @@ def _explanations(name: str, results: Results) -> Iterator[Named | None]:
         yield _one_more_step(one, other, same, names)
     yield _box_format(ours, theirs, same, sides)
     yield _order(ours, theirs, same, sides)
+    yield _last_row_throughout(ours, theirs, same, sides)
     yield explain_threshold(ours, theirs, results.outputs, sides)
     yield fewer_rows(name, results.ours, results.theirs, results.outputs, sides)
     yield _other_steps(ours, theirs, results) if kinds == {"float"} else None
@@ -118,13 +121,14 @@ def _unit_length(x: Array) -> Array:
 def _steps(value: Array) -> Iterator[_Step]:
     """Yield the usual functions of scores, the likeliest first."""
     yield "a sigmoid", _sigmoid
-    for axis in reversed(range(value.ndim)):
+    rank = value.ndim if value.size > 1 else 0  # one number, normalised, is 1 whatever it was
+    for axis in reversed(range(rank)):
         over = "" if axis == value.ndim - 1 else f" over axis {axis}"
         yield f"a softmax{over}", partial(_softmax, axis=axis)
         yield f"a log-softmax{over}", partial(_log_softmax, axis=axis)
-    if value.ndim > 1:
+    if rank > 1:
         yield "a softmax over all axes at once", partial(_softmax, axis=None)
-    if value.ndim:
+    if rank:
         yield "an L2 normalisation", _unit_length
     yield "an exponential", np.exp
     yield "a tanh", np.tanh
@@ -148,16 +152,19 @@ def _other_steps(ours: Array, theirs: Array, results: Results) -> Named | None:
     for name, output in results.outputs.items():
         if family(output.dtype) != "float" or not 0 < output.size <= _LARGEST:
             continue
-        made = dict(_derived(output.astype(np.float64), results.masks))
+        wide = output.astype(np.float64)
+        has_vectors = output.ndim == 3 and min(ours.size, theirs.size) >= output.shape[-1]
+        pooled = dict(_pooled(wide, results.masks)) if has_vectors else {}
+        made = pooled | dict(_activated(wide))
         one, other = (_first_holding(made, each) for each in (ours, theirs))
         if one and other and one != other:
             words = f"of output {name!r}, {sides.theirs} takes {other}, and {sides.ours} {one}"
-            return Named(ACTIVATION, sentence(words))
+            return Named(POOLING if pooled.keys() & {one, other} else ACTIVATION, sentence(words))
     return None
 
 
-def _derived(output: Array, masks: Sequence[Array]) -> Iterator[tuple[str, Array]]:
-    if output.ndim == 3 and output.shape[1] > 1:  # a vector for each token
+def _pooled(output: Array, masks: Sequence[Array]) -> Iterator[tuple[str, Array]]:
+    if output.shape[1] > 1:  # a vector for each token
         pooled = {
             "the first token's vector": output[:, 0],
             "the last token's vector": output[:, -1],
@@ -171,6 +178,9 @@ def _derived(output: Array, masks: Sequence[Array]) -> Iterator[tuple[str, Array
         for words, vector in pooled.items():
             yield words, vector
             yield f"{words}, normalised", _unit_length(vector)
+
+
+def _activated(output: Array) -> Iterator[tuple[str, Array]]:
     yield "the plain values", output
     for words, step in _steps(output):
         yield words, step(output)
@@ -179,19 +189,8 @@ def _derived(output: Array, masks: Sequence[Array]) -> Iterator[tuple[str, Array
 
 
 def _first_holding(made: Mapping[str, Array], value: Array) -> str:
-    """Name the first array in which every one of a value's numbers occurs."""
-    wanted = np.unique(value.astype(np.float64))
-    tolerance = max(tolerance_of(value) / 8, 4e-6)
-    for words, array in made.items():
-        known = np.sort(array, None)
-        is_telling = wanted.size >= 3 or known.size <= 1000  # in very many, any number occurs
-        if not wanted.size or not is_telling:
-            continue
-        after = np.clip(np.searchsorted(known, wanted), 0, known.size - 1)
-        gaps = np.minimum(np.abs(known[after] - wanted), np.abs(known[after - 1] - wanted))
-        if (gaps <= tolerance * (np.abs(wanted) + np.abs(wanted).mean() / 10)).all():
-            return words
-    return ""
+    """Name the first array that a value's numbers were picked from."""
+    return next((words for words, array in made.items() if is_picked_from(value, array)), "")
 
 
 def _box_format(ours: Array, theirs: Array, same: _Same, sides: Sides) -> Named | None:
@@ -230,6 +229,20 @@ def _reorderings(ours: Array, theirs: Array, same: _Same) -> Iterator[str]:
         sources[np.lexsort(other.T[:8])] = np.lexsort(one.T[:8])
         if same(one[sources], other):
             yield f": positions {numbers(sources)}{along}"
+
+
+def _last_row_throughout(ours: Array, theirs: Array, same: _Same, sides: Sides) -> Named | None:
+    if ours.shape != theirs.shape or ours.ndim < 2 or family(ours.dtype) != "float":
+        return None
+    for each, repeated, names in ((ours, theirs, sides), (theirs, ours, sides.swapped())):
+        last = each[-1:]
+        if np.unique(last).size > 1 and same(np.broadcast_to(last, each.shape), repeated):
+            words = (
+                f"every row of {names.theirs} is the last row of {names.ours}, as when one buffer "
+                "is reused and not copied"
+            )
+            return Named("reused buffer", sentence(words))
+    return None
 
 
 def _scaled(ours: Array, theirs: Array, tolerance: float, sides: Sides) -> Named | None:

@@ -62,6 +62,8 @@ def exact_scaling(
         x, y = _rows(ours, axis), _rows(theirs, axis)
         if not _can_tell(x, needs=_FEWEST_DISTINCT + (axis is not None)):
             continue
+        if (_is_constant(y) & ~_is_constant(x)).any():  # a scale of nothing fits any values
+            continue
         found = fit(x, y)
         gap = np.sqrt(np.mean(np.square(y.astype(np.float64) - x)))
         relative = max(tolerance, tolerance_of(ours, theirs)) / 4
@@ -89,6 +91,10 @@ def _rows(value: Array, axis: int | None) -> Array:
     if axis is None:
         return value.reshape(1, -1)
     return np.moveaxis(value, axis, 0).reshape(value.shape[axis], -1)
+
+
+def _is_constant(rows: Array) -> Array:
+    return np.asarray((rows == rows[:, :1]).all(1))
 
 
 def _can_tell(rows: Array, *, needs: int) -> bool:

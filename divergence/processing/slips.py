@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from divergence.numerics.dtypes import Array, family
+from divergence.numerics.picture import is_image
 
 _STATISTICS = {
     "ImageNet's mean and deviation": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
@@ -55,6 +56,11 @@ def _slips(value: Array) -> list[list[Slip]]:
         Slip("it is flipped upside down", lambda x: np.flip(x, rows)),
         Slip("it is flipped left to right", lambda x: np.flip(x, rows + 1)),
     ]
+    if not is_image(value):  # a sequence has no left and right
+        flips = [
+            Slip(f"it is reversed along axis {axis}", partial(np.flip, axis=axis))
+            for axis in (value.ndim + rows, value.ndim + rows + 1)
+        ]
     laid, wanted = ("CHW", "HWC") if channels == -1 else ("HWC", "CHW")
     layouts = [
         Slip(

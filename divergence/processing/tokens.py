@@ -71,8 +71,8 @@ def explain_mask(ours: Array, theirs: Array, sides: Sides) -> Named | None:
         words = f"the mask of {sides.theirs} hides other positions, as if the padding had moved"
     else:
         words = (
-            f"the mask of {sides.theirs} hides {hidden[1]} positions as padding, and that of "
-            f"{sides.ours} {hidden[0]}"
+            f"the mask of {sides.theirs} hides {hidden[1]} positions as padding, where "
+            f"{sides.ours} would hide {hidden[0]}"
         )
     return Named("mask", sentence(words))
 

@@ -323,7 +323,7 @@ def footnotes(report: ReportData) -> Iterator[str]:
             f" Node {u.node!r}{which} was not checked: {u.reason}." for u in report.unchecked[:1]
         )
         yield f"Checked {total - skipped} of {total} nodes.{why}"
-    elif report.verdict == "match":
+    elif report.verdict == "match" and not (report.calls and report.suspects):
         yield "Only the outputs were compared; thorough=True checks every node."
     if report.fallback:
         names = listed(shortened(report.fallback, _CELL), 3)

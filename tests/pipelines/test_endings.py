@@ -182,3 +182,25 @@ def test_thorough_names_a_fault_that_this_result_does_not_show():
 def test_saturated_scores_are_not_called_rounded():
     sides = (lambda y, scale=scale: softmax(y[0].astype(np.float64) * scale) for scale in (10, 300))
     assert "rounds" not in only_suspect(*programs(*sides), X).explanation
+
+
+def test_rows_that_share_a_buffer_are_not_called_scaled():
+    found = only_suspect(*programs(lambda y: y, lambda y: y[[-1] * len(y)]), X)
+    assert "one buffer is reused" in found.explanation
+    found = only_suspect(*programs(lambda y: y, lambda y: y[[2] * len(y)]), X)
+    assert "No usual slip" in found.explanation
+
+
+def test_list_of_lists_of_records_is_named_by_its_outer_index():
+    sides = programs(lambda y: [top(y[0]), top(y[1])], lambda y: [top(y[0]), top(y[1] * 2)])
+    outputs = dv.find_first_divergence(*sides, X).outputs
+    assert [name for name, each in outputs.items() if not each.agrees] == ["1.score"]
+    assert list(outputs) == ["0.label", "0.score", "1.label", "1.score"]
+
+
+def test_calls_that_do_not_pair_are_listed_with_each_shape():
+    reference, deployed = programs(lambda y: y, softmax)
+    report = dv.find_first_divergence(
+        lambda x: np.vstack([reference(x[:4]), reference(x[4:])]), deployed, X
+    )
+    assert "on [4, 8], [2, 8], 2 times in all" in report.notes[0]

@@ -234,3 +234,66 @@ def test_state_of_a_stream(is_hidden):
     found = only_suspect(with_torch, lambda chunks: with_onnx(chunks, False), chunks)
     assert (found.cause, found.call, found.op_type) == ("handover", 1, "input 'h'")
     assert "state is not carried" in found.explanation
+
+
+class Forecaster(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.lstm, self.head = nn.LSTM(2, 8, 2, batch_first=True), nn.Linear(8, 2)
+
+    def forward(self, x, state=None):
+        hidden, state = self.lstm(x, state)
+        return self.head(hidden[:, -1]), state
+
+
+HISTORIES = np.random.default_rng(0).normal(size=(2, 1, 3, 2)).astype(np.float32)
+
+
+def forecasters(first_state=None, keeps_state=False):
+    module, zeros = Forecaster().eval(), np.zeros((2, 2, 1, 8), np.float32)
+    args = torch.rand(1, 3, 2), tuple(torch.from_numpy(zeros))
+    session = session_of(module, args, ["x", "h0", "c0"], ["y", "hn", "cn"], {"x": {1: "time"}})
+    kept = [zeros if first_state is None else zeros + first_state]
+
+    @torch.no_grad()
+    def with_torch(x):
+        x, state, results = torch.from_numpy(x), None, []
+        for _ in range(12):
+            y, state = module(x, state)
+            x = y[:, None]
+            results.append(y)
+        return torch.cat(results)
+
+    def with_onnx(x):
+        state, results = kept[0], []
+        for _ in range(12):
+            y, *state = session.run(None, {"x": x, "h0": state[0], "c0": state[1]})
+            x = y[:, None]
+            results.append(y)
+        if keeps_state:
+            kept[0] = state
+        return np.concatenate(results)
+
+    return with_torch, with_onnx
+
+
+def test_state_that_does_not_start_from_zero_where_the_reference_passes_none():
+    dv.assert_consistent(*forecasters(), HISTORIES[0])
+    found = only_suspect(*forecasters(first_state=0.5), HISTORIES[0])
+    assert (found.stage, found.call, found.op_type) == ("inputs", 0, "input 'h0'")
+    assert "starts from a state that is not zero" in found.explanation
+
+
+def test_other_input_is_not_taken_for_a_state_that_is_not_zero():
+    with_torch, with_onnx = forecasters()
+    found = only_suspect(with_torch, lambda x: with_onnx(x[..., ::-1].copy()), HISTORIES[0])
+    assert found.op_type == "input 'x'" and "reversed along axis 2" in found.explanation
+
+
+def test_state_that_one_request_leaves_for_the_next():
+    found = only_suspect(*forecasters(keeps_state=True), None, samples=list(HISTORIES))
+    assert (found.stage, found.call, found.op_type) == ("inputs", 0, "input 'h0'")
+    report = dv.find_first_divergence(*forecasters(keeps_state=True), HISTORIES[0], thorough=True)
+    assert (report.verdict, report.first.cause) == ("match", "nondeterministic")
+    assert report.first.op_type == "input 'h0'" and "Only the outputs" not in str(report)

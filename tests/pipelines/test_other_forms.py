@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from applications import PROMPT, WIDTH, Decoder, only_suspect, session_of
+from applications import PROMPT, WIDTH, Decoder, eager, only_suspect, session_of
 from torch import nn
 
 import divergence as dv
@@ -145,3 +145,24 @@ def test_padding_to_a_fixed_length_is_no_fault(is_fixed):
 def test_missing_first_token_is_not_taken_for_other_chunks():
     found = only_suspect(spell, lambda ids: deployed()(ids[:, 1:]), PROMPT)
     assert found.op_type == "input 'tok'" and "missing [1] at the start" in found.explanation
+
+
+def test_pooling_by_a_wrong_mask_is_not_a_second_fault_outright():
+    module, names = Tagger(0.1).eval(), ["input_ids", "attention_mask"]
+    session = session_of(module, tuple(torch.ones(2, 1, 8).long()), names)
+
+    def pooled(vectors, mask):
+        return (vectors * mask[..., None].astype(np.float32)).sum(1) / np.float32(mask.sum())
+
+    def reference(ids):
+        mask = (ids > 0).astype(np.int64)
+        return pooled(eager(module, ids, mask), mask)
+
+    def candidate(ids):
+        mask = np.ones_like(ids)
+        return pooled(session.run(None, {"input_ids": ids, "attention_mask": mask})[0], mask)
+
+    report = dv.find_first_divergence(reference, candidate, np.pad(PROMPT, [(0, 0), (0, 3)]))
+    assert report.first.op_type == "input 'attention_mask'"
+    (second,) = (each for each in report.suspects if each.stage == "outputs")
+    assert "padding included" in second.explanation and "the same fault" in second.explanation

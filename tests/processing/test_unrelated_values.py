@@ -51,3 +51,40 @@ def test_noise_gets_no_name(shape):
         ours, theirs, output = draw.normal(size=(3, *shape)).astype(np.float32)
         assert not explain_input("x", Inputs({"x": ours}, {"x": theirs}, photo((60, 40)))).kind
         assert not explain_result("x", Results({"x": ours}, {"x": theirs}, {"y": output}))
+
+
+def softmax(scores):
+    return np.exp(scores) / np.exp(scores).sum(-1, keepdims=True)
+
+
+def sigmoid(scores):
+    return 1 / (1 + np.exp(-scores))
+
+
+def explained(ours, theirs, logits):
+    ours, theirs = ({"score": each.astype(np.float32)} for each in (ours, theirs))
+    named = explain_result("score", Results(ours, theirs, {"logits": logits}))
+    return named.words if named else ""
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_scores_that_occur_in_a_large_output_by_chance_get_no_name(seed):
+    logits = np.random.default_rng(seed).normal(-6, 4, (1, 17, 30_000)).astype(np.float32)
+    best = np.sort(logits[0].astype(np.float64))[:, ::-1]
+    ours = softmax(best[8])[:5]
+    assert not explained(ours, softmax(best[7])[:5], logits)
+    assert not explained(ours, softmax(best[8] * 1.3)[:5], logits)
+    assert "takes the plain values" in explained(ours, best[8, :5], logits)
+
+
+def test_sigmoid_of_a_whole_large_output_is_named():
+    logits = np.random.default_rng(0).normal(size=(1, 300_000, 3)).astype(np.float32)
+    words = explained(softmax(logits), sigmoid(logits), logits)
+    assert "takes a sigmoid, and the reference a softmax" in words
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_sigmoid_of_the_best_among_a_thousand_classes_is_named(count):
+    logits = np.random.default_rng(0).normal(size=(1, 1000)).astype(np.float32)
+    best = np.sort(logits[0])[::-1]
+    assert "takes a sigmoid" in explained(softmax(best)[:count], sigmoid(best)[:count], logits)
