@@ -1,5 +1,7 @@
 """Programs that call a model many times: what goes from one call to the next."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -105,13 +107,11 @@ def test_last_choice_is_in_the_result():
 
 def twins(gap):
     """Return programs in which token 0 scores as the first choice does, and `gap` more in ONNX."""
-    torch.manual_seed(1)
-    module, first = type(decoder()[0])().eval(), int(reference()(PROMPT)[0, PROMPT.shape[1]])
+    module, first = copy.deepcopy(decoder()[0]), int(reference()(PROMPT)[0, PROMPT.shape[1]])
     with torch.no_grad():
         module.head.weight[0] = module.head.weight[first]
         module.head.bias[0] = module.head.bias[first] - gap
-        other = type(module)().eval()
-        other.load_state_dict(module.state_dict())
+        other = copy.deepcopy(module)
         other.head.bias[0] += 2 * gap
     return step_with_module(module), step_with_module(other)
 
