@@ -51,6 +51,10 @@ def _explanations(name: str, results: Results) -> Iterator[Named | None]:
     same = partial(_are_same, tolerance=tolerance)
     yield _another_part(name, results, same)
     yield _other_form(ours, theirs, same, sides)
+    if same(ours, theirs):  # only small values differ, so `same` would bear out any step
+        yield explain_threshold(ours, theirs, results.outputs, sides)
+        yield _scaled(ours, theirs, tolerance, sides)
+        return
     for one, other, names in ((ours, theirs, sides), (theirs, ours, sides.swapped())):
         yield _one_more_step(one, other, same, names)
     yield _box_format(ours, theirs, same, sides)

@@ -204,3 +204,12 @@ def test_calls_that_do_not_pair_are_listed_with_each_shape():
         lambda x: np.vstack([reference(x[:4]), reference(x[4:])]), deployed, X
     )
     assert "on [4, 8], [2, 8], 2 times in all" in report.notes[0]
+
+
+@pytest.mark.parametrize("rows", [1, 6])
+def test_small_values_that_differ_beside_large_ones_get_no_false_name(rows):
+    def ending(change):
+        return lambda y: np.hstack([y[:rows, :4] * 1e5, change(y[:rows, 4:]) * 1e-3])
+
+    found = only_suspect(*programs(ending(lambda y: y), ending(lambda y: y + y**2)), X)
+    assert "No usual slip" in found.explanation
