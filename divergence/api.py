@@ -27,6 +27,7 @@ from divergence.comparison.sides import (
     samples_for,
 )
 from divergence.errors import DivergenceError
+from divergence.explore import explorer
 from divergence.graph.load import load_model
 from divergence.inquiry import inquire
 from divergence.mapper.align import align
@@ -61,6 +62,7 @@ def find_first_divergence(
     time_limit: float | None = None,
     metric: Metric = "rms",
     target: float | None = None,
+    explore: bool = False,
 ) -> Report:
     """Compare two ways to run a model, and name the op that makes them differ.
 
@@ -86,6 +88,8 @@ def find_first_divergence(
             minus it), "kl", "top1" (the share that differ), or a function of the reference's and
             the candidate's outputs, each a mapping by name, and of the sample if it takes a third.
         target: The sides match if the metric's mean over the samples is at most this.
+        explore: If your samples agree, look for an input that does not: other sizes, padding, and
+            the other side of each branch in `forward`. `report.inputs` is then that input.
 
     Returns:
         A Report. Print it, test its `verdict`, or look at `first`, the first op at fault.
@@ -105,7 +109,7 @@ def find_first_divergence(
     check_samples(inputs, samples, takes_paths=are_programs)
     if are_programs:
         first, second = map(Program, resolve_pipelines(reference, candidate))
-        request = Request(acceptance, outputs, where, thorough)
+        request = Request(acceptance, outputs, where, thorough, explore)
         with public_call(), tracking(progress, time_limit), workers(), np.errstate(all="ignore"):
             return compare_programs(
                 (first, second), [inputs] if samples is None else samples, request
@@ -113,8 +117,11 @@ def find_first_divergence(
     with public_call(), tracking(progress, time_limit), workers(), np.errstate(all="ignore"):
         sides = resolve_sides(reference, candidate)
         samples = samples_for(sides, inputs, samples, notes)
-        screen = Screen(sides, acceptance, outputs, where, several=several)
-        return assemble(inquire(screen, samples, thorough=thorough), screen.fallback, notes)
+        screen = Screen(sides, acceptance, outputs, where, several=several, explores=explore)
+        conclusion = inquire(screen, samples, thorough=thorough)
+        if explore:
+            return explorer.explore(screen, conclusion, where, notes)
+        return assemble(conclusion, screen.fallback, notes)
 
 
 def assert_consistent(
@@ -132,6 +139,7 @@ def assert_consistent(
     time_limit: float | None = None,
     metric: Metric = "rms",
     target: float | None = None,
+    explore: bool = True,
 ) -> Report:
     """Check, in a test, that two ways to run a model agree.
 
@@ -139,6 +147,7 @@ def assert_consistent(
         reference, candidate, inputs, samples, outputs, thorough, rtol, atol: As for
             `find_first_divergence`.
         progress, where, time_limit, metric, target: Likewise.
+        explore: Likewise, but on by default: an export is often right only on its own example.
 
     Returns:
         The Report, whose verdict is "match". If that shows less than it seems to, as when an output
@@ -154,7 +163,7 @@ def assert_consistent(
     """
     __tracebackhide__ = True
     options: dict[str, Any] = {"samples": samples, "outputs": outputs, "thorough": thorough}
-    options |= {"rtol": rtol, "atol": atol, "progress": progress}
+    options |= {"rtol": rtol, "atol": atol, "progress": progress, "explore": explore}
     options |= {"where": where, "time_limit": time_limit, "metric": metric, "target": target}
     report = find_first_divergence(reference, candidate, inputs, **options)
     if report.verdict != "match":

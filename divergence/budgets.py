@@ -12,6 +12,17 @@ READINGS = 12  # ways to pair the inputs by order; each costs a run
 CROSSINGS = 6  # other orders of inputs that look alike; each costs a run
 WITNESSES = 4  # earlier samples that are kept, to try rival pairings on
 
+# Exploring
+GROWN_VALUE_BYTES = 256 << 20  # that a made-up input may make of the model's largest value
+CHEAP_VALUE_BYTES = 2 << 20  # up to this, far larger sizes are tried without a reason
+LONGEST_AXIS, LONGEST_CHEAP_AXIS = 4100, 300  # where the code has such a threshold, and where not
+PAIRED_DIMENSIONS = 4  # that are also tried two at a time
+WATCHED_RUNS, FEWEST_WATCHED_RUNS = 96, 24  # of a module alone, to turn its branches
+WATCHED_BYTES = 32 << 20  # its largest value, times those runs
+SOLVING_STEPS = 4  # towards one threshold, by one size or value
+SCANNED_SIZES = 24  # up to this, every smaller size is tried; beyond it, they are bisected
+HARMLESS_SEARCHES = 3  # that may end in a tie or rounding, for the sizes and for the branches
+
 # Locating
 FUSION_ROUNDS = 8  # wrong fusions to look for; each costs a bisection
 TRIMMED_WINDOW = 32  # nodes; a window up to this size is also trimmed node by node

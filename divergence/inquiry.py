@@ -72,7 +72,15 @@ class Conclusion:
 
 def inquire(screen: Screen, samples: Iterable[Any], *, thorough: bool) -> Conclusion:
     inquiry = _Inquiry(screen, thorough)
-    inquiry.screen_all(samples)
+    inquiry.add_all(screen.run_all(samples))
+    inquiry.search_in_turn()
+    return inquiry.conclude()
+
+
+def inquire_about(screen: Screen, run: SampleRun, agreeing: Iterable[SampleRun]) -> Conclusion:
+    """Explain one run that has been made, beside others on which the sides agree."""
+    inquiry = _Inquiry(screen, thorough=False)
+    inquiry.add_all(replace(each, index=at) for at, each in enumerate([run, *agreeing]))
     inquiry.search_in_turn()
     return inquiry.conclude()
 
@@ -87,13 +95,12 @@ class _Inquiry:
         self._tolerance = 0.0  # of the coarsest op that a search has met
         self._idle = 0  # searches since the first fault that found no new one
 
-    def screen_all(self, samples: Iterable[Any]) -> None:
-        """Run every sample. One that differs, and finds no room, is searched at once."""
-        for run in self._screen.run_all(samples):
+    def add_all(self, runs: Iterable[SampleRun]) -> None:
+        """Take in every run. One that differs, and finds no room, is searched at once."""
+        for run in runs:
             dropped = self._all.add(run)
             # With a target, only the mean tells whether anything needs explaining.
             if dropped and dropped.acceptance.target is None and self._needs_search(dropped):
-                self._screen.release()
                 self._take(self._search(dropped, is_worst=False))
 
     def search_in_turn(self) -> None:
@@ -186,10 +193,14 @@ class _Inquiry:
     def _search(self, run: SampleRun, *, is_worst: bool) -> Searched:
         """Locate and rank one sample's findings."""
         log.debug("searching sample %d", run.index)
+        if self._thorough or not run.agreement.agrees:
+            self._screen.release()  # a search loads sessions of its own
         mismatch = find_mismatch(run)
         obstacle = OBSTACLE if mismatch else self._screen.doubt
         plan = plan_stages(run, thorough=self._thorough and is_worst, obstacle=obstacle)
         plan = replace(plan, ranks_rounding=is_worst)
+        if any(stage.narrows for stage in plan.stages):
+            self._screen.release()
         results, diagnoses, fixes = locate(plan), Diagnoses(), Fixes()
         if is_worst:
             # If a lone finding's fix works, ranking it would cost a run and tell nothing.

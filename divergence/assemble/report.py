@@ -43,7 +43,13 @@ _ROUNDING = ("precision", "amplified")
 _INFINITE = 1e30  # stands for the score of NaN, so that it can have a share
 
 
-def assemble(conclusion: Conclusion, fallback: tuple[str, ...], notes: list[str]) -> Report:
+def assemble(
+    conclusion: Conclusion,
+    fallback: tuple[str, ...],
+    notes: list[str],
+    *,
+    is_explored: bool = False,
+) -> Report:
     """`fallback` are the nodes left to the CPU, and `notes` those from before anything ran."""
     lead, end_to_end = conclusion.lead, conclusion.end_to_end
     run, acceptance = lead.run, lead.run.acceptance
@@ -66,7 +72,7 @@ def assemble(conclusion: Conclusion, fallback: tuple[str, ...], notes: list[str]
         target=acceptance.target,
         steps=tuple(map(_step, steps)),
         unchecked=unchecked_nodes(steps, lead.diagnoses),
-        notes=tuple(dict.fromkeys(filter(None, [*notes, *_notes(conclusion)]))),
+        notes=tuple(dict.fromkeys(filter(None, [*notes, *_notes(conclusion, is_explored)]))),
         fallback=fallback,
         environment=environment(run),
         sample=run.index,
@@ -76,6 +82,7 @@ def assemble(conclusion: Conclusion, fallback: tuple[str, ...], notes: list[str]
         sessions=tracker().sessions,
         figures=tuple(rows(steps)),
         caveats=_caveats(conclusion),
+        _inputs=(run.by_name,),
         _model_files=_users_files(run),
         _annotate=partial(save_annotated, _annotated(run, steps)),
     )
@@ -113,7 +120,7 @@ def _shown_stages(results: list[StageResult]) -> list[StageResult]:
     return shown
 
 
-def _notes(conclusion: Conclusion) -> Iterator[str]:
+def _notes(conclusion: Conclusion, is_explored: bool) -> Iterator[str]:
     run, results = conclusion.lead.run, conclusion.lead.results
     yield from conclusion.end_to_end.notes
     for result in results:
@@ -127,7 +134,8 @@ def _notes(conclusion: Conclusion) -> Iterator[str]:
     blank = sum(each.is_blank for each in conclusion.end_to_end.agreements)
     if blank and conclusion.end_to_end.score is not None:
         yield f"{counted(blank, 'sample')} showed nothing, and did not count in the mean."
-    yield _untried_sizes(conclusion)
+    if not is_explored:
+        yield _untried_sizes(conclusion)
     yield masked_input_note(run)
     yield from closing_notes()
 
@@ -140,15 +148,15 @@ def _may_vary(searched: Searched) -> bool:
 
 
 def _untried_sizes(conclusion: Conclusion) -> str:
-    """Name the dynamic axes that a matching export was given only one size of.
+    """Name the dynamic axes that matching sides were given only one size of.
 
     An export that froze a size is right at the example's, which is the one that people test.
     """
     runs = conclusion.end_to_end.runs
-    is_export = any(each.stage.kind == "export" for each in conclusion.lead.results)
+    is_recorded = any(each.is_graph and each.backend.recorded for each in runs[0].variants)
     are_all_kept = len(runs) == len(conclusion.end_to_end.agreements)
     model = runs[0].candidate.model or runs[0].reference.model
-    if conclusion.verdict != "match" or not (is_export and are_all_kept and model):
+    if conclusion.verdict != "match" or is_recorded or not (are_all_kept and model):
         return ""
     once = []
     for (name, at), *_ in dynamic_axes(model):
@@ -157,8 +165,8 @@ def _untried_sizes(conclusion: Conclusion) -> str:
     if not once:
         return ""
     return (
-        f"Only one size of {listed(once, 3)} was tried, though the file takes any. Tracing "
-        "often freezes a size: pass samples= of several."
+        f"Only one size of {listed(once, 3)} was tried, though the file takes any. "
+        "explore=True (--explore) tries others."
     )
 
 

@@ -65,6 +65,7 @@ def _compare(
         reference,
         candidate,
         thorough=options.thorough,
+        explore=options.explore,
         rtol=options.rtol,
         atol=options.atol,
         **_shared_arguments(options, given),

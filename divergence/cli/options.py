@@ -87,6 +87,8 @@ def _inputs(command: argparse.ArgumentParser) -> None:
 def _checks(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--thorough", action="store_true", help="check every node even if the outputs agree")
+    explore = "if the inputs agree, try other sizes, padding, and each branch's other side"
+    add("--explore", action="store_true", help=explore)
     add("--rtol", type=float, help="the relative output difference to accept")
     add("--atol", type=float, help="the absolute one")
     _acceptance(command, needs_target=False)

@@ -28,6 +28,7 @@ class SampleRun:
     index: int = 0
     agreeing_shapes: tuple[Shapes, ...] = ()  # of other samples, on which the sides agree
     is_without_tf32: bool = False  # although the user's sides have it
+    as_given: Any = None  # the user's own form of the sample, if their `where` function needs it
 
     @property
     def variants(self) -> tuple[Variant, Variant]:
@@ -41,6 +42,15 @@ class SampleRun:
     def links(self) -> tuple[tuple[str, str], ...]:
         """Each paired input of the reference, with the candidate's."""
         return self.binding.links
+
+    @property
+    def by_name(self) -> Any:
+        """The sample as both sides take it: a module's arguments, or the graphs' inputs."""
+        if module := next((each for each in self.variants if not each.is_graph), None):
+            return module.given.as_sample()
+        paired = {name for _, name in self.links}
+        others = {name: v for name, v in self.candidate.inputs.items() if name not in paired}
+        return others | self.reference.inputs
 
     @property
     def exact(self) -> SampleRun:

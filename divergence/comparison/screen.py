@@ -5,6 +5,7 @@ Only this shows what the user sees.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -45,6 +46,7 @@ class _Sample:
     masks: Mapping[str, Array]
     acceptance: Acceptance
     notes: Sequence[str]
+    as_given: Any = None
     reference: Variant | None = None
 
     @property
@@ -55,6 +57,7 @@ class _Sample:
 class Screen:
     """With `several`, the samples come from the user's iterable, and sessions stay between them.
 
+    With `explores`, they stay afterwards too, for made-up inputs, until `release` is called.
     `left_out` says which of the user's samples were not run, if any.
     """
 
@@ -66,8 +69,10 @@ class Screen:
         where: Where = None,
         *,
         several: bool = False,
+        explores: bool = False,
     ) -> None:
         self._sides, self._runs, self._several = sides, SideRuns(sides), several
+        self._explores, self._keeps = explores, several or explores
         self.acceptance, self._outputs, self._where = acceptance, OutputPairing(outputs), where
         self.left_out = ""
         self._start_pairing()
@@ -80,6 +85,10 @@ class Screen:
     def doubt(self) -> str:
         """Why the sides may not have had the same inputs; "" if it is proved that they had."""
         return self._proof.doubt
+
+    @property
+    def shares_device(self) -> bool:
+        return self._runs.share_device
 
     def release(self) -> None:
         """Let go of the sessions. The next sample loads them again."""
@@ -111,7 +120,27 @@ class Screen:
             reason = f": {self.left_out}" if self.left_out else ""
             raise DivergenceError(f"samples= is empty{reason}. Give at least one sample.")
         yield from self._finish(held)
-        self.release()
+        if not self._explores:
+            self.release()
+
+    def bind(self, sample: Any) -> Binding:
+        """Return a made-up sample as each side takes it."""
+        return self._binder.bind(sample, [])
+
+    def run_side(self, at: int, binding: Binding, *, exact: bool) -> Variant:
+        """Run one side on a made-up sample; if `exact`, with TF32 off."""
+        return self._runs.run(at, binding.given[at], keep=True, exact=exact)
+
+    def compare_made_up(
+        self, binding: Binding, reference: Variant, candidate: Variant, masks: Mapping[str, Array]
+    ) -> SampleRun:
+        """The user's metric and target are for their own samples, so only a tolerance holds."""
+        acceptance = Acceptance(self.acceptance.rtol, self.acceptance.atol)
+        return self._compare(_Sample(0, binding, masks, acceptance, ()), reference, candidate)
+
+    def completed(self, run: SampleRun) -> SampleRun:
+        """Give a made-up sample's run what a search needs: a proof, and twins without TF32."""
+        return self._finish([self._proof.check(run)])[0]
 
     def _start_pairing(self) -> None:
         self._binder = binder_for(*self._sides)
@@ -122,13 +151,15 @@ class Screen:
         runs = [self._run(each) if isinstance(each, _Sample) else each for each in held]
         for at in (0, 1):
             for run in runs:
-                self._runs.add_run_without_tf32(at, run.variants[at], self._several)
+                self._runs.add_run_without_tf32(at, run.variants[at], self._keeps)
         return runs
 
     def _start(self, index: int, sample: Any, may_have_label: bool) -> SampleRun | _Sample:
         """Run a sample, if need be without its last item: a DataLoader yields [inputs, labels]."""
         masks, acceptance = read_where(self._where, sample), self.acceptance.with_sample(sample)
-        run = partial(self._bind_and_run, index, masks, acceptance)
+        is_needed = self._explores and callable(self._where)
+        as_given = attempt(lambda: deepcopy(sample)) if is_needed else None
+        run = partial(self._bind_and_run, index, masks, acceptance, as_given)
         try:
             return run(sample, [])
         except MachineError:
@@ -152,6 +183,7 @@ class Screen:
         index: int,
         masks: Mapping[str, Array],
         acceptance: Acceptance,
+        as_given: Any,
         given: Any,
         notes: list[str],
     ) -> SampleRun | _Sample:
@@ -159,13 +191,13 @@ class Screen:
             binding = self._binder.bind(given, notes)
         if self._several:  # a loader may refill the buffer that it has just yielded
             binding = binding.copied()
-        sample = _Sample(index, binding, masks, acceptance, notes)
+        sample = _Sample(index, binding, masks, acceptance, notes, as_given)
         if self._runs.share_device:
-            return replace(sample, reference=self._runs.run(0, binding.given[0], self._several))
+            return replace(sample, reference=self._runs.run(0, binding.given[0], self._keeps))
         return self._run(sample)
 
     def _run(self, sample: _Sample) -> SampleRun:
-        keep, given = self._several or bool(self._binder.rivals), sample.binding.given
+        keep, given = self._keeps or bool(self._binder.rivals), sample.binding.given
         if sample.reference is None:
             reference, candidate = self._runs.run_both(given, keep)
         else:
@@ -195,9 +227,8 @@ class Screen:
                 notes.append(_state_note(side.state))
         if any(acceptance.shows_nothing(*each) == ALL_NAN for each in enumerate(reference.outputs)):
             notes.append(_ALL_NAN)
-        return SampleRun(
-            reference, candidate, sample.binding, agreement, (*notes,), (*caveats,), sample.index
-        )
+        run = SampleRun(reference, candidate, sample.binding, agreement, (*notes,), (*caveats,))
+        return replace(run, index=sample.index, as_given=sample.as_given)
 
     def _rerun(self, run: SampleRun, binding: Binding) -> SampleRun:
         """Run a sample's graph again, under another pairing of its inputs."""

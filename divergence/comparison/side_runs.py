@@ -38,9 +38,10 @@ class SideRuns:
         """Each side with TF32 off, or None if it does not use it."""
         return [side.without_tf32() for side in self._sides]
 
-    def run(self, at: int, given: Any, keep: bool) -> Variant:
-        """Run a side as it is. With `keep`, its session stays for the next sample."""
-        return self._run(self._sides[at], given, keep)
+    def run(self, at: int, given: Any, keep: bool, *, exact: bool = False) -> Variant:
+        """Run a side as it is, or if `exact` with TF32 off. With `keep`, its session stays."""
+        side = self.without_tf32[at] if exact else None
+        return self._run(side or self._sides[at], given, keep)
 
     def run_both(self, given: tuple[Any, Any], keep: bool) -> tuple[Variant, Variant]:
         """A device goes last, so that the other side's time tells when it counts as hung."""

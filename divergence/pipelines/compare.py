@@ -1,7 +1,7 @@
 """Takes the samples through both programs, explains those that differ, and gives the verdict."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
@@ -23,6 +23,8 @@ from divergence.random_state import same_random_state
 from divergence.report.report import Report
 from divergence.search.stage_result import Account
 
+_NOT_EXPLORED = "Programs are not explored: only your own samples were compared."
+
 
 @dataclass(frozen=True)
 class Request:
@@ -32,6 +34,7 @@ class Request:
     outputs: Selection
     where: Where
     thorough: bool
+    explore: bool
 
 
 def compare_programs(
@@ -95,7 +98,9 @@ class _Comparison:
         unexplained = [at for at in differing if at not in self._accounts]
         caveats = [*self._vacuous, *self._caveats]
         summary = Summary(found, self._agreements, score, differing, unexplained, caveats)
-        return assemble_programs(lead, summary)
+        report = assemble_programs(lead, summary)
+        notes = [_NOT_EXPLORED] if self._request.explore and found == "match" else []
+        return replace(report, notes=(*report.notes, *notes), _inputs=(lead.trial.sample,))
 
     def _explain_in_turn(self, worst: Trial) -> Diagnosis:
         """Return the first diagnosis that finds a fault, or else the least reassuring."""

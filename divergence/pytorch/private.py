@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -33,6 +33,18 @@ def modes_stop_compiled_code() -> bool:
     return "torch._dynamo" in sys.modules and not hasattr(
         TorchDispatchMode, "ignore_compile_internals"
     )
+
+
+def running_uncompiled() -> AbstractContextManager[Any]:
+    """Return a block in which compiled code runs as Python. Asking for that imports dynamo."""
+    if DYNAMO_MODULES[0] in sys.modules:
+        return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
+    return nullcontext()
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return the tensor that this one is a view of, if it is one."""
+    return tensor._base
 
 
 def is_wrapped(tensor: torch.Tensor) -> bool:

@@ -338,3 +338,4 @@ class ReportData:
     score: float | None = None
     target: float | None = None
     calls: tuple[CallPair, ...] = ()
+    explored: str = ""

@@ -47,7 +47,7 @@ def styled(sections: Iterable[str]) -> str:
 
 def _sections(report: ReportData) -> Iterator[str]:
     yield f"<p class=dv-head>{_badge(report.verdict)} {escape(text.headline(report))}</p>"
-    yield from (f"<p>{escape(line)}</p>" for line in text.quality(report))
+    yield from (f"<p>{escape(line)}</p>" for line in text.subheads(report))
     if len(report.steps) > 1 and report.figures:
         steps = (f"{escape(name)} {_badge(verdict)}" for name, verdict in text.steps(report))
         yield f"<p>{' &rarr; '.join(steps)}</p>"

@@ -35,7 +35,7 @@ class Report(ReportData):
         fallback: The nodes that a provider left to the CPU.
         environment: Versions, providers and options.
         sample: The position of the sample that was diagnosed.
-        samples: How many there were.
+        samples: How many there were. Those that exploring made up come after your own.
         samples_diverged: How many of them differ.
         sessions: How many times a whole model was loaded.
         figures: Each compared node's errors; `rows()` gives them as dicts.
@@ -45,6 +45,8 @@ class Report(ReportData):
         score: Its mean over the samples.
         target: The score that you accept.
         calls: Each pair of model calls in order, if the sides are programs.
+        explored: How the input that fails differs from yours, or what the made-up inputs
+            covered; "" if there was no exploring.
 
     Example:
         >>> report = find_first_divergence(module, "model.onnx", x)
@@ -58,6 +60,19 @@ class Report(ReportData):
     )
 
     _model_files: tuple[Path, ...] = field(default=(), repr=False, compare=False)
+
+    _inputs: tuple[Any] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def inputs(self) -> Any:
+        """The sample that was diagnosed, by name. It can be passed back as `inputs`.
+
+        For two programs it is their argument as you gave it.
+
+        Raises:
+            DivergenceError: The report was loaded from a file, and so has no tensors.
+        """
+        return require_live(self._inputs, "report.inputs")[0]
 
     def __bool__(self) -> NoReturn:
         raise _NoTruthError('A Report is neither true nor false. Test report.verdict == "match".')

@@ -95,7 +95,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
 
 def render(report: ReportData) -> str:
     lines = [paragraph(f"{report.verdict.upper()}  {headline(report)}")]
-    lines += map(paragraph, quality(report))
+    lines += map(paragraph, subheads(report))
     if len(report.steps) > 1 and report.verdict != "match":
         lines.append("Steps: " + ", ".join(f"{name} {verdict}" for name, verdict in steps(report)))
     first = report.first
@@ -126,6 +126,7 @@ def _by_target(report: ReportData) -> str:
     if report.score is None or report.target is None or report.score == math.inf:
         return ""
     mean = " (the samples' mean)" if report.samples > 1 else ""
+    mean = " (on your own samples)" if report.explored else mean
     start = f"{metric_label(report.metric)} is {report.score:.3g}{mean}"
     if report.score > report.target:
         return f"{start}, over your target of {report.target:.3g}"
@@ -170,8 +171,10 @@ def steps(report: ReportData) -> Iterator[tuple[str, str]]:
         yield name, step.verdict
 
 
-def quality(report: ReportData) -> Iterator[str]:
-    """Yield the figures that quantised models are judged by, for the worst output."""
+def subheads(report: ReportData) -> Iterator[str]:
+    """Yield what exploring found, and the figures that quantised models are judged by."""
+    if report.explored:
+        yield report.explored
     if report.score is not None and report.target is None:
         yield f"{metric_label(report.metric)}: {report.score:.3g}"
     figures = [(o.snr, o.cosine, name) for name, o in report.outputs.items() if o.snr is not None]
@@ -312,7 +315,7 @@ def _samples(report: ReportData) -> str:
 
 def footnotes(report: ReportData) -> Iterator[str]:
     """Yield what was and was not checked."""
-    if report.samples > 1:
+    if report.samples > 1 and not report.explored:
         yield _samples(report)
     if report.figures:
         nodes = {(row.node, row.path) for row in report.figures}

@@ -5,7 +5,6 @@ module, and a function mode gives the call as the user wrote it.
 """
 
 import math
-import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -24,6 +23,7 @@ from divergence.program.program import Call, Place, Read
 from divergence.progress import tracker
 from divergence.pytorch import private, tree
 from divergence.pytorch.backup import Backup, written
+from divergence.pytorch.indices import check_indices, has_asserts
 from divergence.pytorch.module import Module
 from divergence.pytorch.signature import Arguments
 from divergence.pytorch.tensors import as_exported, fingerprint, is_plain, is_scaled, to_numpy
@@ -62,8 +62,7 @@ def trace(
         recorder = _Recorder(module, fresh, snapshot.backup, answers or {})
         stack.enter_context(recorder.tracking_modules())
         stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
-        if private.DYNAMO_MODULES[0] in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(private.running_uncompiled())
         with ExitStack() as modes:
             if not fused:
                 modes.enter_context(_Calls(recorder))
@@ -166,6 +165,8 @@ class _Recorder(private.DispatchMode):
             template = mapped((args, kwargs), torch.Tensor, self._slot)
             targets = written(func, args, kwargs)
             changed = frozenset(self._slot(tensor).name for tensor in targets)
+            if has_asserts(self._module.device):  # the sample may be one that we made up
+                check_indices(func, args)
             self._backup.before_op(func, args, kwargs)
             for tensor in targets:
                 self._before_write(tensor)

@@ -1,0 +1,189 @@
+"""Finds inputs on the other side of each decision that a module's Python code made.
+
+Only the module runs here. A decision's level moves with a size or a value, so two runs give a
+slope, and that tells where the outcome changes.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from divergence import budgets
+from divergence.explore.dimensions import Dimension
+from divergence.explore.plan import Room
+from divergence.explore.recipe import Edit, EditKind, Padding, Recipe
+from divergence.explore.roles import Lengths, Role
+from divergence.explore.values import is_real_float
+from divergence.numerics.dtypes import Array, family
+from divergence.numerics.values import scale_of
+from divergence.program.decisions import Decision, Site, Watched
+
+_OVERSHOOT = 0.1  # of the way to a threshold, so that rounding cannot decide the outcome
+_LARGEST_FACTOR, _LARGEST_COUNT = 1e6, 4096
+_SCALES, _SHIFTS = (4, 1 / 4, -1, 0, 32, 1 / 64, 1024), (1, -1, 8, -8)
+
+
+class Branches:
+    """`watch` runs the module on a recipe, and gives None if it refuses that input.
+
+    `arrays` are the inputs whose values may be changed.
+    """
+
+    def __init__(
+        self,
+        watch: Callable[[Recipe], Watched | None],
+        arrays: Mapping[str, Array],
+        roles: Mapping[str, Role],
+        dimensions: Sequence[Dimension],
+        paddings: Sequence[Padding],
+        room: Room,
+    ) -> None:
+        self._watch, self._arrays, self._roles = watch, arrays, roles
+        self._dimensions, self._paddings, self._room = dimensions, paddings, room
+        self._watched: dict[Recipe, Watched | None] = {}
+        self._first: dict[Site, tuple[Recipe, Decision]] = {}
+        self.other_side: dict[Site, Recipe] = {}
+        bounds = budgets.FEWEST_WATCHED_RUNS, budgets.WATCHED_RUNS
+        self._budget = budgets.affordable(budgets.WATCHED_BYTES, room.largest, *bounds)
+
+    @property
+    def decisions(self) -> dict[Site, Decision]:
+        return {site: decision for site, (_, decision) in self._first.items()}
+
+    def recipes(self, start: Recipe) -> list[Recipe]:
+        """Return a recipe for each other outcome, and some for each input that Python reads."""
+        seen = self._look(start) or Watched()
+        self._look(Recipe())
+        done = set[Site]()
+        # A branch's other side may hold further ones, which come to light on the way.
+        while waiting := [site for site in self._first if site not in done]:
+            site = min(waiting, key=lambda each: not self._first[each][1].is_branch)
+            done.add(site)
+            for recipe in self._attempts(site) if site not in self.other_side else ():
+                self._look(recipe)
+                if site in self.other_side:
+                    break
+        found = list(self.other_side.values())
+        for name in filter(seen.converted.__contains__, self._editable()):
+            found += [start.with_edit(edit) for edit in _other_values(name, self._arrays[name])]
+        return list(dict.fromkeys(found))
+
+    def _editable(self) -> list[str]:
+        """A mask's other values are its paddings."""
+        roles = self._roles
+        return [n for n in self._arrays if n not in roles or isinstance(roles[n], Lengths)]
+
+    def _look(self, recipe: Recipe) -> Watched | None:
+        """Watch a run, and note the decisions that are new or that went the other way."""
+        if recipe in self._watched:
+            return self._watched[recipe]
+        if len(self._watched) >= self._budget or not self._room.allows(recipe):
+            return None
+        seen = self._watched[recipe] = self._watch(recipe)
+        for site, decision in seen.decisions.items() if seen else ():
+            _, first = self._first.setdefault(site, (recipe, decision))
+            # NaN turns any comparison. It is only meant for the tests that look for it.
+            if decision.outcome != first.outcome and (recipe.is_finite or first.level is None):
+                self.other_side.setdefault(site, recipe)
+        return seen
+
+    def _level(self, site: Site, recipe: Recipe) -> float | None:
+        seen = self._look(recipe)
+        level = seen.decisions[site].level if seen and site in seen.decisions else None
+        return level if level is not None and math.isfinite(level) else None
+
+    def _attempts(self, site: Site) -> Iterator[Recipe]:
+        """Yield recipes that may turn a decision, each from what those before it showed."""
+        home, decision = self._first[site]
+        if not decision.inputs:
+            for dimension in self._dimensions:
+                yield from self._solve_size(site, dimension)
+            return
+        if not decision.inputs.isdisjoint(self._roles) and self._paddings:
+            yield from (replace(home, padding=each) for each in (*self._paddings, "none"))
+        names = [name for name in self._editable() if name in decision.inputs]
+        names.sort(key=lambda name: self._arrays[name].size)
+        for name in names:
+            value = self._arrays[name]
+            if decision.token is None and is_real_float(value):
+                yield from self._solve_value(site, name, "scale")
+            if decision.token is None and (is_real_float(value) or family(value.dtype) == "int"):
+                yield from self._solve_value(site, name, "shift")
+        for name in names if decision.is_branch else ():
+            yield from map(home.with_edit, _guesses(name, self._arrays[name], decision))
+
+    def _solve_size(self, site: Site, dimension: Dimension) -> Iterator[Recipe]:
+        home, decision = self._first[site]
+        size, level = home.size_of(dimension), decision.level
+        # A stride hides a step of one, and a smaller input is the cheaper.
+        for other in [size // 2] * (size >= 8) + [2 * size or 2, size + 1]:
+            yield (probe := home.with_size(dimension, other))
+            if (moved := self._level(site, probe)) is not None:
+                break
+        if level is None or moved is None or moved == level:
+            return
+        slope = (moved - level) / (probe.size_of(dimension) - size)
+        for _ in range(budgets.SOLVING_STEPS):
+            way = (decision.goal - level) / slope
+            is_up = way > 0 if way else (decision.goal > (decision.level or 0)) == (slope > 0)
+            steps = max(math.ceil(abs(way) - 1e-9), 1)
+            other = size + (steps if is_up else -steps)
+            yield (recipe := home.with_size(dimension, other))
+            if (moved := self._level(site, recipe)) is None or other == size:
+                return
+            slope = (moved - level) / (other - size) or slope
+            size, level = other, moved
+
+    def _solve_value(self, site: Site, name: str, kind: EditKind) -> Iterator[Recipe]:
+        home, decision = self._first[site]
+        if (level := decision.level) is None or not math.isfinite(level):
+            return
+        is_count = family(self._arrays[name].dtype) == "int"
+        unit = 1.0 if kind == "scale" or is_count else scale_of(self._arrays[name]) or 1.0
+        amount, other = (1.0, 2.0) if kind == "scale" else (0.0, -unit)
+        aim = decision.goal + _OVERSHOOT * (decision.goal - level)
+        for _ in range(1 + budgets.SOLVING_STEPS):
+            yield (recipe := home.with_edit(Edit(name, kind, other)))
+            if (moved := self._level(site, recipe)) is None or moved == level:
+                return
+            way = (aim - moved) * (other - amount) / (moved - level)
+            amount, level = other, moved
+            other += math.copysign(math.ceil(abs(way)), way) if is_count else way
+            other = other if is_count else float(f"{other:.3g}")
+            if other == amount or abs(other) > (
+                _LARGEST_COUNT if is_count else _LARGEST_FACTOR * unit
+            ):
+                return
+
+
+def _guesses(name: str, value: Array, decision: Decision) -> Iterator[Edit]:
+    """Yield changes for a decision that could not be solved for, the mildest first."""
+    if family(value.dtype) == "bool":
+        yield from (Edit(name, "invert"), Edit(name, "fill", 0), Edit(name, "fill", 1))
+    elif family(value.dtype) == "int":
+        if (token := decision.token) is not None:
+            yield from (
+                Edit(name, "put", token),
+                Edit(name, "remove", token),
+                Edit(name, "fill", token),
+            )
+        yield from _other_values(name, value)
+    elif is_real_float(value):
+        yield Edit(name, "draw", 1)
+        yield from (
+            Edit(name, "shift", float(f"{each * (scale_of(value) or 1):.2g}")) for each in _SHIFTS
+        )
+        yield from (Edit(name, "scale", each) for each in _SCALES)
+        if decision.level is None:
+            yield from (Edit(name, "put", math.nan), Edit(name, "put", math.inf))
+
+
+def _other_values(name: str, value: Array) -> list[Edit]:
+    """Return changes under which a number that Python takes from an input is likely another."""
+    if not value.size or family(value.dtype) == "text" or value.dtype.kind == "c":
+        return []
+    if family(value.dtype) == "bool":
+        return [Edit(name, "invert")]
+    if family(value.dtype) == "float":
+        return [Edit(name, "draw", 1), Edit(name, "scale", 1 / 2), Edit(name, "scale", 2)]
+    return [Edit(name, "shift", -1 if value.min() > 0 else 1), Edit(name, "draw", 1)]

@@ -1,0 +1,242 @@
+"""Tries made-up inputs until one shows a fault, and gives the report."""
+
+from dataclasses import replace
+from functools import partial
+
+from divergence import budgets
+from divergence.assemble.report import assemble
+from divergence.comparison.pairing.masks import Where
+from divergence.comparison.sample_run import SampleRun
+from divergence.comparison.screen import Screen
+from divergence.comparison.stages import narrowness
+from divergence.explore import plan, words
+from divergence.explore.branches import Branches
+from divergence.explore.dimensions import Dimensions
+from divergence.explore.example import Example
+from divergence.explore.making import Maker
+from divergence.explore.recipe import Edit, Recipe
+from divergence.explore.roles import find_roles
+from divergence.explore.shrinking import Failing, Shrinker
+from divergence.explore.trials import Outcome, Trial, Trials
+from divergence.explore.values import is_constant, is_real_float
+from divergence.inquiry import Conclusion, inquire_about
+from divergence.program.decisions import Watched
+from divergence.progress import tracker, within_time
+from divergence.report.report import Report
+from divergence.report.text import counted
+from divergence.safety import ignoring_warnings
+
+# What a made-up input provokes in a sound model. Repeated values give ties and equal indices.
+_HARMLESS = ("tie", "amplified", "precision", "unspecified", "nondeterministic")
+_RECORDED = "A recording cannot be run again, so no other input was tried."
+
+
+def explore(screen: Screen, conclusion: Conclusion, where: Where, notes: list[str]) -> Report:
+    """Return the report on two sides, after trying other inputs if the user's own agree."""
+    if conclusion.verdict != "match":
+        return assemble(conclusion, screen.fallback, notes)
+    if any(each.is_graph and each.backend.recorded for each in conclusion.lead.run.variants):
+        return assemble(conclusion, screen.fallback, [*notes, _RECORDED], is_explored=True)
+    with ignoring_warnings():  # they would be about inputs that the user never gave
+        return _Explorer(screen, conclusion, where, notes).report()
+
+
+class _Explorer:
+    def __init__(
+        self, screen: Screen, conclusion: Conclusion, where: Where, notes: list[str]
+    ) -> None:
+        self._screen, self._conclusion, self._notes = screen, conclusion, list(notes)
+        self._users = len(conclusion.end_to_end.agreements)
+        self._example = example = Example(conclusion.end_to_end.runs)
+        self._is_pinned = bool(where) and not callable(where)
+        self._roles = find_roles(example.arrays)
+        self._dimensions = Dimensions(example, self._roles, are_pinned=self._is_pinned)
+        self._maker = Maker(example, self._roles, self._dimensions)
+        self._paddings = [] if self._is_pinned else self._maker.paddings
+        self._trials = Trials(screen, example, self._maker, where)
+        self._watched: dict[tuple[int, Recipe], Watched | None] = {}
+        self._branches: list[Branches] = []
+        self._harmless: set[Recipe] = set()
+        self._searches = 0
+        # Where the user accepts a loss of precision, any input differs somewhat.
+        is_narrower = narrowness(example.run.reference) != narrowness(example.run.candidate)
+        self._is_lossy = is_narrower or screen.acceptance.target is not None
+
+    def report(self) -> Report:
+        with within_time("exploring other inputs"):
+            found = self._first_fault()
+            return self._match() if found is None else found
+        if self._trials.worst and self._trials.worst[0].recipe not in self._harmless:
+            trial, run = self._trials.worst
+            return self._diagnose(Failing(trial.recipe, trial.recipe), run, [])
+        return self._match()
+
+    def _first_fault(self) -> Report | None:
+        tracker().begin("Exploring other inputs")
+        plan.join_what_goes_together(self._dimensions, self._trials.is_taken)
+        dimensions, modules = self._dimensions.free, self._modules()
+        own = [self._watch(at, Recipe()) for at in modules]
+        room = plan.Room(max([self._example.run.nbytes, *(each.largest for each in own if each)]))
+        start = replace(plan.starting_point(dimensions, room), edits=self._for_blank_data())
+        if dimensions or self._paddings:
+            self._trials.run_all(plan.recipes(start, dimensions, self._paddings, room))
+            if (found := self._settle()) is not None:
+                return found
+        else:
+            start = Recipe()
+        arrays = self._example.arrays
+        if self._is_pinned:  # the mask was made for these tokens and lengths
+            arrays = {name: value for name, value in arrays.items() if is_real_float(value)}
+        for at in modules:
+            watch = partial(self._watch, at)
+            self._branches.append(
+                Branches(watch, arrays, self._roles, dimensions, self._paddings, room)
+            )
+            self._trials.run_all(self._branches[-1].recipes(start))
+        return self._settle()
+
+    def _modules(self) -> list[int]:
+        """Return which sides are modules, less one that has the other's code."""
+        found: dict[object, int] = {}
+        for at, side in enumerate(self._example.run.variants):
+            if not side.is_graph:
+                found.setdefault(tuple(map(type, side.module.root.modules())), at)
+        return list(found.values())
+
+    def _watch(self, at: int, recipe: Recipe) -> Watched | None:
+        if (at, recipe) not in self._watched:
+            seen = self._trials.watch(at, recipe, sizes=bool(self._dimensions.free))
+            self._watched[at, recipe] = seen
+        return self._watched[at, recipe]
+
+    def _for_blank_data(self) -> tuple[Edit, ...]:
+        """Give values to an example of zeros or ones, on which most faults do not show."""
+        data = {
+            n: v for n, v in self._example.arrays.items() if n not in self._roles and v.ndim > 1
+        }
+        if not all(map(is_constant, data.values())):
+            return ()
+        return tuple(Edit(n, "draw") for n, v in data.items() if is_real_float(v) and v.size)
+
+    def _unexplained(self) -> list[Trial]:
+        """Return the trials that differ, and are not known to be harmless; the worst first."""
+        trials = [each for each in self._trials.made_up if each.differs]
+        trials = [each for each in trials if each.recipe not in self._harmless]
+        return sorted(trials, key=lambda each: (each.outcome is Outcome.SLIGHT, -each.error))
+
+    def _settle(self) -> Report | None:
+        """Search the inputs that differ, until one shows a fault."""
+        limit = self._searches + budgets.HARMLESS_SEARCHES
+        while self._searches < limit and (waiting := self._unexplained()):
+            self._searches += 1
+            if (found := self._examine(waiting[0])) is not None:
+                return found
+            tracker().begin("Exploring other inputs")
+        return None
+
+    def _examine(self, trial: Trial) -> Report | None:
+        """Shrink an input and diagnose it. Return None if its difference is harmless."""
+        shrinker, faults = Shrinker(self._trials, trial), []
+        if trial.outcome is Outcome.SLIGHT:  # most are rounding, which is not worth shrinking
+            report = self._search(Failing(trial.recipe, trial.recipe))
+            if report is None or not self._is_fault(report, trial):
+                self._excuse(trial, report)
+                return None
+            faults.append(report)
+        before = set(self._unexplained())
+        plain = shrinker.plainest()
+        report = None
+        # At the smallest sizes broadcasting can hide the cause, so a plain input may tell more.
+        for failing in dict.fromkeys([shrinker.smallest(plain, self._dimensions.free), plain]):
+            report = self._search(failing)
+            if report is not None and self._is_fault(report, self._trials.run(failing.recipe)):
+                if report.first and report.first.cause != "unknown":
+                    return report
+                faults.insert(len(faults) if failing is plain else 0, report)
+        if faults:
+            return max(faults, key=lambda each: each.verdict == "diverged")
+        self._harmless |= {each.recipe for each in set(self._unexplained()) - before}
+        self._harmless.add(plain.recipe)
+        self._excuse(trial, report)
+        return None
+
+    def _is_fault(self, report: Report, trial: Trial) -> bool:
+        if report.verdict == "match":
+            return False
+        cause = report.first.cause if report.first else "unknown"
+        has_frozen = any(each.cause == "frozen-value" and each.impact for each in report.suspects)
+        if has_frozen or cause == "frozen-value" or trial.has_raised:
+            return True
+        if self._is_lossy or not trial.recipe.is_finite or cause in _HARMLESS:
+            return False
+        if cause == "non-finite":
+            return not trial.recipe.edits  # any model overflows once its input is large enough
+        return cause != "unknown" or trial.outcome is Outcome.CLEAR
+
+    def _excuse(self, trial: Trial, report: Report | None) -> None:
+        """Note that a difference is no fault. If it is slight, neither are the slighter ones."""
+        self._harmless.add(trial.recipe)
+        if trial.outcome is Outcome.SLIGHT:
+            self._harmless |= {
+                each.recipe for each in self._unexplained() if each.error <= trial.error
+            }
+        if report is not None and report.verdict != "match":
+            cause = report.first.cause if report.first else "unknown"
+            self._notes.append(
+                f"The sides differ on a made-up input with {words.changes(trial.recipe)} (cause: "
+                f"{cause}). Rounding or a tie can do that to a sound model, so it does not count."
+            )
+
+    def _search(self, failing: Failing) -> Report | None:
+        recipe, controls = failing.recipe, []
+        nearest = [
+            recipe.with_size(each, recipe.size_of(each) - 1) for each in failing.needs.resized
+        ]
+        for control in [*nearest, failing.control]:
+            known = self._trials.known(control)
+            if known and known.outcome is Outcome.AGREES and control != Recipe():
+                controls.append(self._trials.as_the_user_would(control))
+        run = self._trials.as_the_user_would(recipe)
+        return self._diagnose(failing, run, list(filter(None, controls))) if run else None
+
+    def _diagnose(self, failing: Failing, run: SampleRun, controls: list[SampleRun]) -> Report:
+        """A fix must also keep right the inputs that were, and a cause looks at their sizes."""
+        others = [*controls, self._example.run, *self._conclusion.end_to_end.runs]
+        agreeing = [each for each in dict.fromkeys(others) if each.agreement.agrees]
+        conclusion = inquire_about(self._screen, run, agreeing)
+        report = assemble(conclusion, self._screen.fallback, self._notes, is_explored=True)
+        tried = [each for each in self._trials.made_up if each.outcome is not Outcome.REFUSED]
+        position = {each.recipe: self._users + at for at, each in enumerate(tried)}
+        differing = tuple(sorted(position[each.recipe] for each in self._unexplained()))
+        return replace(
+            report,
+            explored=words.how_it_fails(failing, self._trials, self._users),
+            sample=position[failing.recipe],
+            samples=self._users + len(tried),
+            samples_diverged=len(differing),
+            diverged_at=differing,
+            score=None,
+        )
+
+    def _match(self) -> Report:
+        self._screen.release()
+        trials, dimensions, unsearched = (
+            self._trials.made_up,
+            self._dimensions.free,
+            self._unexplained(),
+        )
+        tried = [each for each in trials if each.outcome is not Outcome.REFUSED]
+        notes = list(self._notes)
+        if not tracker().not_reached:
+            notes += words.what_it_missed(trials, dimensions, self._branches)
+        if self._is_pinned:
+            notes.append("A fixed where= pins the sizes and the padding. A function would not.")
+        report = assemble(self._conclusion, self._screen.fallback, notes, is_explored=True)
+        caveats = report.caveats
+        if unsearched:
+            caveats += (
+                f"{counted(len(unsearched), 'made-up input')} with other outputs went unsearched",
+            )
+        agreeing = [each for each in tried if not each.differs]
+        explored = words.what_it_covered(agreeing, dimensions, self._branches)
+        return replace(report, explored=explored, samples=self._users + len(tried), caveats=caveats)

@@ -1,0 +1,140 @@
+"""Makes the input that a recipe describes, from the example's own values."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from divergence.explore.dimensions import Dimensions
+from divergence.explore.example import Example
+from divergence.explore.padding import kept_positions
+from divergence.explore.recipe import Padding, Recipe
+from divergence.explore.roles import CausalMask, Lengths, PaddingMask, Positions, Role, causal
+from divergence.explore.values import edited, refilled, resized, stretched
+from divergence.graph.model import Axis
+from divergence.numerics.dtypes import Array
+
+_CACHE = re.compile("past|cache", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class MadeUp:
+    """The inputs that are not the example's, and for each padded length the real positions."""
+
+    changed: dict[str, Array]
+    kept: list[Array]
+
+
+class Maker:
+    def __init__(self, example: Example, roles: Mapping[str, Role], dimensions: Dimensions) -> None:
+        self._arrays, self._roles, self._dimensions = example.arrays, roles, dimensions
+
+    @property
+    def paddings(self) -> list[Padding]:
+        """The ways in which some input can be padded."""
+        kinds = set(map(type, self._roles.values()))
+        return ["right", "left"] if PaddingMask in kinds else ["right"] if Lengths in kinds else []
+
+    def make(self, recipe: Recipe) -> MadeUp:
+        sizes = self._dimensions.resolve(recipe.sizes)
+        kept, made = {}, {}
+        for name, role in self._roles.items():
+            if isinstance(role, PaddingMask | Lengths):
+                kept[name] = self._kept(name, role, sizes, recipe)
+        for name, value in self._arrays.items():
+            if name not in self._roles:
+                made[name] = self._data(name, sizes, kept)
+            elif recipe.sizes or name in kept:
+                made[name] = self._companion(name, sizes, kept).astype(value.dtype)
+        for edit in recipe.edits:
+            made[edit.name] = edited(made.get(edit.name, self._arrays[edit.name]), edit)
+            if isinstance(self._roles.get(edit.name), Lengths):
+                width = kept[edit.name].shape[1]
+                made[edit.name] = np.asarray(made[edit.name].clip(1, width))
+                kept[edit.name] = np.arange(width) < made[edit.name].reshape(-1, 1)
+        changed = {name: value for name, value in made.items() if value is not self._arrays[name]}
+        return MadeUp(changed, self._padded(kept, sizes))
+
+    def with_other_padding(self, made: MadeUp) -> MadeUp:
+        """Return the same input with other values at the positions that are only padding."""
+        changed = dict(made.changed)
+        for name in self._arrays.keys() - self._roles.keys():
+            for kept in made.kept:
+                value = changed.get(name, self._arrays[name])
+                changed[name] = refilled(value, kept)
+        return MadeUp(changed, made.kept)
+
+    def _size(self, axis: Axis, sizes: Mapping[Axis, int]) -> int:
+        return sizes.get(axis, self._dimensions.size(axis))
+
+    def _shape(self, name: str, sizes: Mapping[Axis, int]) -> tuple[int, ...]:
+        return tuple(self._size((name, at), sizes) for at in range(self._arrays[name].ndim))
+
+    def _own_kept(self, name: str, role: PaddingMask | Lengths) -> Array:
+        if isinstance(role, PaddingMask):
+            return role.kept(self._arrays[name])
+        return np.arange(self._dimensions.size(role.along)) < self._arrays[name].reshape(-1, 1)
+
+    def _kept(
+        self, name: str, role: PaddingMask | Lengths, sizes: Mapping[Axis, int], recipe: Recipe
+    ) -> Array:
+        shape, own, padding = self._shape(name, sizes), self._own_kept(name, role), recipe.padding
+        if isinstance(role, PaddingMask):
+            length = shape[role.along]
+            return kept_positions(own, int(np.prod(shape)) // length, length, padding)
+        rows = int(np.prod(shape))
+        # Lengths tell only of padding on the right, and many models take the longest for the size.
+        if padding == "left" or (padding == "right" and rows == 1):
+            padding = "none"
+        return kept_positions(own, rows, self._size(role.along, sizes), padding)
+
+    def _data(self, name: str, sizes: Mapping[Axis, int], kept: Mapping[str, Array]) -> Array:
+        """Resize an input. If the example has a token for padding, put it where that now is."""
+        value, shape = self._arrays[name], self._shape(name, sizes)
+        moves = {at for each in self._dimensions.free for other, at in each.axes if other == name}
+        for mask, new in kept.items():
+            role = self._roles[mask]
+            assert isinstance(role, PaddingMask | Lengths)
+            own = self._own_kept(mask, role)
+            is_under_it = (own.shape, new.shape) == (value.shape[:2], shape[:2])
+            if not is_under_it or own.all() or np.array_equal(own, new):
+                continue
+            filler = value[~own]
+            if (filler == filler[0]).all():
+                real = [
+                    row[at].take(range(len(row)), 0, mode="wrap")
+                    for row, at in zip(value, own, strict=True)
+                ]
+                made = resized(np.stack(real), shape, moves)
+                made[~new] = filler[0]
+                return made
+        return resized(value, shape, moves)
+
+    def _companion(self, name: str, sizes: Mapping[Axis, int], kept: Mapping[str, Array]) -> Array:
+        role, shape = self._roles[name], self._shape(name, sizes)
+        if isinstance(role, PaddingMask):
+            return np.where(kept[name], role.keep, role.drop).reshape(shape)
+        if isinstance(role, Lengths):
+            return np.asarray(kept[name].sum(axis=1)).reshape(shape)
+        if isinstance(role, CausalMask):
+            return np.broadcast_to(np.where(causal(*shape[-2:]), role.keep, role.drop), shape)
+        if isinstance(role, Positions):
+            counted = self._first_position(role, sizes) + np.arange(shape[-1] if shape else 1)
+            return np.broadcast_to(counted if shape else counted[0], shape)
+        return stretched(self._arrays[name], shape)
+
+    def _first_position(self, role: Positions, sizes: Mapping[Axis, int]) -> int:
+        """A decoder's new tokens come after those in its cache."""
+        caches = [cache for cache, _ in self._dimensions.spans.values()]
+        caches += [axis for axis in sizes if axis[1] and _CACHE.search(axis[0])]
+        following = [axis for axis in caches if self._dimensions.size(axis) == role.start]
+        return self._size(following[0], sizes) if following else role.start
+
+    def _padded(self, kept: Mapping[str, Array], sizes: Mapping[Axis, int]) -> list[Array]:
+        """Return the masks that have padding, and of one that spans a cache its new part too."""
+        found = list(kept.values())
+        for name, (_, tokens) in self._dimensions.spans.items():
+            if name in kept:
+                found.append(kept[name][:, -self._size(tokens, sizes) :])
+        return [each for each in found if not each.all()]

@@ -1,0 +1,55 @@
+"""Which positions of a made-up input are real, and which elements of an output those give."""
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from itertools import permutations
+from typing import Any
+
+import numpy as np
+
+from divergence.explore.recipe import Padding
+from divergence.numerics.dtypes import Array
+
+
+def kept_positions(own: Array, rows: int, length: int, padding: Padding) -> Array:
+    """Return a mask of that many rows and positions. `own` is the example's."""
+    is_left = np.full(rows, padding == "left")
+    if padding == "own":
+        own = own[np.sort(np.arange(rows) % len(own))]  # sorted lengths stay sorted
+        lengths, is_left = np.ceil(own.sum(axis=1) * length / own.shape[1]), ~own[:, 0]
+    elif padding == "none":
+        lengths = np.full(rows, length)
+    else:  # a batch's longest row has no padding
+        shares = np.linspace(1, 1 / 2, rows) if rows > 1 else np.array([2 / 3])
+        lengths = np.floor(shares * length).clip(1)
+    kept = np.arange(length) < lengths[:, None]
+    return np.asarray(np.where(is_left[:, None], kept[:, ::-1], kept))
+
+
+def real_elements(output: Any, kept: Sequence[Array]) -> Array | None:
+    """Return a mask over an output's leading axes without the padded positions, if it has any.
+
+    Only its size tells which axis holds the positions, so every axis that might is masked.
+    """
+    shape = getattr(output, "shape", ())
+    masks = [mask for each in kept for mask in _laid_over(each, shape)]
+    return all_of(masks, shape) if masks else None
+
+
+def all_of(masks: Sequence[Array], shape: tuple[int, ...]) -> Array:
+    """Return what all masks keep. Each lies over some leading axes of that shape."""
+    rank = max(mask.ndim for mask in masks)
+    aligned = [mask.reshape(mask.shape + (1,) * (rank - mask.ndim)) for mask in masks]
+    return np.broadcast_to(reduce(np.logical_and, aligned), shape[:rank])
+
+
+def _laid_over(kept: Array, shape: tuple[int, ...]) -> Iterator[Array]:
+    rows, length = kept.shape
+    for at, size in enumerate(shape):
+        if size == kept.size:  # one row, or all of them flattened
+            yield kept.reshape((1,) * at + (size,))
+    for row_axis, length_axis in permutations(range(len(shape)), 2):
+        if rows > 1 and row_axis < 2 and (shape[row_axis], shape[length_axis]) == (rows, length):
+            laid = [1] * (max(row_axis, length_axis) + 1)
+            laid[row_axis], laid[length_axis] = rows, length
+            yield (kept if row_axis < length_axis else kept.T).reshape(laid)

@@ -1,0 +1,70 @@
+"""Makes an input that fails as plain and as small as it can be."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from divergence import budgets
+from divergence.explore.dimensions import Dimension
+from divergence.explore.recipe import Recipe
+from divergence.explore.trials import Outcome, Trial, Trials
+
+
+@dataclass(frozen=True)
+class Failing:
+    """An input that fails. Less the changes that it `needs`, it is a `control` that passes."""
+
+    recipe: Recipe
+    needs: Recipe
+    control: Recipe = field(default_factory=Recipe)
+
+
+class Shrinker:
+    def __init__(self, trials: Trials, found: Trial) -> None:
+        self._trials, self._found = trials, found
+
+    def plainest(self) -> Failing:
+        """Drop each change to the example that the failure does not need."""
+        recipe = self._found.recipe
+        while simpler := next(filter(self._fails, recipe.simpler()), None):
+            recipe = simpler
+        return Failing(recipe, recipe)
+
+    def smallest(self, plain: Failing, dimensions: Sequence[Dimension]) -> Failing:
+        """Shrink the sizes that do not matter, as far as they alone do no harm; then the others."""
+        recipe, control, needs = plain.recipe, Recipe(), plain.needs
+        for dimension in dimensions:
+            sizes = (
+                ()
+                if dimension in needs.resized
+                else (1, 2, dimension.size // 4, dimension.size // 2)
+            )
+            for size in (each for each in sizes if 0 < each < dimension.size):
+                smaller, its_control = (
+                    each.with_size(dimension, size) for each in (recipe, control)
+                )
+                if self._fails(smaller) and self._trials.run(its_control).outcome is Outcome.AGREES:
+                    recipe, control = smaller, its_control
+                    break
+        for dimension in plain.needs.resized:
+            size = self._least_size(recipe, dimension)
+            recipe, needs = recipe.with_size(dimension, size), needs.with_size(dimension, size)
+        return Failing(recipe, needs, control)
+
+    def _fails(self, recipe: Recipe) -> bool:
+        """A clear failure must stay one, or rounding might take its place."""
+        return self._trials.run(recipe).outcome in (self._found.outcome, Outcome.CLEAR)
+
+    def _least_size(self, recipe: Recipe, dimension: Dimension) -> int:
+        def fails_at(size: int) -> bool:
+            return self._fails(recipe.with_size(dimension, size))
+
+        high = recipe.size_of(dimension)
+        low = high - 1 if high <= budgets.SCANNED_SIZES else 3
+        if size := next(filter(fails_at, range(1, low + 1)), None):
+            return size
+        if low < dimension.size < high and not fails_at(dimension.size):
+            low = dimension.size
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if fails_at(middle) else (middle, high)
+        return high

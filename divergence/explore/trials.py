@@ -1,0 +1,246 @@
+"""Runs made-up inputs on both sides, and sorts them by how far the outputs are apart."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from divergence import budgets
+from divergence.comparison.agreement import Agreement
+from divergence.comparison.pairing.binding import Binding
+from divergence.comparison.pairing.masks import Where, read_where
+from divergence.comparison.sample_run import SampleRun
+from divergence.comparison.screen import Screen
+from divergence.comparison.variants import Variant
+from divergence.explore.example import Example
+from divergence.explore.making import MadeUp, Maker
+from divergence.explore.padding import all_of, real_elements
+from divergence.explore.recipe import Recipe
+from divergence.numerics.compare import errors
+from divergence.numerics.dtypes import Array, is_float
+from divergence.numerics.tolerances import tolerance_of
+from divergence.numerics.values import arrays
+from divergence.program.decisions import Watched
+from divergence.progress import log, tracker
+
+_T = TypeVar("_T")
+_LIKE_THE_USERS = 4  # times the error on their own sample, which was accepted
+_FIXED_BY_SESSION = "Got invalid dimensions"  # as with an override of a dynamic axis
+
+
+class Outcome(Enum):
+    REFUSED = "the input does not count"
+    AGREES = "the outputs agree"
+    SLIGHT = "rounding could add up to the difference"
+    CLEAR = "the outputs plainly differ"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`error` is the outputs' relative rms error; it is infinite for another shape."""
+
+    recipe: Recipe
+    outcome: Outcome
+    error: float = 0.0
+    has_raised: bool = False
+
+    @property
+    def differs(self) -> bool:
+        return self.outcome in (Outcome.SLIGHT, Outcome.CLEAR)
+
+
+@dataclass(frozen=True)
+class _Begun:
+    """An input that the reference has taken."""
+
+    recipe: Recipe
+    made: MadeUp
+    binding: Binding
+    reference: Variant
+
+
+class Trials:
+    """Each recipe is run once, with TF32 off: that rounding would hide a slight fault."""
+
+    def __init__(self, screen: Screen, example: Example, maker: Maker, where: Where) -> None:
+        self._screen, self._example, self._maker, self._where = screen, example, maker, where
+        self._done = {Recipe(): Trial(Recipe(), Outcome.AGREES)}
+        own = example.run.exact
+        self._own = dict(zip(own.reference.names, own.agreement.differences, strict=True))
+        results = own.reference.by_name
+        self._never_finite = {name for name in self._own if not _is_finite(results.get(name))}
+        self.worst: tuple[Trial, SampleRun] | None = None
+
+    @property
+    def made_up(self) -> list[Trial]:
+        """Every trial in its order, less the example itself."""
+        return list(self._done.values())[1:]
+
+    def known(self, recipe: Recipe) -> Trial | None:
+        return self._done.get(recipe)
+
+    def run(self, recipe: Recipe) -> Trial:
+        self.run_all([recipe])
+        return self._done.get(recipe, self._done[Recipe()])
+
+    def run_all(self, recipes: Iterable[Recipe]) -> None:
+        """A device holds one whole model at a time, so two sides that share one run in rounds."""
+        held: list[_Begun] = []
+        for recipe in recipes:
+            if recipe not in self._done and not self._repeats_the_example(recipe):
+                if begun := _unless_refused(partial(self._begin, recipe, exact=True)):
+                    held.append(begun)
+                else:
+                    self._done[recipe] = Trial(recipe, Outcome.REFUSED)
+            is_full = sum(each.reference.nbytes for each in held) > budgets.ROUND_BYTES
+            if is_full or not self._screen.shares_device:
+                self._finish(held)
+        self._finish(held)
+
+    def is_taken(self, recipe: Recipe) -> bool:
+        """Tell whether the reference takes an input."""
+        return _unless_refused(partial(self._begin, recipe, exact=True)) is not None
+
+    def as_the_user_would(self, recipe: Recipe) -> SampleRun | None:
+        """Run an input on the sides as they are, to be diagnosed."""
+        begun = _unless_refused(partial(self._begin, recipe, exact=False))
+        run = _unless_refused(partial(self._compare, begun, exact=False)) if begun else None
+        return run and self._screen.completed(run)
+
+    def watch(self, at: int, recipe: Recipe, *, sizes: bool) -> Watched | None:
+        """Return what the module at that position decides on an input."""
+
+        def run() -> Watched:
+            sample = self._example.sample(self._maker.make(recipe).changed)
+            return self._watch(at, self._screen.bind(sample), sizes)
+
+        return _unless_refused(run)
+
+    def _watch(self, at: int, binding: Binding, sizes: bool) -> Watched:
+        from divergence.pytorch.decisions.watch import watch
+
+        variant = self._example.run.variants[at]
+        assert not variant.is_graph
+        return watch(variant.module, binding.given[at], sizes=sizes)
+
+    def _repeats_the_example(self, recipe: Recipe) -> bool:
+        """Tell a change that changes nothing, such as taking the padding off a full mask."""
+        if recipe.sizes:
+            return False
+        made, own = self._maker.make(recipe).changed, self._example.arrays
+        return all(np.array_equal(value, own[name]) for name, value in made.items())
+
+    def _begin(self, recipe: Recipe, *, exact: bool) -> _Begun | None:
+        made = self._maker.make(recipe)
+        binding = self._screen.bind(self._example.sample(made.changed))
+        reference = self._run_side(0, binding, exact)
+        return None if reference.raised else _Begun(recipe, made, binding, reference)
+
+    def _run_side(self, at: int, binding: Binding, exact: bool) -> Variant:
+        variant = self._example.run.variants[at]
+        if not variant.is_graph and not variant.is_on_cpu:
+            self._watch(at, binding, sizes=False)  # it raises where a GPU would assert
+        return self._screen.run_side(at, binding, exact=exact)
+
+    def _finish(self, held: list[_Begun]) -> None:
+        while held:
+            begun = held.pop(0)
+            run = _unless_refused(partial(self._compare, begun, exact=True))
+            trial = self._judge(begun.recipe, run) if run else Trial(begun.recipe, Outcome.REFUSED)
+            log.debug("%s: %s", begun.recipe, trial.outcome.value)
+            self._done[begun.recipe] = trial
+            is_worst = self.worst is None or trial.error > self.worst[0].error
+            if run and trial.outcome is Outcome.CLEAR and is_worst:
+                self.worst = trial, run
+
+    def _compare(self, begun: _Begun, *, exact: bool) -> SampleRun | None:
+        """Run the candidate too. A module declares no sizes, so one that raises is not at fault."""
+        where, made = self._where, begun.made
+        given = self._example.as_the_user_has_it(made.changed) if callable(where) else None
+        masks = read_where(where, given)
+        candidate = self._run_side(1, begun.binding, exact)
+        if candidate.failure and not _should_take_it(begun.reference, candidate.failure.message):
+            return None
+        run = self._screen.compare_made_up(begun.binding, begun.reference, candidate, masks)
+        run = _judging_only(run, [real_elements(each, made.kept) for each in run.reference.outputs])
+        if begun.recipe.padding == "left" and not (run.agreement.agrees or candidate.raised):
+            run = _judging_only(run, self._untouched_by_padding(begun, exact))
+        for at, name in enumerate(run.reference.names):
+            counted = run.acceptance.counted(at, run.reference.outputs[at])
+            if name not in self._never_finite and not _is_finite(counted):
+                return None
+        return None if run.agreement.is_blank else run
+
+    def _untouched_by_padding(self, begun: _Begun, exact: bool) -> list[Array | None]:
+        """Find the results that do not read padding, as one taken from the first position does."""
+        other = self._maker.with_other_padding(begun.made)
+        binding = self._screen.bind(self._example.sample(other.changed))
+        results, masks = self._run_side(0, binding, exact).by_name, list[Array | None]()
+        for name, value in zip(begun.reference.names, begun.reference.outputs, strict=True):
+            is_alike = is_float(value) and getattr(results.get(name), "shape", None) == value.shape
+            masks.append(errors(value, results[name]) <= tolerance_of(value) if is_alike else None)
+        return masks
+
+    def _judge(self, recipe: Recipe, run: SampleRun) -> Trial:
+        agreement, open_errors = run.agreement, []
+        for at, seen in enumerate(agreement.differences):
+            own = self._own.get(run.reference.names[at])
+            is_like_the_users = (
+                own is not None
+                and seen.kind == "values"
+                and seen.error <= _LIKE_THE_USERS * own.error
+                and seen.relative_rms <= _LIKE_THE_USERS * own.relative_rms
+            )
+            is_rounding = seen.error <= 2 * tolerance_of(run.reference.outputs[at])
+            if not (agreement.accepted[at] or is_like_the_users or is_rounding):
+                open_errors.append(seen.relative_rms)
+        if not open_errors:
+            return Trial(recipe, Outcome.AGREES)
+        if run.acceptance.given:
+            agreement = Agreement(
+                run.reference.outputs, run.candidate.outputs, run.acceptance.default
+            )
+        is_slight = agreement.is_within_rounding(as_a_whole=True)
+        outcome = Outcome.SLIGHT if is_slight else Outcome.CLEAR
+        return Trial(recipe, outcome, max(open_errors), run.candidate.raised)
+
+
+def _unless_refused(run: Callable[[], _T]) -> _T | None:
+    """Return None for any error, also a lack of memory: we chose this input, not the user."""
+    tracker().check_time()
+    try:
+        return run()
+    except Exception:
+        log.debug("a made-up input was refused", exc_info=True)
+        return None
+
+
+def _should_take_it(reference: Variant, message: str) -> bool:
+    """Tell whether a graph that raised is at fault. A device lets a wrong index pass."""
+    if _FIXED_BY_SESSION in message:
+        return False
+    if not reference.is_graph or reference.is_on_cpu:
+        return True
+    on_cpu = reference.backend.switched("plain cpu")
+    return on_cpu is None or not reference.varied(backend=on_cpu).raised
+
+
+def _is_finite(value: object) -> bool:
+    return all(np.isfinite(each).all() for each in arrays(value) if is_float(each))
+
+
+def _judging_only(run: SampleRun, masks: Sequence[Array | None]) -> SampleRun:
+    """Compare a run again, on what these masks keep of the elements that counted so far."""
+    merged = dict(run.acceptance.masks)
+    for at, (mask, output) in enumerate(zip(masks, run.reference.outputs, strict=True)):
+        if mask is not None and not mask.all():
+            merged[at] = all_of([mask, merged.get(at, mask)], output.shape)
+    if all(mask is None for mask in masks):
+        return run
+    acceptance = replace(run.acceptance, masks=merged)
+    return replace(
+        run, agreement=Agreement(run.reference.outputs, run.candidate.outputs, acceptance)
+    )

@@ -1,0 +1,110 @@
+"""Says what exploring found, or what it covered."""
+
+from collections.abc import Iterator, Sequence
+
+from divergence.explore.branches import Branches
+from divergence.explore.dimensions import Dimension
+from divergence.explore.recipe import Recipe
+from divergence.explore.shrinking import Failing
+from divergence.explore.trials import Outcome, Trial, Trials
+from divergence.report.text import counted, listed
+
+_PADDING = {"none": "no padding", "right": "padding on the right", "left": "padding on the left"}
+_SHOWN = 6
+
+
+def changes(recipe: Recipe) -> str:
+    sizes = [f"{recipe.size_of(each)} along {each}" for each in recipe.resized]
+    return _joined([*sizes, *_other_changes(recipe)])
+
+
+def how_it_fails(failing: Failing, trials: Trials, users: int) -> str:
+    """Say how an input that fails differs from the user's."""
+    parts = [_along(each, failing, trials) for each in failing.needs.resized]
+    if others := _other_changes(failing.needs):
+        parts.insert(0, f"with {_joined(others)}")
+    start = "Your sample agrees" if users == 1 else f"Your {users} samples agree"
+    shrunk = f", cut to {changes(failing.control)}" if failing.control.sizes else ""
+    return (
+        f"{start}, but the candidate is wrong {', and '.join(parts)}. This report is for that "
+        f"input{shrunk}: report.inputs holds it."
+    )
+
+
+def _other_changes(recipe: Recipe) -> list[str]:
+    padding = [_PADDING[recipe.padding]] if recipe.padding in _PADDING else []
+    return [*padding, *map(str, recipe.edits)]
+
+
+def _along(dimension: Dimension, failing: Failing, trials: Trials) -> str:
+    """Give the sizes that fail and pass, among the inputs that differ in this one alone."""
+    recipe, wrong, right = failing.recipe, set[int](), {dimension.size}
+    size = recipe.size_of(dimension)
+    alike = {each.with_size(dimension, size) for each in (recipe, failing.needs)}
+    for trial in trials.made_up:
+        if (
+            trial.outcome is not Outcome.REFUSED
+            and trial.recipe.with_size(dimension, size) in alike
+        ):
+            (wrong if trial.differs else right).add(trial.recipe.size_of(dimension))
+    right -= wrong
+    if len(wrong) > 1 and right and size == min(wrong) > max(right):
+        return f"from {size} along {dimension}; right up to {max(right)}"
+    also = f" (also at {_numbers(wrong - {size})})" if wrong - {size} else ""
+    return f"at {size} along {dimension}{also}; right at {_numbers(right)}"
+
+
+def _numbers(sizes: set[int]) -> str:
+    return listed([str(size) for size in sorted(sizes)], _SHOWN)
+
+
+def what_it_covered(
+    agreeing: Sequence[Trial], dimensions: Sequence[Dimension], branches: Sequence[Branches]
+) -> str:
+    recipes = [each.recipe for each in agreeing]
+    if not recipes:
+        return "Exploring found no other input to try."
+    parts = []
+    for dimension in dimensions:
+        sizes = {dimension.size, *(each.size_of(dimension) for each in recipes)}
+        if len(sizes) > 1:
+            parts.append(f"{len(sizes)} sizes from {min(sizes)} to {max(sizes)} along {dimension}")
+    parts = [listed(parts, _SHOWN)] if parts[_SHOWN:] else parts
+    if sides := [side for side in ("right", "left") if any(e.padding == side for e in recipes)]:
+        parts.append(f"padding on the {' and the '.join(sides)}")
+    if edited := list(dict.fromkeys(repr(edit.name) for each in recipes for edit in each.edits)):
+        parts.append(f"other values of {listed(edited, 3)}")
+    if lines := set(_lines(branches, recipes, are_turned=True)):
+        parts.append(f"both ways at {counted(len(lines), 'line')} where Python branches")
+    covered = f": {_joined(parts)}" if parts else ""
+    return f"They also agree on {counted(len(recipes), 'made-up input')}{covered}."
+
+
+def what_it_missed(
+    trials: Sequence[Trial], dimensions: Sequence[Dimension], branches: Sequence[Branches]
+) -> Iterator[str]:
+    recipes = [each.recipe for each in trials if each.outcome is not Outcome.REFUSED]
+    varied = {dimension for each in recipes for dimension in each.resized}
+    if stuck := [str(each) for each in dimensions if each not in varied]:
+        yield (
+            f"No other size along {listed(stuck, 3)} was compared: a module or the reference "
+            "refused each, or gave no finite result."
+        )
+    if lines := list(dict.fromkeys(_lines(branches, recipes, are_turned=False))):
+        yield f"No input was found that takes the other way at {listed(lines, 3)}."
+
+
+def _lines(branches: Sequence[Branches], counted: list[Recipe], *, are_turned: bool) -> list[str]:
+    """Return the lines whose branch went both ways; or those that depend on values and did not."""
+    turned, by_value = [], []
+    for each in branches:
+        for site, decision in each.decisions.items():
+            if decision.is_branch and each.other_side.get(site) in [*counted, Recipe()]:
+                turned.append(str(decision.line))
+            elif decision.is_branch and decision.inputs:
+                by_value.append(str(decision.line))
+    return turned if are_turned else [line for line in by_value if line not in turned]
+
+
+def _joined(parts: Sequence[str]) -> str:
+    return " and ".join(parts) if len(parts) < 3 else f"{', '.join(parts[:-1])}, and {parts[-1]}"

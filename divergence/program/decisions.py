@@ -1,0 +1,39 @@
+"""What Python decided from a size or a value while a module ran. A tracer freezes all of it."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from divergence.program.program import Source
+
+
+class Site(NamedTuple):
+    """One decision of a run: its place in the code, and how often that place was reached before."""
+
+    place: Hashable
+    turn: int
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A comparison, or a whole number that was worked out from a size.
+
+    `level` moves with the input, and the `outcome` is another once it reaches `goal`.
+    """
+
+    outcome: bool | int
+    line: Source
+    level: float | None = None  # None if no number tells how near the other outcome is
+    goal: float = 0.0
+    inputs: frozenset[str] = frozenset()  # whose values it depends on
+    token: int | None = None  # the integer that it looks for in a tensor
+    is_branch: bool = True  # or else it may or may not decide anything
+
+
+@dataclass
+class Watched:
+    """What was seen of one run."""
+
+    decisions: dict[Site, Decision] = field(default_factory=dict)
+    converted: set[str] = field(default_factory=set)  # inputs from which Python took values
+    largest: int = 0  # bytes of one result

@@ -1,0 +1,60 @@
+"""Measures how near a comparison of tensors is to its other outcome."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from divergence.pytorch.decisions.numbers import plain
+
+_KINDS = {
+    **dict.fromkeys(("gt", "ge", "greater", "greater_equal"), "above"),
+    **dict.fromkeys(("lt", "le", "less", "less_equal"), "below"),
+    "eq": "equal",
+    **dict.fromkeys(("ne", "not_equal"), "unequal"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """How a tensor of booleans came about."""
+
+    kind: str
+    left: Any
+    right: Any
+    needs_all: bool = False  # of its elements to hold, where it has been reduced to one
+
+    def margin(self) -> float | None:
+        """Return a number that is positive while it holds, and passes zero where that changes."""
+        gap = _wide(self.left) - _wide(self.right)
+        if not gap.numel():
+            return None
+        margins = gap.abs() if self.kind in ("equal", "unequal") else gap
+        margins = -margins if self.kind in ("below", "equal") else margins
+        return float(margins.min() if self.needs_all else margins.max())
+
+    @property
+    def token(self) -> int | None:
+        """The integer that it looks for in a tensor of integers, if it does."""
+        is_search = self.kind in ("equal", "unequal") and type(self.right) is int
+        return self.right if is_search and not self.left.is_floating_point() else None
+
+
+def comparison_after(name: str, args: Any, before: Comparison | None) -> Comparison | None:
+    """Return what a function's result stands for. `before` is that of its first argument."""
+    kind = _KINDS.get(name.strip("_"))
+    if kind and len(args) == 2 and all(map(_is_real, args)):
+        return Comparison(kind, *map(plain, args))
+    if before and name in ("any", "all"):
+        return replace(before, needs_all=name == "all")
+    return None
+
+
+def _is_real(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return not (value.is_complex() or value.is_quantized)
+    return isinstance(value, int | float)
+
+
+def _wide(value: Any) -> torch.Tensor:
+    return torch.as_tensor(value).to("cpu", torch.float64)

@@ -1,0 +1,198 @@
+"""Runs a module once, and notes each decision that its Python code makes.
+
+A function mode sees where a tensor's value is read, and knows which inputs that value comes from.
+It hands out sizes and read values as watched numbers, whose comparisons are heard in turn.
+"""
+
+import math
+import sys
+import threading
+from collections import Counter
+from collections.abc import Hashable
+from contextlib import ExitStack
+from functools import partial
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from divergence.program.decisions import Decision, Site, Watched
+from divergence.progress import tracker
+from divergence.pytorch import private
+from divergence.pytorch.decisions import numbers
+from divergence.pytorch.decisions.margins import Comparison, comparison_after
+from divergence.pytorch.decisions.numbers import WatchedNumber, plain, watched
+from divergence.pytorch.decisions.thresholds import thresholds
+from divergence.pytorch.indices import checking_indices
+from divergence.pytorch.module import Module
+from divergence.pytorch.signature import Arguments
+from divergence.pytorch.tracing.frames import is_users
+from divergence.pytorch.tracing.ops import flat
+from divergence.watching.lines import source_of
+
+_CONDITIONS = ("__bool__", "is_nonzero", "equal", "allclose", "__contains__")
+_CONVERSIONS = ("__int__", "__float__", "__index__")
+_WHOLE_CONVERSIONS = ("tolist", "numpy", "__array__")
+_TURNS = 32  # of one place in the code; later ones seldom decide anything new
+
+
+class _Origin(NamedTuple):
+    inputs: frozenset[str]
+    comparison: Comparison | None = None
+
+
+def watch(module: Module, call: Arguments, *, sizes: bool) -> Watched:
+    """Return the decisions of one run: those made from values, and with `sizes` the others too."""
+    again = partial(watch, module, call, sizes=sizes)
+    with module.running(call, again) as (fresh, snapshot), ExitStack() as stack:
+        stack.enter_context(private.running_uncompiled())
+        if snapshot.backup.guarded:
+            stack.enter_context(snapshot.backup)
+        stack.enter_context(checking_indices(module.device))
+        watcher = _Watcher(module, fresh, sizes)
+        stack.callback(watcher.finish)
+        with watcher:
+            module.target(*fresh.args, **fresh.kwargs)
+    return watcher.seen
+
+
+class _Watcher(TorchFunctionMode):
+    def __init__(self, module: Module, call: Arguments, watches_sizes: bool) -> None:
+        super().__init__()
+        self.seen, self._watches_sizes = Watched(), watches_sizes
+        self._thread: int | None = threading.get_ident()
+        self._turns = Counter[Hashable]()
+        self._origins = WeakIdKeyDictionary()
+        for tensor in [*module.root.parameters(), *module.root.buffers()]:
+            self._origins[tensor] = _Origin(frozenset())
+        tensors = {path: leaf for path, leaf in call.leaves().items() if torch.is_tensor(leaf)}
+        for path, tensor in tensors.items():
+            self._origins[tensor] = _Origin(frozenset([path]))
+        # What a scripted function returns was made out of sight, and may come from any input.
+        self._unknown = _Origin(frozenset(tensors))
+
+    @property
+    def is_done(self) -> bool:
+        return self._thread != threading.get_ident()
+
+    def finish(self) -> None:
+        self._thread = None
+        self._origins.clear()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        result = func(*args, **kwargs)
+        if func == private.SHAPE_GETTER or name in ("size", "numel", "__len__"):
+            return self._size(name, result) if self._watches_sizes else result
+        tracker().check_time()
+        if tensors := flat(result, torch.Tensor) or (name == "__setitem__" and [args[0]]):
+            self._note_results(name, args, kwargs, tensors)
+        elif name in _CONDITIONS:
+            self._note_condition(args, result)
+        elif name in ("item", *_CONVERSIONS, *_WHOLE_CONVERSIONS):
+            return self._value(name, args[0], result)
+        return result
+
+    def decided(
+        self, outcome: bool | int, level: float, goal: float, inputs: frozenset[str]
+    ) -> None:
+        """Hear a watched number's comparison. Torch's own checks of a size decide nothing."""
+        frame = _frame_outside(numbers.__file__, __file__)
+        if not self.is_done and is_users(frame):
+            is_branch = isinstance(outcome, bool)
+            self._add(
+                frame, Decision(outcome, source_of(frame), level, goal, inputs, None, is_branch)
+            )
+
+    def converted(self, value: float, inputs: frozenset[str]) -> None:
+        """Take it that a number which is now a plain one meets each threshold of its function."""
+        frame = _users_frame()
+        if self.is_done or not math.isfinite(value):
+            return
+        step = 1 if isinstance(value, int) else 0
+        for written, threshold in thresholds(frame).items():
+            level = value - threshold
+            for edge in dict.fromkeys((0, step)):  # as `>=` has it, and as `>` has
+                goal = edge - step if level >= edge else edge
+                guess = Decision(level >= edge, source_of(frame), level, goal, inputs, None, False)
+                self._add(frame, guess, (written, edge))
+
+    def _size(self, name: str, result: Any) -> Any:
+        sizes = result if isinstance(result, torch.Size) else [result]
+        # Python turns what `len()` and `range()` get into plain numbers, without asking them.
+        if name == "__len__" or "range" in _users_frame().f_code.co_names:
+            for size in sizes:
+                self.converted(size, frozenset())
+        if isinstance(result, torch.Size):
+            return torch.Size([watched(size, self) for size in result])
+        return watched(result, self)
+
+    def _value(self, name: str, tensor: torch.Tensor, result: Any) -> Any:
+        origin = self._origin(tensor)
+        if isinstance(result, bool):
+            self._note_condition([tensor], result)
+            return result
+        self.seen.converted |= origin.inputs
+        if name in _CONVERSIONS:
+            self.converted(result, origin.inputs)
+            return result
+        return watched(result, self, origin.inputs)
+
+    def _note_condition(self, args: Any, outcome: bool) -> None:
+        comparison = self._origin(args[0]).comparison if len(args) == 1 else None
+        level, token = (comparison.margin(), comparison.token) if comparison else (None, None)
+        frame, inputs = _users_frame(), self._inputs_of(args)
+        self._add(frame, Decision(bool(outcome), source_of(frame), level, 0.0, inputs, token))
+
+    def _note_results(self, name: str, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> None:
+        inputs = self._inputs_of((args, kwargs))
+        before = self._origin(args[0]).comparison if args and torch.is_tensor(args[0]) else None
+        origin = _Origin(inputs, comparison_after(name, args, before))
+        for tensor in tensors:
+            self._origins[tensor] = origin
+            base = private.base_of(tensor)
+            if base is not None:  # it may have been written through this view
+                self._origins[base] = _Origin(self._origin(base).inputs | inputs)
+            elif inputs:
+                self.seen.largest = max(self.seen.largest, tensor.numel() * tensor.element_size())
+        if name == "split" and self._watches_sizes and len(args) > 1 and isinstance(args[1], int):
+            self._note_pieces(args, kwargs, len(tensors))
+
+    def _note_pieces(self, args: Any, kwargs: Any, count: int) -> None:
+        """A split gives Python a tuple, whose length a size decides."""
+        frame, size = _users_frame(), args[0].size(args[2] if args[2:] else kwargs.get("dim", 0))
+        goal = count * plain(args[1]) + 1
+        self._add(frame, Decision(count, source_of(frame), size, goal, is_branch=False))
+
+    def _origin(self, tensor: torch.Tensor) -> _Origin:
+        return self._origins.get(tensor, self._unknown)  # type: ignore[no-any-return]
+
+    def _inputs_of(self, arguments: Any) -> frozenset[str]:
+        of_tensors = (self._origin(each).inputs for each in flat(arguments, torch.Tensor))
+        of_numbers = (each.inputs for each in flat(arguments, WatchedNumber))
+        return frozenset[str]().union(*of_tensors, *of_numbers)
+
+    def _add(self, frame: FrameType, decision: Decision, detail: Hashable = None) -> None:
+        place = frame.f_code, frame.f_lasti, decision.is_branch, detail
+        if self._turns[place] < _TURNS:
+            self.seen.decisions[Site(place, self._turns[place])] = decision
+        self._turns[place] += 1
+
+
+def _frame_outside(*files: str) -> FrameType:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename in files:
+        frame = frame.f_back
+    return frame
+
+
+def _users_frame() -> FrameType:
+    """Return the innermost frame that is neither torch's nor ours, or else the run's outermost."""
+    frame = _frame_outside(numbers.__file__, __file__)
+    while frame.f_back and frame.f_code is not watch.__code__:
+        if is_users(frame) and frame.f_code.co_filename not in (numbers.__file__, __file__):
+            break
+        frame = frame.f_back
+    return frame

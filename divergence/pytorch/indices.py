@@ -1,0 +1,60 @@
+"""Checks an op's indices on the host, before a GPU gets them.
+
+The CPU raises for an index that is out of range. A GPU asserts, and is then dead for the rest of
+the user's process. An input that we made up may well be longer than a table of positions.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from divergence.pytorch import private
+
+_ALONG_AN_AXIS = ("gather", "scatter", "index_select", "index_add", "index_copy", "index_fill")
+_BY_SUBSCRIPT = ("index", "index_put", "index_put_impl", "unsafe_index")
+
+
+def checking_indices(device: torch.device | None) -> AbstractContextManager[Any]:
+    """Return a block in which ops on that device raise as they would on the CPU."""
+    return IndexCheck() if has_asserts(device) else nullcontext()  # type: ignore[no-untyped-call]
+
+
+def has_asserts(device: torch.device | None) -> bool:
+    return device is not None and device.type != "cpu"
+
+
+class IndexCheck(private.DispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        check_indices(func, args)
+        return func(*args, **(kwargs or {}))
+
+
+def check_indices(func: Any, args: Any) -> None:
+    """Raise IndexError if an op would read or write outside a tensor, or fail an assertion."""
+    name = getattr(func, "overloadpacket", func).__name__.strip("_")
+    with private.without_function_modes():
+        if name == "assert_async" and not args[0].all():
+            raise IndexError("an assertion on a tensor fails")
+        for indices, lowest, size in _ranges(name, args):
+            if indices.numel() and not (lowest <= indices.min() and indices.max() < size):
+                raise IndexError(f"{name} has an index outside an axis of size {size}")
+
+
+def _ranges(name: str, args: Any) -> Iterator[tuple[torch.Tensor, int, int]]:
+    """Yield each tensor of indices, with the lowest index that is allowed and the axis's size."""
+    if name in ("embedding", "embedding_bag", "embedding_bag_forward_only"):
+        yield args[1], 0, args[0].shape[0]
+    elif name == "take":
+        yield args[1], -args[0].numel(), args[0].numel()
+    elif name.startswith(_ALONG_AN_AXIS) and args[0].ndim:
+        size = args[0].shape[args[1]]
+        yield args[2], -size if name == "index_fill" else 0, size
+    elif name in _BY_SUBSCRIPT:
+        axis = 0
+        for indices in args[1]:
+            is_mask = indices is not None and indices.dtype in (torch.bool, torch.uint8)
+            if indices is not None and not is_mask:
+                yield indices, -args[0].shape[axis], args[0].shape[axis]
+            axis += indices.ndim if is_mask else 1
