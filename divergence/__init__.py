@@ -44,6 +44,7 @@ from divergence.report.data import (
 )
 from divergence.report.plan import PlanStep, PrecisionPlan
 from divergence.report.report import ExportDiagnosis, Report
+from divergence.rows.side import RowByRow
 
 __version__ = "0.1.0"
 __all__ = [
@@ -69,6 +70,7 @@ __all__ = [
     "Recording",
     "Report",
     "Row",
+    "RowByRow",
     "Selection",
     "Source",
     "StageName",

@@ -43,6 +43,8 @@ from divergence.report.data import CHOSEN, PathLike
 from divergence.report.plan import PrecisionPlan
 from divergence.report.report import ExportDiagnosis, Report
 from divergence.rewriter.promote import promote
+from divergence.rows.compare import RowComparison
+from divergence.rows.side import RowByRow
 from divergence.safety import public_call
 from divergence.search.state import Search
 
@@ -67,9 +69,9 @@ def find_first_divergence(
     """Compare two ways to run a model, and name the op that makes them differ.
 
     Args:
-        reference: A side: Eager, OnnxRuntime, OnnxReference, CustomRuntime, Recording, Pipeline
-            or an InferenceSession. A bare module means Eager; a path, bytes, ModelProto or
-            ONNXProgram means OnnxRuntime; a function means Pipeline.
+        reference: A side: Eager, OnnxRuntime, OnnxReference, CustomRuntime, Recording, Pipeline,
+            RowByRow or an InferenceSession. A bare module means Eager; a path, bytes, ModelProto
+            or ONNXProgram means OnnxRuntime; a function means Pipeline.
         candidate: The other side.
         inputs: One sample: a tensor, a tuple of arguments, or a mapping by name. With None, a
             recording's own are used, or else seeded ones are drawn from the graph's signature.
@@ -107,6 +109,11 @@ def find_first_divergence(
     several, notes = samples is not None, list[str]()
     are_programs = is_program(reference) or is_program(candidate)
     check_samples(inputs, samples, takes_paths=are_programs)
+    if isinstance(reference, RowByRow) or isinstance(candidate, RowByRow):
+        with public_call(), tracking(progress, time_limit), workers(), np.errstate(all="ignore"):
+            comparison = RowComparison(reference, candidate, acceptance, outputs, where)
+            notes += ["RowByRow is not explored: only your own batches were compared."] * explore
+            return comparison.report(inputs, samples, notes, thorough=thorough)
     if are_programs:
         first, second = map(Program, resolve_pipelines(reference, candidate))
         request = Request(acceptance, outputs, where, thorough, explore)

@@ -49,6 +49,7 @@ FUSED_PROPOSALS = 16  # for a vendor's op, which may stand for any number of ops
 
 # Ranking
 MEASURED_FINDINGS = 10  # each costs a run from its node to the outputs
+MEASURED_MIXINGS = 64  # ops that mix a batch's rows; each costs a run of one row
 RANKING_WORK = 1 << 32  # elements that measuring a narrow model's layers may compute
 OP_OVERHEAD = 1 << 13  # elements that take as long as starting one op
 FIRST_GROUPS = 24  # of a narrow model's layers, which are always measured
@@ -63,6 +64,7 @@ MODULE_RERUNS = 4  # for each kind of change to the whole module
 OTHER_CALLS = 8  # of the module, with other values for the arguments that the graph lacks
 OTHER_INPUTS, OTHER_INPUT_ELEMENTS = 12, 1 << 28  # traces on other samples, and all their values
 FEWEST_OTHER_INPUTS = 2
+AGREEING_RUNS = 3  # samples of other sizes that agree, whose paths are compared with this one's
 SLOW_REFERENCE_ELEMENTS = 1 << 18  # for ops that onnx.reference computes element by element
 REFERENCE_ELEMENTS = 1 << 22  # for the ops that it leaves to numpy
 FIXES_CHECKED_ALONE = 3  # if they fail together; each costs a run of the whole model

@@ -70,8 +70,9 @@ class Screen:
         *,
         several: bool = False,
         explores: bool = False,
+        runs: SideRuns | None = None,
     ) -> None:
-        self._sides, self._runs, self._several = sides, SideRuns(sides), several
+        self._sides, self._runs, self._several = sides, runs or SideRuns(sides), several
         self._explores, self._keeps = explores, several or explores
         self.acceptance, self._outputs, self._where = acceptance, OutputPairing(outputs), where
         self.left_out = ""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from copy import copy
 from typing import TYPE_CHECKING, Any, Literal
 
 from divergence.backends.backend import Backend, detached, run_model, try_loading
@@ -81,6 +82,13 @@ class ModuleVariant(_Variant):
         variant = ModuleVariant(self.module, given)
         variant.names = self.names
         return variant
+
+    def standing_for(self, given: Arguments, results: dict[str, Any]) -> ModuleVariant:
+        """Return this variant as if it had been run on another sample, with those results."""
+        other = copy(self)
+        other.given, other.inputs, other._results = given, given.arrays(), results
+        other.nbytes = _bytes_of([*other.inputs.values(), *results.values()])
+        return other
 
     def rerun(self, change: Change) -> list[Any]:
         tracker().check_time()
@@ -174,6 +182,10 @@ class GraphVariant(_Variant):
 
     def on(self, given: dict[str, Any]) -> GraphVariant:
         return self.varied(given=given)
+
+    def standing_for(self, given: dict[str, Any], results: dict[str, Any]) -> GraphVariant:
+        """Return this variant as if it had been run on another sample, with those results."""
+        return GraphVariant(self.model, self.backend, given, results)
 
     def run_fresh(self) -> list[Any]:
         """Run the whole model in a fresh session."""

@@ -135,29 +135,28 @@ class _Explorer:
         return None
 
     def _examine(self, trial: Trial) -> Report | None:
-        """Shrink an input and diagnose it. Return None if its difference is harmless."""
-        shrinker, faults = Shrinker(self._trials, trial), []
-        if trial.outcome is Outcome.SLIGHT:  # most are rounding, which is not worth shrinking
-            report = self._search(Failing(trial.recipe, trial.recipe))
-            if report is None or not self._is_fault(report, trial):
-                self._excuse(trial, report)
+        """Diagnose an input, as small as its diagnosis allows. Return None if it is harmless."""
+        # Most differences are harmless where rounding explains them, and not worth shrinking.
+        found = None
+        if trial.outcome is Outcome.SLIGHT or self._is_lossy:
+            found = self._search(Failing(trial.recipe, trial.recipe))
+            if found is None or not self._is_fault(found, trial):
+                self._excuse(trial, found)
                 return None
-            faults.append(report)
-        before = set(self._unexplained())
-        plain = shrinker.plainest()
-        report = None
-        # At the smallest sizes broadcasting can hide the cause, so a plain input may tell more.
-        for failing in dict.fromkeys([shrinker.smallest(plain, self._dimensions.free), plain]):
-            report = self._search(failing)
+        before, searched = set(self._unexplained()), dict[Recipe, Report | None]()
+        faults = []
+        for failing in Shrinker(self._trials, trial).shrunk(self._dimensions.free):
+            if failing.recipe in searched:
+                continue
+            report = searched[failing.recipe] = self._search(failing)
             if report is not None and self._is_fault(report, self._trials.run(failing.recipe)):
-                if report.first and report.first.cause != "unknown":
+                faults.append(report)
+                if _is_explained(report):
                     return report
-                faults.insert(len(faults) if failing is plain else 0, report)
-        if faults:
-            return max(faults, key=lambda each: each.verdict == "diverged")
+        if faults := faults + ([] if found is None else [found]):
+            return max(faults, key=_how_much_it_tells)
         self._harmless |= {each.recipe for each in set(self._unexplained()) - before}
-        self._harmless.add(plain.recipe)
-        self._excuse(trial, report)
+        self._excuse(trial, searched.popitem()[1])
         return None
 
     def _is_fault(self, report: Report, trial: Trial) -> bool:
@@ -240,3 +239,15 @@ class _Explorer:
         agreeing = [each for each in tried if not each.differs]
         explored = words.what_it_covered(agreeing, dimensions, self._branches)
         return replace(report, explored=explored, samples=self._users + len(tried), caveats=caveats)
+
+
+def _is_explained(report: Report) -> bool:
+    first = report.first
+    return first is not None and (first.cause == "frozen-value" or first.fix is not None)
+
+
+def _how_much_it_tells(report: Report) -> tuple[bool, bool]:
+    return (
+        report.verdict == "diverged",
+        report.first is not None and report.first.cause != "unknown",
+    )

@@ -1,6 +1,6 @@
 """Makes an input that fails as plain and as small as it can be."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from divergence import budgets
@@ -22,31 +22,41 @@ class Shrinker:
     def __init__(self, trials: Trials, found: Trial) -> None:
         self._trials, self._found = trials, found
 
-    def plainest(self) -> Failing:
+    def shrunk(self, dimensions: Sequence[Dimension]) -> Iterator[Failing]:
+        """Yield the smallest input that fails, and then larger ones.
+
+        Those are for a diagnosis that the smallest defeats: an axis of one broadcasts, and equal
+        sizes cannot be told apart.
+        """
+        plain = self._plainest()
+        yield self._smallest(plain, dimensions, least=1)
+        yield self._smallest(plain, dimensions, least=2)
+        for dimension in plain.resized:
+            if self._fails(larger := plain.with_size(dimension, dimension.size + 1)):
+                plain = larger
+        yield Failing(plain, plain)
+
+    def _plainest(self) -> Recipe:
         """Drop each change to the example that the failure does not need."""
         recipe = self._found.recipe
         while simpler := next(filter(self._fails, recipe.simpler()), None):
             recipe = simpler
-        return Failing(recipe, recipe)
+        return recipe
 
-    def smallest(self, plain: Failing, dimensions: Sequence[Dimension]) -> Failing:
-        """Shrink the sizes that do not matter, as far as they alone do no harm; then the others."""
-        recipe, control, needs = plain.recipe, Recipe(), plain.needs
-        for dimension in dimensions:
-            sizes = (
-                ()
-                if dimension in needs.resized
-                else (1, 2, dimension.size // 4, dimension.size // 2)
-            )
-            for size in (each for each in sizes if 0 < each < dimension.size):
+    def _smallest(self, plain: Recipe, dimensions: Sequence[Dimension], least: int) -> Failing:
+        """Shrink the sizes that do not matter, as far as that alone does no harm; then the rest."""
+        recipe, needs, control = plain, plain, Recipe()
+        for dimension in (each for each in dimensions if each not in plain.resized):
+            sizes = 1, 2, dimension.size // 4, dimension.size // 2
+            for size in (each for each in sizes if least <= each < dimension.size):
                 smaller, its_control = (
                     each.with_size(dimension, size) for each in (recipe, control)
                 )
                 if self._fails(smaller) and self._trials.run(its_control).outcome is Outcome.AGREES:
                     recipe, control = smaller, its_control
                     break
-        for dimension in plain.needs.resized:
-            size = self._least_size(recipe, dimension)
+        for dimension in plain.resized:
+            size = self._least_size(recipe, dimension, least)
             recipe, needs = recipe.with_size(dimension, size), needs.with_size(dimension, size)
         return Failing(recipe, needs, control)
 
@@ -54,13 +64,13 @@ class Shrinker:
         """A clear failure must stay one, or rounding might take its place."""
         return self._trials.run(recipe).outcome in (self._found.outcome, Outcome.CLEAR)
 
-    def _least_size(self, recipe: Recipe, dimension: Dimension) -> int:
+    def _least_size(self, recipe: Recipe, dimension: Dimension, least: int) -> int:
         def fails_at(size: int) -> bool:
             return self._fails(recipe.with_size(dimension, size))
 
         high = recipe.size_of(dimension)
-        low = high - 1 if high <= budgets.SCANNED_SIZES else 3
-        if size := next(filter(fails_at, range(1, low + 1)), None):
+        low = max(high - 1, least) if high <= budgets.SCANNED_SIZES else 3
+        if size := next(filter(fails_at, range(least, low + 1)), None):
             return size
         if low < dimension.size < high and not fails_at(dimension.size):
             low = dimension.size

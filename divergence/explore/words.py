@@ -14,20 +14,25 @@ _SHOWN = 6
 
 
 def changes(recipe: Recipe) -> str:
-    sizes = [f"{recipe.size_of(each)} along {each}" for each in recipe.resized]
-    return _joined([*sizes, *_other_changes(recipe)])
+    return _joined([*_sizes(recipe), *_other_changes(recipe)])
+
+
+def _sizes(recipe: Recipe) -> list[str]:
+    return [f"{recipe.size_of(each)} along {each}" for each in recipe.resized]
 
 
 def how_it_fails(failing: Failing, trials: Trials, users: int) -> str:
     """Say how an input that fails differs from the user's."""
-    parts = [_along(each, failing, trials) for each in failing.needs.resized]
+    sizes = [_along(each, failing, trials) for each in failing.needs.resized]
+    form = "{} ({})" if sizes[1:] else "{}; {}"
+    parts = [form.format(*each) for each in sizes]
     if others := _other_changes(failing.needs):
         parts.insert(0, f"with {_joined(others)}")
     start = "Your sample agrees" if users == 1 else f"Your {users} samples agree"
-    shrunk = f", cut to {changes(failing.control)}" if failing.control.sizes else ""
+    used = f", with {_joined(_sizes(failing.recipe))}" if failing.recipe.sizes else ""
     return (
-        f"{start}, but the candidate is wrong {', and '.join(parts)}. This report is for that "
-        f"input{shrunk}: report.inputs holds it."
+        f"{start}, but the candidate is wrong {_joined(parts)}. This report is for one such "
+        f"input{used}: report.inputs holds it."
     )
 
 
@@ -36,7 +41,7 @@ def _other_changes(recipe: Recipe) -> list[str]:
     return [*padding, *map(str, recipe.edits)]
 
 
-def _along(dimension: Dimension, failing: Failing, trials: Trials) -> str:
+def _along(dimension: Dimension, failing: Failing, trials: Trials) -> tuple[str, str]:
     """Give the sizes that fail and pass, among the inputs that differ in this one alone."""
     recipe, wrong, right = failing.recipe, set[int](), {dimension.size}
     size = recipe.size_of(dimension)
@@ -49,9 +54,11 @@ def _along(dimension: Dimension, failing: Failing, trials: Trials) -> str:
             (wrong if trial.differs else right).add(trial.recipe.size_of(dimension))
     right -= wrong
     if len(wrong) > 1 and right and size == min(wrong) > max(right):
-        return f"from {size} along {dimension}; right up to {max(right)}"
-    also = f" (also at {_numbers(wrong - {size})})" if wrong - {size} else ""
-    return f"at {size} along {dimension}{also}; right at {_numbers(right)}"
+        return f"from {size} along {dimension}", f"right up to {max(right)}"
+    which = (
+        f"all {len(wrong)} other sizes tried" if len(right) == 1 < len(wrong) else _numbers(wrong)
+    )
+    return f"at {which} along {dimension}", f"right at {_numbers(right)}"
 
 
 def _numbers(sizes: set[int]) -> str:

@@ -36,6 +36,7 @@ CauseName = Literal[
     "unspecified",
     "nondeterministic",
     "stored-type",
+    "batch",
     "preprocessing",
     "handover",
     "postprocessing",

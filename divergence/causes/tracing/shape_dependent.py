@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from divergence import budgets
 from divergence.causes.case import Case, once_per_search
 from divergence.causes.cause import AN_EXPORT, Diagnosis, Need, cause
 from divergence.causes.messages import Evidence, call_name
@@ -31,8 +32,10 @@ _TRACED = Need(lambda case: not any(map(is_foreign, case.nodes)), "a fusion made
 
 @cause(AN_EXPORT, _SIZES_VARY, _TRACED)
 def shape_dependent(case: Case) -> Diagnosis | None:
-    if (run := agreeing_run(case)) is None:
-        return None
+    return next(filter(None, (_against(case, run) for run in agreeing_runs(case))), None)
+
+
+def _against(case: Case, run: _Run) -> Diagnosis | None:
     (sizes, other), op = run, case.region.op
     if _takes_other_path(case, other) and not holds_this_path(case, other, case.region.ops):
         template = (
@@ -112,18 +115,19 @@ def _reads_a_shape(case: Case) -> bool:
 
 
 @once_per_search
-def agreeing_run(case: Case) -> _Run | None:
+def agreeing_runs(case: Case) -> list[_Run]:
     """Look for other sizes of the sample at which the module and its export agree.
 
     A file does not record the shape of the example that it was traced on. Another of the user's
-    samples may show it; otherwise it must be guessed.
+    samples may show it; otherwise it must be guessed. One may also agree by luck, on the same path.
     """
     subject = case.result.stage.graphs[1]
     groups = dynamic_axes(subject.model)
     known = (_sizes_of(each, groups, subject.given) for each in case.result.run.agreeing_shapes)
-    trials = chain(islice(filter(None, known), 1), _guessed_sizes(groups, subject.given))
-    runs = (_try(case, sizes) for sizes in islice(trials, affordable_runs(case)))
-    return next(filter(None, runs), None)
+    tried = [_try(case, sizes) for sizes in islice(filter(None, known), budgets.AGREEING_RUNS)]
+    guesses = islice(_guessed_sizes(groups, subject.given), affordable_runs(case) - bool(tried))
+    guessed = filter(None, (_try(case, sizes) for sizes in guesses))
+    return list(filter(None, tried)) or list(islice(guessed, 1))
 
 
 def _try(case: Case, sizes: _Sizes) -> _Run | None:
