@@ -73,6 +73,12 @@ def test_two_programs_print_what_their_page_shows(workspace, capsys):
     assert without_figures(capsys.readouterr().out) == without_figures(shown)
 
 
+def test_exploring_prints_what_its_page_shows(workspace, capsys):
+    for block in blocks("docs/exploring.md", "python"):
+        exec(block, workspace)
+    assert capsys.readouterr().out.split() == blocks("docs/exploring.md", "text")[0].split()
+
+
 def without_figures(text):  # the last digits depend on the processor
     return re.sub(r"\d[\d.e+-]*", "0", text).split()
 

@@ -15,8 +15,8 @@ COMPARE = (
     "*atol=None *progress=None *where=None *time_limit=None *metric='rms' *target=None"
 )
 CALLABLES = {
-    "find_first_divergence": COMPARE,
-    "assert_consistent": COMPARE,
+    "find_first_divergence": f"{COMPARE} *explore=False",
+    "assert_consistent": f"{COMPARE} *explore=True",
     "plan_precision": (
         "reference candidate inputs=None *samples=None *metric='rms' *target *outputs=None "
         "*where=None *time_limit=None *progress=None"
@@ -33,6 +33,7 @@ CALLABLES = {
     "CustomRuntime": "model load *name='custom runtime' *precision=None",
     "Recording": "model values *precision=None *runner=None",
     "Pipeline": "function *name=None",
+    "RowByRow": "side",
     "record": "side inputs path *values=None",
     "capture": "target *max_bytes=1073741824",
 }
@@ -41,7 +42,7 @@ FIELDS = {
     "Report": (
         "verdict reference candidate first suspects outputs steps unchecked notes fallback "
         "environment sample samples samples_diverged sessions figures caveats diverged_at "
-        "metric score target calls"
+        "metric score target calls explored"
     ),
     "Suspect": (
         "node op_type path nodes module source stage cause explanation error impact optimizers "
@@ -65,7 +66,13 @@ FIELDS = {
     "ModuleMap": "",
 }
 MEMBERS = {  # a method's arguments, or None for a property
-    "Report": {"rows": "self", "save": "self path", "save_node_data": "self path", "load": "path"},
+    "Report": {
+        "inputs": None,
+        "rows": "self",
+        "save": "self path",
+        "save_node_data": "self path",
+        "load": "path",
+    },
     "Suspect": {"label": None, "values": "self", "save_reproducer": "self folder"},
     "Fix": {"model": None, "save": "self path"},
     "PrecisionPlan": {"meets_target": None, "model": None, "save": "self path"},
@@ -78,13 +85,13 @@ LITERALS = {
     "CauseName": (
         "training-mode attribute weights frozen-value missing-op extra-op translation tie "
         "amplified precision non-finite rewrite kernel unspecified nondeterministic stored-type "
-        "preprocessing handover postprocessing unknown"
+        "batch preprocessing handover postprocessing unknown"
     ),
 }
 FLAGS = (
     "command model other module provider provider_option optimize inputs shape seed outputs "
     "thorough rtol atol save_fix reproducer save verbose time_limit python precision runner "
-    "metric target"
+    "metric target explore save_inputs"
 )
 
 

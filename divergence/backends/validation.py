@@ -14,7 +14,7 @@ from divergence.graph.dataflow import Node
 from divergence.graph.products import is_foreign
 from divergence.numerics.dtypes import family
 from divergence.numerics.fingerprint import Fingerprint
-from divergence.program.op_types import CONTROL_FLOW
+from divergence.program.op_types import CONTROL_FLOW, FLOAT_TYPES
 from divergence.program.program import Program
 
 # These check their attributes, their inputs' shapes and any indices.
@@ -38,6 +38,17 @@ def is_safe(program: Program, node: Node, original: Node, inputs: Sequence[Any])
     if node.op_type in CONTROL_FLOW or _structure(node) != _structure(original):
         return False
     return all(_is_as_recorded(program, name, value) for name, value in tensors.items())
+
+
+def divides_by_a_size(program: Any) -> bool:
+    """Tell whether an ONNX program divides integers by a number that another input could make 0."""
+    for node in (each for each in program.ops if each.op_type in _DIVIDING):
+        divisor = node.inputs[-1]
+        if not program.is_constant(divisor) and divisor not in program.input_dependent:
+            known = program.model.types.get(divisor)
+            if known is None or known.type.tensor_type.elem_type not in FLOAT_TYPES:
+                return True
+    return False
 
 
 def _structure(node: Node) -> object:

@@ -185,7 +185,8 @@ class Case:
         end = len(self.baseline.ops)
         last = max((op.index for op in self.region.ops), default=end)
         if self.region.extra:  # surplus nodes may stand for any line up to the value's last use
-            readers = self.baseline.consumers.get(self.region.target, ())
+            origin, value = self.baseline.origin, self.baseline.origin(self.region.target)
+            readers = [op for op in self.baseline.ops if value in map(origin, op.inputs)]
             last = max((op.index for op in readers), default=end)
         return [read for read in reversed(self.baseline.reads) if read.position <= last]
 

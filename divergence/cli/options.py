@@ -118,6 +118,7 @@ def _plan(command: argparse.ArgumentParser) -> None:
 def _results(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--save-fix", metavar="PATH", help="write the first suspect's patched model")
+    add("--save-inputs", metavar="PATH", help="write the input that was diagnosed, as .npz")
     add("--reproducer", metavar="FOLDER", help="write the first suspect's reproducer")
     _shared(command)
 

@@ -7,7 +7,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from divergence.cli import compare, demo
+from divergence.cli import compare, demo, samples
 from divergence.cli.main import BAD_INPUT, CHILD_OFFSET, EXIT_CODES, INTERRUPTED
 from divergence.cli.options import parser
 from divergence.cli.user_module import what_went_wrong
@@ -45,6 +45,8 @@ def run(options: argparse.Namespace) -> int:
         report.save(path)
     if options.command == "demo":
         return 0 if report.first and report.first.fix else EXIT_CODES["inconclusive"]
+    if options.save_inputs:
+        samples.save(report.inputs, Path(options.save_inputs))
     _save_extras(options, report.first)
     return EXIT_CODES[report.verdict]
 
@@ -73,17 +75,21 @@ def _check_destinations(options: argparse.Namespace) -> None:
             raise DivergenceError(
                 f"--save {path} names no format. End it in {', '.join(formats[:-1])} or .onnx."
             )
-        _check_path(path, is_model=suffix == ".onnx")
+        _check_path(path, must_be_new=suffix == ".onnx")
         refuse_same(path, (Path(each).expanduser() for each in vars(options).get("inputs") or ()))
     if options.save_fix:
-        _check_path(Path(options.save_fix), is_model=True)
+        _check_path(Path(options.save_fix), must_be_new=True)
+    if saved := vars(options).get("save_inputs"):
+        if Path(saved).suffix != ".npz":
+            raise DivergenceError(f"--save-inputs {saved} names no format. End it in .npz.")
+        _check_path(Path(saved), must_be_new=True)
 
 
-def _check_path(path: Path, *, is_model: bool) -> None:
+def _check_path(path: Path, *, must_be_new: bool) -> None:
     if not path.absolute().parent.is_dir():
         raise DivergenceError(f"The folder of {path} does not exist. Create it first.")
     refuse_folder(path)
-    if is_model:
+    if must_be_new:
         refuse_existing(path)
 
 

@@ -1,5 +1,6 @@
-"""Reads inputs as people save them. Nothing here unpickles code."""
+"""Reads inputs as people save them, and saves one. Nothing here unpickles code."""
 
+import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 import numpy as np
 import onnx
 
+from divergence.backends.feeds import as_array
 from divergence.errors import DivergenceError
+from divergence.files import atomically
 from divergence.graph import polygraphy
 from divergence.graph.model import Model
 from divergence.graph.tensor_files import (
@@ -36,6 +39,25 @@ def load(paths: Sequence[str], model: Model, notes: list[str]) -> list[Any]:
         by_stem = set(stems) == {value.name for value in model.inputs}
         return [dict(zip(stems, values, strict=True)) if by_stem else tuple(values)]
     return values
+
+
+def save(sample: Any, path: Path) -> None:
+    """Write a sample so that `load` gives it back."""
+    if not isinstance(sample, Mapping):
+        values = sample if isinstance(sample, tuple) else (sample,)
+        sample = {f"arr_{at}": value for at, value in enumerate(values)}
+    arrays: dict[str, Any] = {}
+    for name, value in sample.items():
+        if not hasattr(value, "shape") or as_array(name, value, []).dtype.kind not in "biufc":
+            raise DivergenceError(
+                f"An .npz cannot hold input {name!r}, so --save-inputs wrote nothing. Call "
+                "find_first_divergence(), and take report.inputs."
+            )
+        arrays[name] = as_array(name, value, [])
+    with atomically(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, array in arrays.items():  # `np.savez` takes the name "file" for its own argument
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
 
 
 def for_programs(arguments: Sequence[str]) -> list[Any]:

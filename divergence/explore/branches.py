@@ -18,7 +18,7 @@ from divergence.numerics.dtypes import Array, family
 from divergence.numerics.values import scale_of
 from divergence.program.decisions import Decision, Site, Watched
 
-_OVERSHOOT = 0.1  # of the way to a threshold, so that rounding cannot decide the outcome
+_OVERSHOOT = 1.2
 _LARGEST_FACTOR, _LARGEST_COUNT = 1e6, 4096
 _SCALES, _SHIFTS = (4, 1 / 4, -1, 0, 32, 1 / 64, 1024), (1, -1, 8, -8)
 
@@ -141,19 +141,23 @@ class Branches:
         is_count = family(self._arrays[name].dtype) == "int"
         unit = 1.0 if kind == "scale" or is_count else scale_of(self._arrays[name]) or 1.0
         amount, other = (1.0, 2.0) if kind == "scale" else (0.0, -unit)
-        aim = decision.goal + _OVERSHOOT * (decision.goal - level)
+        limit = _LARGEST_COUNT if is_count else _LARGEST_FACTOR * unit
         for _ in range(1 + budgets.SOLVING_STEPS):
             yield (recipe := home.with_edit(Edit(name, kind, other)))
             if (moved := self._level(site, recipe)) is None or moved == level:
                 return
-            way = (aim - moved) * (other - amount) / (moved - level)
-            amount, level = other, moved
-            other += math.copysign(math.ceil(abs(way)), way) if is_count else way
-            other = other if is_count else float(f"{other:.3g}")
-            if other == amount or abs(other) > (
-                _LARGEST_COUNT if is_count else _LARGEST_FACTOR * unit
-            ):
+            root = other + (decision.goal - moved) * (other - amount) / (moved - level)
+            amount, level, other = other, moved, _just_past(root, kind, is_count)
+            if other == amount or abs(other) > limit:
                 return
+
+
+def _just_past(root: float, kind: EditKind, is_count: bool) -> float:
+    """Return a round number beyond a threshold, so that rounding cannot decide the outcome."""
+    if is_count:
+        return math.copysign(math.floor(abs(root)) + 1, root)
+    is_shrinking = kind == "scale" and 0 < root < 1
+    return float(f"{root / _OVERSHOOT if is_shrinking else root * _OVERSHOOT:.2g}")
 
 
 def _guesses(name: str, value: Array, decision: Decision) -> Iterator[Edit]:
@@ -186,4 +190,6 @@ def _other_values(name: str, value: Array) -> list[Edit]:
         return [Edit(name, "invert")]
     if family(value.dtype) == "float":
         return [Edit(name, "draw", 1), Edit(name, "scale", 1 / 2), Edit(name, "scale", 2)]
+    if value.ndim > 1:  # ids, which stay in their own range; the others count something
+        return [Edit(name, "draw", 1)]
     return [Edit(name, "shift", -1 if value.min() > 0 else 1), Edit(name, "draw", 1)]

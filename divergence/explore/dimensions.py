@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from divergence.explore.example import Example
-from divergence.explore.roles import CausalMask, PaddingMask, Role, kinship
+from divergence.explore.roles import CausalMask, PaddingMask, Positions, Role, kinship
 from divergence.graph.model import Axis
 
 _GENERATED = re.compile(r"[su]\d+|unk__\d+|.*_dynamic_axes_\d+|.*[-+*/(].*")
@@ -99,7 +99,8 @@ class Dimensions:
 
     def _would_broadcast(self, one: Axis, other: Axis) -> bool:
         """Tell two batches of one, either of which the model would take alone by accident."""
-        return one[1] == other[1] == 0 and self.size(one) == 1
+        are_rows = not (self._counts_positions(one) or self._counts_positions(other))
+        return one[1] == other[1] == 0 and self.size(one) == 1 and are_rows
 
     def _join_where(self, belong_together: Callable[[Axis, Axis], bool]) -> None:
         earlier: list[Axis] = []
@@ -177,24 +178,28 @@ class Dimensions:
         for group in list(self._groups):
             if any(self._is_data(name) for name, _ in group):
                 continue
-            name, at = axis = group[0]
-            partners = []
-            for other in (each for rest in self._groups for each in rest):
-                is_alike = self.size(other) == self.size(axis) and self._is_data(other[0])
-                if is_alike and (self.size(axis) > 1 or other[1] == at):
-                    partners.append(other)
-            if partners:
-                best = max(
-                    partners,
-                    key=lambda each: (
-                        kinship(name, each[0]),
-                        each[1] == at,
-                        bool(each[1]) == bool(at),
-                    ),
-                )
-                self._join([axis, best])
-            elif not any(self._example.declared[each] for each, _ in group):
-                self._pin(axis)
+            if partner := self._described_by(group[0]):
+                self._join([group[0], partner])
+            elif not any(self._example.declared[name] for name, _ in group):
+                self._pin(group[0])
+
+    def _described_by(self, axis: Axis) -> Axis | None:
+        """Return the axis of the data that goes best with one of a mask or the like."""
+        name, at = axis
+        place = 1 if self._counts_positions(axis) else at  # where data usually has that axis
+        ranks = {}
+        for other in (each for group in self._groups for each in group):
+            is_alike = self.size(other) == self.size(axis) and self._is_data(other[0])
+            if is_alike and (self.size(axis) > 1 or other[1] == place):
+                rank = self._example.arrays[other[0]].ndim
+                ranks[other] = other[1] == place, kinship(name, other[0]), -rank
+        return max(ranks, key=ranks.__getitem__, default=None)
+
+    def _counts_positions(self, axis: Axis) -> bool:
+        role, last = self._roles.get(axis[0]), self._example.arrays[axis[0]].ndim - 1
+        if isinstance(role, PaddingMask):
+            return axis[1] == role.along
+        return isinstance(role, Positions) and axis[1] == last
 
     def _dimension(self, group: list[Axis]) -> Dimension:
         axes = sorted(group, key=lambda axis: not self._is_data(axis[0]))

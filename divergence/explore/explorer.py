@@ -1,5 +1,6 @@
 """Tries made-up inputs until one shows a fault, and gives the report."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -74,9 +75,10 @@ class _Explorer:
     def _first_fault(self) -> Report | None:
         tracker().begin("Exploring other inputs")
         plan.join_what_goes_together(self._dimensions, self._trials.is_taken)
-        dimensions, modules = self._dimensions.free, self._modules()
-        own = [self._watch(at, Recipe()) for at in modules]
-        room = plan.Room(max([self._example.run.nbytes, *(each.largest for each in own if each)]))
+        dimensions, modules = self._dimensions.free, self._watch_example()
+        room = plan.Room(
+            max([self._example.run.nbytes, *(each.largest for each in modules.values())])
+        )
         start = replace(plan.starting_point(dimensions, room), edits=self._for_blank_data())
         if dimensions or self._paddings:
             self._trials.run_all(plan.recipes(start, dimensions, self._paddings, room))
@@ -95,13 +97,14 @@ class _Explorer:
             self._trials.run_all(self._branches[-1].recipes(start))
         return self._settle()
 
-    def _modules(self) -> list[int]:
-        """Return which sides are modules, less one that has the other's code."""
-        found: dict[object, int] = {}
+    def _watch_example(self) -> dict[int, Watched]:
+        """Watch each side that is a module. Of two that run the same code, one is enough."""
+        found: dict[int, Watched] = {}
         for at, side in enumerate(self._example.run.variants):
-            if not side.is_graph:
-                found.setdefault(tuple(map(type, side.module.root.modules())), at)
-        return list(found.values())
+            seen = None if side.is_graph else self._watch(at, Recipe())
+            if seen and all(seen.decisions.keys() != it.decisions.keys() for it in found.values()):
+                found[at] = seen
+        return found
 
     def _watch(self, at: int, recipe: Recipe) -> Watched | None:
         if (at, recipe) not in self._watched:
@@ -136,28 +139,31 @@ class _Explorer:
 
     def _examine(self, trial: Trial) -> Report | None:
         """Diagnose an input, as small as its diagnosis allows. Return None if it is harmless."""
-        # Most differences are harmless where rounding explains them, and not worth shrinking.
-        found = None
-        if trial.outcome is Outcome.SLIGHT or self._is_lossy:
-            found = self._search(Failing(trial.recipe, trial.recipe))
-            if found is None or not self._is_fault(found, trial):
-                self._excuse(trial, found)
-                return None
-        before, searched = set(self._unexplained()), dict[Recipe, Report | None]()
-        faults = []
+        faults: list[Report] = []
+        is_likely_harmless = trial.outcome is Outcome.SLIGHT or self._is_lossy or trial.is_unfair
+        if is_likely_harmless and not self._holds_as_found(trial, faults):
+            return None
+        before = set(self._unexplained())
         for failing in Shrinker(self._trials, trial).shrunk(self._dimensions.free):
-            if failing.recipe in searched:
-                continue
-            report = searched[failing.recipe] = self._search(failing)
+            report = self._search(failing)
             if report is not None and self._is_fault(report, self._trials.run(failing.recipe)):
-                faults.append(report)
                 if _is_explained(report):
                     return report
-        if faults := faults + ([] if found is None else [found]):
-            return max(faults, key=_how_much_it_tells)
-        self._harmless |= {each.recipe for each in set(self._unexplained()) - before}
-        self._excuse(trial, searched.popitem()[1])
-        return None
+                faults.append(report)
+            # Shrinking may have traded a fault for a tie.
+            elif not faults and not self._holds_as_found(trial, faults):
+                self._harmless |= {each.recipe for each in set(self._unexplained()) - before}
+                return None
+        return max(faults, key=_how_much_it_tells)
+
+    def _holds_as_found(self, trial: Trial, faults: list[Report]) -> bool:
+        """Search an input as it is. Add its report to `faults`, or note that it is harmless."""
+        report = self._search(Failing(trial.recipe, trial.recipe))
+        if report is not None and self._is_fault(report, trial):
+            faults.append(report)
+            return True
+        self._excuse(trial, report)
+        return False
 
     def _is_fault(self, report: Report, trial: Trial) -> bool:
         if report.verdict == "match":
@@ -166,8 +172,10 @@ class _Explorer:
         has_frozen = any(each.cause == "frozen-value" and each.impact for each in report.suspects)
         if has_frozen or cause == "frozen-value" or trial.has_raised:
             return True
-        if self._is_lossy or not trial.recipe.is_finite or cause in _HARMLESS:
+        if trial.is_unfair or cause in _HARMLESS:
             return False
+        if self._is_lossy:
+            return cause in ("missing-op", "extra-op")
         if cause == "non-finite":
             return not trial.recipe.edits  # any model overflows once its input is large enough
         return cause != "unknown" or trial.outcome is Outcome.CLEAR
@@ -183,7 +191,7 @@ class _Explorer:
             cause = report.first.cause if report.first else "unknown"
             self._notes.append(
                 f"The sides differ on a made-up input with {words.changes(trial.recipe)} (cause: "
-                f"{cause}). Rounding or a tie can do that to a sound model, so it does not count."
+                f"{cause}). Such an input can do that to a sound model, so it does not count."
             )
 
     def _search(self, failing: Failing) -> Report | None:
@@ -227,7 +235,8 @@ class _Explorer:
         tried = [each for each in trials if each.outcome is not Outcome.REFUSED]
         notes = list(self._notes)
         if not tracker().not_reached:
-            notes += words.what_it_missed(trials, dimensions, self._branches)
+            declared = dimensions if self._example.has_graph else []
+            notes += words.what_it_missed(trials, declared, self._branches)
         if self._is_pinned:
             notes.append("A fixed where= pins the sizes and the padding. A function would not.")
         report = assemble(self._conclusion, self._screen.fallback, notes, is_explored=True)
@@ -246,8 +255,9 @@ def _is_explained(report: Report) -> bool:
     return first is not None and (first.cause == "frozen-value" or first.fix is not None)
 
 
-def _how_much_it_tells(report: Report) -> tuple[bool, bool]:
-    return (
-        report.verdict == "diverged",
-        report.first is not None and report.first.cause != "unknown",
-    )
+def _how_much_it_tells(report: Report) -> tuple[bool, bool, int]:
+    """Of reports that tell as much, the one with the smallest input is the best."""
+    has_cause = report.first is not None and report.first.cause != "unknown"
+    inputs = report.inputs.values() if isinstance(report.inputs, dict) else report.inputs
+    size = sum(math.prod(getattr(each, "shape", ())) for each in inputs)
+    return report.verdict == "diverged", has_cause, -size

@@ -11,7 +11,7 @@ from divergence.explore.example import Example
 from divergence.explore.padding import kept_positions
 from divergence.explore.recipe import Padding, Recipe
 from divergence.explore.roles import CausalMask, Lengths, PaddingMask, Positions, Role, causal
-from divergence.explore.values import edited, refilled, resized, stretched
+from divergence.explore.values import edited, refilled, resized, stretched, unpadded
 from divergence.graph.model import Axis
 from divergence.numerics.dtypes import Array
 
@@ -29,6 +29,13 @@ class MadeUp:
 class Maker:
     def __init__(self, example: Example, roles: Mapping[str, Role], dimensions: Dimensions) -> None:
         self._arrays, self._roles, self._dimensions = example.arrays, roles, dimensions
+        self._own_kept: dict[str, Array] = {}
+        for name, role in roles.items():
+            if isinstance(role, PaddingMask):
+                self._own_kept[name] = role.kept(self._arrays[name])
+            elif isinstance(role, Lengths):
+                positions = np.arange(dimensions.size(role.along))
+                self._own_kept[name] = positions < self._arrays[name].reshape(-1, 1)
 
     @property
     def paddings(self) -> list[Padding]:
@@ -44,15 +51,9 @@ class Maker:
                 kept[name] = self._kept(name, role, sizes, recipe)
         for name, value in self._arrays.items():
             if name not in self._roles:
-                made[name] = self._data(name, sizes, kept)
+                made[name] = self._data(name, sizes, kept, recipe)
             elif recipe.sizes or name in kept:
                 made[name] = self._companion(name, sizes, kept).astype(value.dtype)
-        for edit in recipe.edits:
-            made[edit.name] = edited(made.get(edit.name, self._arrays[edit.name]), edit)
-            if isinstance(self._roles.get(edit.name), Lengths):
-                width = kept[edit.name].shape[1]
-                made[edit.name] = np.asarray(made[edit.name].clip(1, width))
-                kept[edit.name] = np.arange(width) < made[edit.name].reshape(-1, 1)
         changed = {name: value for name, value in made.items() if value is not self._arrays[name]}
         return MadeUp(changed, self._padded(kept, sizes))
 
@@ -71,15 +72,10 @@ class Maker:
     def _shape(self, name: str, sizes: Mapping[Axis, int]) -> tuple[int, ...]:
         return tuple(self._size((name, at), sizes) for at in range(self._arrays[name].ndim))
 
-    def _own_kept(self, name: str, role: PaddingMask | Lengths) -> Array:
-        if isinstance(role, PaddingMask):
-            return role.kept(self._arrays[name])
-        return np.arange(self._dimensions.size(role.along)) < self._arrays[name].reshape(-1, 1)
-
     def _kept(
         self, name: str, role: PaddingMask | Lengths, sizes: Mapping[Axis, int], recipe: Recipe
     ) -> Array:
-        shape, own, padding = self._shape(name, sizes), self._own_kept(name, role), recipe.padding
+        shape, own, padding = self._shape(name, sizes), self._own_kept[name], recipe.padding
         if isinstance(role, PaddingMask):
             length = shape[role.along]
             return kept_positions(own, int(np.prod(shape)) // length, length, padding)
@@ -87,29 +83,29 @@ class Maker:
         # Lengths tell only of padding on the right, and many models take the longest for the size.
         if padding == "left" or (padding == "right" and rows == 1):
             padding = "none"
-        return kept_positions(own, rows, self._size(role.along, sizes), padding)
+        length = self._size(role.along, sizes)
+        lengths = edited(
+            kept_positions(own, rows, length, padding).sum(axis=1), recipe.edits_of(name)
+        )
+        return np.asarray(np.arange(length) < lengths.clip(1)[:, None])
 
-    def _data(self, name: str, sizes: Mapping[Axis, int], kept: Mapping[str, Array]) -> Array:
-        """Resize an input. If the example has a token for padding, put it where that now is."""
-        value, shape = self._arrays[name], self._shape(name, sizes)
+    def _data(
+        self, name: str, sizes: Mapping[Axis, int], kept: Mapping[str, Array], recipe: Recipe
+    ) -> Array:
+        """Resize and edit an input. If the example pads it with one value, so does the result."""
+        value, shape, edits = self._arrays[name], self._shape(name, sizes), recipe.edits_of(name)
         moves = {at for each in self._dimensions.free for other, at in each.axes if other == name}
         for mask, new in kept.items():
-            role = self._roles[mask]
-            assert isinstance(role, PaddingMask | Lengths)
-            own = self._own_kept(mask, role)
+            own = self._own_kept[mask]
             is_under_it = (own.shape, new.shape) == (value.shape[:2], shape[:2])
-            if not is_under_it or own.all() or np.array_equal(own, new):
+            if not is_under_it or own.all() or (np.array_equal(own, new) and not edits):
                 continue
             filler = value[~own]
             if (filler == filler[0]).all():
-                real = [
-                    row[at].take(range(len(row)), 0, mode="wrap")
-                    for row, at in zip(value, own, strict=True)
-                ]
-                made = resized(np.stack(real), shape, moves)
+                made = edited(resized(unpadded(value, own), shape, moves), edits)
                 made[~new] = filler[0]
                 return made
-        return resized(value, shape, moves)
+        return edited(resized(value, shape, moves), edits)
 
     def _companion(self, name: str, sizes: Mapping[Axis, int], kept: Mapping[str, Array]) -> Array:
         role, shape = self._roles[name], self._shape(name, sizes)

@@ -69,7 +69,7 @@ def recipes(
 ) -> list[Recipe]:
     found = [start]
     for dimension in dimensions:
-        found += _alone(start, dimension, room)
+        found += _alone(start, dimension, dimensions, room)
     mixed = _mixed(start, dimensions)
     if len(dimensions) > 1:
         found += [mixed, *_together(start, dimensions)]
@@ -82,14 +82,23 @@ def recipes(
     return [each for each in dict.fromkeys(found) if room.allows(each)]
 
 
-def _alone(start: Recipe, dimension: Dimension, room: Room) -> Iterator[Recipe]:
+def _alone(
+    start: Recipe, dimension: Dimension, dimensions: Sequence[Dimension], room: Room
+) -> Iterator[Recipe]:
     """Yield the smallest sizes, those beside the example's, and larger ones."""
-    size = dimension.size
-    sizes = [1, 2, 3] if is_batch(dimension) else [1, 2, size - 1, size + 1, size // 2, 2 * size]
-    if is_batch(dimension) and size > 2:
-        sizes.append(size + 1)
+    size, is_cheap = dimension.size, room.is_cheap(start)
+    if is_batch(dimension):
+        sizes = [1, 2, 3, size + 1]
+    else:
+        sizes = [1, 2, size // 2, size + 1, *([size - 1] if is_cheap else [])]
     for each in sizes:
         yield start.with_size(dimension, max(each, 1))
+    if not is_batch(dimension):
+        # In a large model, half of the height pays for twice the width.
+        others = [] if is_cheap else [each for each in dimensions if not is_batch(each)]
+        yield _at(start, others, lambda each: each.size // 2 or each.size).with_size(
+            dimension, 2 * size
+        )
     for factor in (4, 16):
         larger = start.with_size(dimension, factor * size + 1)
         is_modest = size < _MANY_ROWS or not is_batch(dimension)

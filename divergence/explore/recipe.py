@@ -62,6 +62,9 @@ class Recipe:
         sizes = {**dict(self.sizes), dimension: dimension.nearest(size)}
         return replace(self, sizes=frozenset(it for it in sizes.items() if it[1] != it[0].size))
 
+    def edits_of(self, name: str) -> list[Edit]:
+        return [each for each in self.edits if each.name == name]
+
     def with_edit(self, edit: Edit) -> Recipe:
         return replace(self, edits=(*self.edits, edit))
 

@@ -7,6 +7,7 @@ coverage and nothing else, since both sides get the same input and the reference
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 
@@ -67,21 +68,26 @@ Role = PaddingMask | CausalMask | Pattern | Lengths | Positions
 def find_roles(arrays: Mapping[str, Array]) -> dict[str, Role]:
     """Return the role of each input that has one. The rest are data."""
     roles: dict[str, Role] = {}
-    # What an input describes comes before it, unless its name says what it is.
-    for name in sorted(arrays, key=lambda each: bool(_MASK.search(each)))[1:]:
-        value = arrays[name]
+    for name, value in arrays.items():
         if not value.size or value.dtype.kind == "c" or family(value.dtype) == "text":
             continue
-        others = {
-            other: each.shape
-            for other, each in arrays.items()
-            if other != name and other not in roles and not _MASK.search(other)
-        }
-        for role_of in (_lengths, _positions, _mask):
-            if role := role_of(name, value, others):
+        data = [
+            each
+            for each in arrays
+            if each != name and each not in roles and not _has_telling_name(each)
+        ]
+        # Values alone tell only of an input that comes after what it describes.
+        is_first = not any(each in data for each in takewhile(name.__ne__, arrays))
+        if data and (_has_telling_name(name) or not is_first):
+            others = {each: arrays[each].shape for each in data}
+            found = (role_of(name, value, others) for role_of in (_positions, _lengths, _mask))
+            if role := next(filter(None, found), None):
                 roles[name] = role
-                break
     return roles
+
+
+def _has_telling_name(name: str) -> bool:
+    return any(pattern.search(name) for pattern in (_MASK, _LENGTHS, _POSITIONS))
 
 
 def kinship(one: str, other: str) -> int:

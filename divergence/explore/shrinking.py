@@ -28,13 +28,19 @@ class Shrinker:
         Those are for a diagnosis that the smallest defeats: an axis of one broadcasts, and equal
         sizes cannot be told apart.
         """
-        plain = self._plainest()
-        yield self._smallest(plain, dimensions, least=1)
-        yield self._smallest(plain, dimensions, least=2)
+        plain, seen = self._plainest(), set()
+        for least in (1, 2, None):
+            failing = self._smallest(plain, dimensions, least) if least else self._beside(plain)
+            if failing.recipe not in seen:
+                seen.add(failing.recipe)
+                yield failing
+
+    def _beside(self, plain: Recipe) -> Failing:
+        """Return an input that fails with sizes just above the example's, if there is one."""
         for dimension in plain.resized:
             if self._fails(larger := plain.with_size(dimension, dimension.size + 1)):
                 plain = larger
-        yield Failing(plain, plain)
+        return Failing(plain, plain)
 
     def _plainest(self) -> Recipe:
         """Drop each change to the example that the failure does not need."""
@@ -46,7 +52,7 @@ class Shrinker:
     def _smallest(self, plain: Recipe, dimensions: Sequence[Dimension], least: int) -> Failing:
         """Shrink the sizes that do not matter, as far as that alone does no harm; then the rest."""
         recipe, needs, control = plain, plain, Recipe()
-        for dimension in (each for each in dimensions if each not in plain.resized):
+        for dimension in (it for it in dimensions if it not in plain.resized and self._is_open(it)):
             sizes = 1, 2, dimension.size // 4, dimension.size // 2
             for size in (each for each in sizes if least <= each < dimension.size):
                 smaller, its_control = (
@@ -58,7 +64,16 @@ class Shrinker:
         for dimension in plain.resized:
             size = self._least_size(recipe, dimension, least)
             recipe, needs = recipe.with_size(dimension, size), needs.with_size(dimension, size)
+        for dimension in needs.resized:  # tells a threshold from a single size
+            self._fails(recipe.with_size(dimension, recipe.size_of(dimension) + 1))
         return Failing(recipe, needs, control)
+
+    def _is_open(self, dimension: Dimension) -> bool:
+        """A width that the model fixes may still take a size of one, which it broadcasts."""
+        taken = (
+            each.recipe for each in self._trials.made_up if each.outcome is not Outcome.REFUSED
+        )
+        return bool({each.size_of(dimension) for each in taken} - {1, dimension.size})
 
     def _fails(self, recipe: Recipe) -> bool:
         """A clear failure must stay one, or rounding might take its place."""

@@ -16,6 +16,7 @@ from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.screen import Screen
 from divergence.comparison.variants import Variant
 from divergence.explore.example import Example
+from divergence.explore.guard import Guard
 from divergence.explore.making import MadeUp, Maker
 from divergence.explore.padding import all_of, real_elements
 from divergence.explore.recipe import Recipe
@@ -46,6 +47,12 @@ class Trial:
     outcome: Outcome
     error: float = 0.0
     has_raised: bool = False
+    reads_padding: bool = False  # every result that differs does
+
+    @property
+    def is_unfair(self) -> bool:
+        """Whether sides may well differ on this input, unless one has frozen a branch."""
+        return self.reads_padding or not self.recipe.is_finite
 
     @property
     def differs(self) -> bool:
@@ -54,12 +61,12 @@ class Trial:
 
 @dataclass(frozen=True)
 class _Begun:
-    """An input that the reference has taken."""
+    """An input that the side which runs first has taken."""
 
     recipe: Recipe
     made: MadeUp
     binding: Binding
-    reference: Variant
+    first: Variant
 
 
 class Trials:
@@ -72,6 +79,9 @@ class Trials:
         self._own = dict(zip(own.reference.names, own.agreement.differences, strict=True))
         results = own.reference.by_name
         self._never_finite = {name for name in self._own if not _is_finite(results.get(name))}
+        # A module goes first, since it checks its input best.
+        self._first = int(example.run.reference.is_graph and not example.run.candidate.is_graph)
+        self._guards: dict[int, Guard] = {}
         self.worst: tuple[Trial, SampleRun] | None = None
 
     @property
@@ -95,13 +105,13 @@ class Trials:
                     held.append(begun)
                 else:
                     self._done[recipe] = Trial(recipe, Outcome.REFUSED)
-            is_full = sum(each.reference.nbytes for each in held) > budgets.ROUND_BYTES
+            is_full = sum(each.first.nbytes for each in held) > budgets.ROUND_BYTES
             if is_full or not self._screen.shares_device:
                 self._finish(held)
         self._finish(held)
 
     def is_taken(self, recipe: Recipe) -> bool:
-        """Tell whether the reference takes an input."""
+        """Tell whether the model takes an input, by running one side."""
         return _unless_refused(partial(self._begin, recipe, exact=True)) is not None
 
     def as_the_user_would(self, recipe: Recipe) -> SampleRun | None:
@@ -112,19 +122,19 @@ class Trials:
 
     def watch(self, at: int, recipe: Recipe, *, sizes: bool) -> Watched | None:
         """Return what the module at that position decides on an input."""
+        from divergence.pytorch.decisions.watch import watch
 
         def run() -> Watched:
-            sample = self._example.sample(self._maker.make(recipe).changed)
-            return self._watch(at, self._screen.bind(sample), sizes)
+            variant = self._example.run.variants[at]
+            assert not variant.is_graph
+            return watch(
+                variant.module, self._bind(self._maker.make(recipe)).given[at], sizes=sizes
+            )
 
         return _unless_refused(run)
 
-    def _watch(self, at: int, binding: Binding, sizes: bool) -> Watched:
-        from divergence.pytorch.decisions.watch import watch
-
-        variant = self._example.run.variants[at]
-        assert not variant.is_graph
-        return watch(variant.module, binding.given[at], sizes=sizes)
+    def _bind(self, made: MadeUp) -> Binding:
+        return self._screen.bind(self._example.sample(made.changed))
 
     def _repeats_the_example(self, recipe: Recipe) -> bool:
         """Tell a change that changes nothing, such as taking the padding off a full mask."""
@@ -134,15 +144,14 @@ class Trials:
         return all(np.array_equal(value, own[name]) for name, value in made.items())
 
     def _begin(self, recipe: Recipe, *, exact: bool) -> _Begun | None:
-        made = self._maker.make(recipe)
-        binding = self._screen.bind(self._example.sample(made.changed))
-        reference = self._run_side(0, binding, exact)
-        return None if reference.raised else _Begun(recipe, made, binding, reference)
+        binding = self._bind(made := self._maker.make(recipe))
+        first = self._run_side(self._first, binding, exact)
+        return None if first.raised else _Begun(recipe, made, binding, first)
 
     def _run_side(self, at: int, binding: Binding, exact: bool) -> Variant:
-        variant = self._example.run.variants[at]
-        if not variant.is_graph and not variant.is_on_cpu:
-            self._watch(at, binding, sizes=False)  # it raises where a GPU would assert
+        if at not in self._guards:
+            self._guards[at] = Guard(self._example.run.variants[at], is_first=at == self._first)
+        self._guards[at].check(binding.given[at])
         return self._screen.run_side(at, binding, exact=exact)
 
     def _finish(self, held: list[_Begun]) -> None:
@@ -150,6 +159,9 @@ class Trials:
             begun = held.pop(0)
             run = _unless_refused(partial(self._compare, begun, exact=True))
             trial = self._judge(begun.recipe, run) if run else Trial(begun.recipe, Outcome.REFUSED)
+            if run and trial.outcome is Outcome.CLEAR and begun.recipe.padding == "left":
+                reads_padding = _unless_refused(partial(self._only_padding_differs, begun, run))
+                trial = replace(trial, reads_padding=bool(reads_padding))
             log.debug("%s: %s", begun.recipe, trial.outcome.value)
             self._done[begun.recipe] = trial
             is_worst = self.worst is None or trial.error > self.worst[0].error
@@ -157,32 +169,32 @@ class Trials:
                 self.worst = trial, run
 
     def _compare(self, begun: _Begun, *, exact: bool) -> SampleRun | None:
-        """Run the candidate too. A module declares no sizes, so one that raises is not at fault."""
+        """Run the other side too. A module declares no sizes, so one that raises is not at fault."""
         where, made = self._where, begun.made
         given = self._example.as_the_user_has_it(made.changed) if callable(where) else None
         masks = read_where(where, given)
-        candidate = self._run_side(1, begun.binding, exact)
-        if candidate.failure and not _should_take_it(begun.reference, candidate.failure.message):
+        second = self._run_side(1 - self._first, begun.binding, exact)
+        reference, candidate = (second, begun.first) if self._first else (begun.first, second)
+        if reference.raised:
             return None
-        run = self._screen.compare_made_up(begun.binding, begun.reference, candidate, masks)
+        if candidate.failure and not _should_take_it(reference, candidate.failure.message):
+            return None
+        run = self._screen.compare_made_up(begun.binding, reference, candidate, masks)
         run = _judging_only(run, [real_elements(each, made.kept) for each in run.reference.outputs])
-        if begun.recipe.padding == "left" and not (run.agreement.agrees or candidate.raised):
-            run = _judging_only(run, self._untouched_by_padding(begun, exact))
         for at, name in enumerate(run.reference.names):
             counted = run.acceptance.counted(at, run.reference.outputs[at])
             if name not in self._never_finite and not _is_finite(counted):
                 return None
         return None if run.agreement.is_blank else run
 
-    def _untouched_by_padding(self, begun: _Begun, exact: bool) -> list[Array | None]:
-        """Find the results that do not read padding, as one taken from the first position does."""
-        other = self._maker.with_other_padding(begun.made)
-        binding = self._screen.bind(self._example.sample(other.changed))
-        results, masks = self._run_side(0, binding, exact).by_name, list[Array | None]()
-        for name, value in zip(begun.reference.names, begun.reference.outputs, strict=True):
+    def _only_padding_differs(self, begun: _Begun, run: SampleRun) -> bool:
+        """Tell whether all that differs reads padding, as a result from the first position does."""
+        binding = self._bind(self._maker.with_other_padding(begun.made))
+        results, masks = self._run_side(0, binding, exact=True).by_name, list[Array | None]()
+        for name, value in zip(run.reference.names, run.reference.outputs, strict=True):
             is_alike = is_float(value) and getattr(results.get(name), "shape", None) == value.shape
             masks.append(errors(value, results[name]) <= tolerance_of(value) if is_alike else None)
-        return masks
+        return not self._judge(begun.recipe, _judging_only(run, masks)).differs
 
     def _judge(self, recipe: Recipe, run: SampleRun) -> Trial:
         agreement, open_errors = run.agreement, []

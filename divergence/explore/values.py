@@ -1,6 +1,7 @@
 """Changes one array's size or values. Everything that is drawn is seeded."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from functools import reduce
 
 import numpy as np
 
@@ -54,12 +55,13 @@ def _grown(value: Array, at: int, size: int, other_axis: int | None) -> Array:
 
 
 def _jittered(value: Array, seed: int) -> Array:
-    """Move each float a little, within the range of them all. Whole numbers may be ids."""
+    """Move each float a little towards the middle of them all. Whole numbers may be ids."""
     if not is_real_float(value) or is_whole(value).all():
         return value
     wide = as_wide(value)
-    factors = np.asarray(np.random.default_rng(seed).uniform(0.6, 1.2, value.shape), wide.dtype)
-    return np.asarray((wide * factors).clip(np.nanmin(wide), np.nanmax(wide))).astype(value.dtype)
+    shares = np.asarray(np.random.default_rng(seed).uniform(0, 0.4, value.shape), wide.dtype)
+    moved = wide + shares * (np.median(wide) - wide)
+    return np.asarray(np.where(np.isfinite(moved), moved, wide)).astype(value.dtype)
 
 
 def refilled(value: Array, kept: Array) -> Array:
@@ -69,7 +71,17 @@ def refilled(value: Array, kept: Array) -> Array:
     return np.where(kept.reshape(kept.shape + (1,) * (value.ndim - 2)), value, _drawn(value, 1))
 
 
-def edited(value: Array, edit: Edit) -> Array:
+def unpadded(value: Array, kept: Array) -> Array:
+    """Fill each row of an input with its own real positions, over and over."""
+    rows = [row[real] for row, real in zip(value, kept, strict=True)]
+    return np.stack([row.take(range(kept.shape[1]), 0, mode="wrap") for row in rows])
+
+
+def edited(value: Array, edits: Iterable[Edit]) -> Array:
+    return reduce(_with_edit, edits, value)
+
+
+def _with_edit(value: Array, edit: Edit) -> Array:
     made = value.copy()
     if edit.kind == "scale":
         made = as_wide(value) * edit.amount

@@ -15,7 +15,7 @@ class RowByRow:
         side: A module, a model, or any other side that can be run again, but no program.
 
     Example:
-        >>> find_first_divergence(RowByRow(module), module, torch.cat([x, -x])).verdict
+        >>> find_first_divergence(RowByRow(module), module, x.expand(2, -1, -1, -1)).verdict
         'match'
     """
 

@@ -243,3 +243,20 @@ def test_two_programs_whose_files_have_the_same_names(command, tmp_path):
     }.items():
         done = compare(*arguments)
         assert done.returncode == 2 and words in done.stderr
+
+
+def test_exploring_hands_over_the_input_that_fails(command, tmp_path):
+    cut = parse(
+        """g (int64[n,t] ids, float[n,t] mask) => (float[n,t,4] y) {
+            rows = Gather(table, ids)
+            y = Slice(rows, zero, nine, one)
+        }""",
+        table=normal(50, 4),
+        **{name: np.array([at]) for name, at in {"zero": 0, "one": 1, "nine": 9}.items()},
+    )
+    onnx.save(cut, tmp_path / "cut.onnx")
+    np.savez(tmp_path / "sample.npz", ids=IDS, mask=MASK)
+    done = command("cut.onnx", "--inputs", "sample.npz", "--explore", "--save-inputs", "found.npz")
+    assert done.returncode == 1 and "from 10 along 't'" in " ".join(done.stdout.split())
+    assert np.load(tmp_path / "found.npz")["ids"].shape == (1, 10)
+    assert command("cut.onnx", "--inputs", "found.npz").returncode == 1

@@ -119,7 +119,9 @@ def test_part_that_holds_only_rounding_is_no_alarm():
 )
 def test_match_that_shows_little_says_so_and_warns(reference, candidate, rows, words):
     with pytest.warns(UserWarning, match=words):
-        report = dv.assert_consistent(Op(reference), Op(candidate), torch.randn(rows, 4))
+        report = dv.assert_consistent(
+            Op(reference), Op(candidate), torch.randn(rows, 4), explore=False
+        )
     assert f"but {words}" in headline(report)
 
 

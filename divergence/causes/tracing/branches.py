@@ -13,6 +13,8 @@ from divergence.numerics.fingerprint import Fingerprint
 from divergence.program.program import Op, Program, Read
 from divergence.safety import attempt
 
+_FAR = 1e9
+
 
 @cause(AN_EXPORT)
 def frozen_branch(case: Case) -> Diagnosis | None:
@@ -21,7 +23,7 @@ def frozen_branch(case: Case) -> Diagnosis | None:
 
 @cause(AN_EXPORT)
 def frozen_index(case: Case) -> Diagnosis | None:
-    return _branch(case, int)
+    return _branch(case, int) or _branch(case, float)
 
 
 def _branch(case: Case, kind: type) -> Diagnosis | None:
@@ -36,6 +38,12 @@ def _branch(case: Case, kind: type) -> Diagnosis | None:
                 "The condition at {line} is {value} for this input. The graph holds only the other "
                 "branch, the one that the export's example took: PyTorch gives the graph's result "
                 "when it is made to take it. The graph is right only for inputs that take it."
+            )
+            advice = "Write the branch with torch.where or torch.cond, and export again."
+        elif isinstance(answer, float):
+            template = (
+                "Python reads {value:show} from a tensor at {line}, and that decides what runs. "
+                "With {answer:show} instead, PyTorch takes the branch that the graph holds."
             )
             advice = "Write the branch with torch.where or torch.cond, and export again."
         else:
@@ -55,6 +63,8 @@ def _other_answers(value: Any) -> list[Any]:
     """An example most often has a small index, or one next to this."""
     if isinstance(value, bool):
         return [not value]
+    if isinstance(value, float):  # on the other side of any likely threshold
+        return [each for each in (0.0, _FAR, -_FAR) if each != value]
     return [each for each in dict.fromkeys((0, 1, value - 1, value + 1, 2)) if value != each >= 0]
 
 

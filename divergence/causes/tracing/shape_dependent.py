@@ -19,7 +19,7 @@ from divergence.comparison.second_input import other_sizes, resized
 from divergence.graph.model import Axis, dynamic_axes
 from divergence.graph.products import is_foreign
 from divergence.program.op_types import SHAPE_ONLY
-from divergence.program.program import Call, Op, Place, Program, boundary
+from divergence.program.program import Call, Op, Place, Program, boundary, results_of
 from divergence.safety import attempt
 
 _Run = tuple[str, Program]  # the sizes in words, and the module's run on them
@@ -74,7 +74,9 @@ def _takes_other_path(case: Case, other: Program) -> bool:
     now, then = (Counter(_calls(each, each.live).values()) for each in (program, other))
     if case.region.extra or case.region.op is None:
         return bool(then - now)
-    ops = case.region.missing or case.region.ops
+    missing, ops = case.region.missing, case.region.ops
+    if missing:  # with the ops that only they need, such as a loop's further turns
+        ops = program.ancestors(results_of(missing), case.search.matched.__contains__)
     return any(now[call] != then[call] for call in _calls(program, ops).values()) or any(
         place.module == program.place(case.region.op).module for _, place in then - now
     )

@@ -1,0 +1,39 @@
+"""Keeps a made-up input from ending the user's process, or their use of a GPU."""
+
+from typing import Any
+
+from divergence.backends.backend import Runner, try_loading
+from divergence.backends.validation import divides_by_a_size
+from divergence.comparison.variants import Variant
+from divergence.errors import RunError
+
+
+class Guard:
+    """Tries an input where a failure does no harm, before a side that could come to harm gets it.
+
+    A GPU asserts on a wrong index, and older CPU kernels divide integers by zero unchecked.
+    """
+
+    def __init__(self, side: Variant, *, is_first: bool) -> None:
+        self._side = side
+        self._runner: Runner | None = None
+        self._isolated = None
+        # What the first side has taken is a valid input, which the user might give as well.
+        if side.is_graph and is_first and not side.on_device:
+            is_at_risk = divides_by_a_size(side.bare_program())
+            self._isolated = side.backend.switched("isolated") if is_at_risk else None
+
+    def check(self, given: Any) -> None:
+        """Raise if the side does not take an input."""
+        side = self._side
+        if not side.is_graph and not side.is_on_cpu:
+            from divergence.pytorch.decisions.watch import watch
+
+            watch(side.module, given, sizes=False)  # which checks each index
+        elif side.is_graph and self._isolated:
+            self._runner = self._runner or try_loading(side.model, self._isolated)
+            try:
+                self._runner(given)
+            except RunError:
+                self._runner = None  # it may have gone with its process
+                raise

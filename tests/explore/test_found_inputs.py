@@ -1,0 +1,234 @@
+"""One example is enough to find an export that is right only on it."""
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+import torch
+from graphs import normal, parse
+from modules import Op, export
+from torch import nn
+from torch.nn import functional as F
+
+import divergence as dv
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+ROWS = {0: "batch", 1: "length"}
+
+
+class Encoder(nn.Module):
+    def __init__(self, fault):
+        super().__init__()
+        self.fault, self.places, self.mix = fault, nn.Parameter(torch.randn(64, 4)), nn.Linear(4, 4)
+
+    def forward(self, x, mask):
+        x = self.mix(x + self.places[: x.shape[1]])
+        scores = x @ x.transpose(1, 2)
+        is_full = (
+            mask.all() if self.fault == "padding" else self.fault == "left" and mask[0, 0] == 0
+        )
+        if not is_full:
+            scores = scores.masked_fill(mask[:, None] == 0, -1e4)
+        if self.fault == "long" and x.shape[1] > 20:
+            scores = scores / 2
+        pooled = (scores.softmax(-1) @ x * mask[..., None]).sum(1)
+        if self.fault == "batch":
+            return pooled.reshape(len(pooled), -1)
+        if self.fault == "loud" and pooled.abs().max() > 30:
+            return F.normalize(pooled)
+        return pooled / (int(x.shape[1]) if self.fault == "length" else mask.sum(1, keepdim=True))
+
+
+def encoder(fault):
+    module, example = Encoder(fault).eval(), (torch.randn(1, 6, 4), torch.ones(1, 6))
+    axes = {"x": ROWS, "mask": ROWS}
+    return module, export(module, example, input_names=list(axes), dynamic_axes=axes), example
+
+
+def traced(function, *example, axes=None):
+    names = list("abc")[: len(example)]
+    dynamic = dict(zip(names, axes, strict=False)) if axes else None
+    module = function if isinstance(function, nn.Module) else Op(function)
+    return module, export(module, example, input_names=names, dynamic_axes=dynamic), example
+
+
+def plainly_differs(module, model, arguments):
+    session = ort.InferenceSession(model.SerializeToString())
+    feeds = {
+        it.name: value.numpy() for it, value in zip(session.get_inputs(), arguments, strict=False)
+    }
+    expected, (actual,) = module(*arguments).detach().numpy(), session.run(None, feeds)
+    return expected.shape != actual.shape or not np.allclose(actual, expected, atol=1e-3)
+
+
+def found(module, model, example):
+    assert dv.find_first_divergence(module, model, example).verdict == "match"
+    report = dv.find_first_divergence(module, model, example, explore=True)
+    assert (report.verdict, report.first.cause) == ("diverged", "frozen-value"), report
+    assert dv.find_first_divergence(module, model, report.inputs).verdict == "diverged"
+    return report
+
+
+@pytest.mark.parametrize(
+    ("fault", "words", "shape"),
+    [
+        ("length", "other sizes tried along 'length'; right at 6", (1, 1, 4)),
+        ("batch", "from 2 along 'batch'; right up to 1", (2, 1, 4)),
+        ("long", "from 21 along 'length'; right up to 20", (1, 21, 4)),
+        ("padding", "with padding on the", (1, 2, 4)),
+        ("left", "with padding on the left", (1, 2, 4)),
+        ("loud", "with 'x' multiplied by", None),
+    ],
+)
+def test_the_smallest_input_that_fails_is_handed_over(fault, words, shape):
+    module, model, example = encoder(fault)
+    report = found(module, model, example)
+    assert words in report.explored
+    assert shape in (None, report.inputs["x"].shape)
+    assert plainly_differs(module, model, list(report.inputs.values()))
+    assert 0 < report.sample < report.samples and report.sample in report.diverged_at
+
+
+def test_the_gate_explores_unless_told_not_to():
+    sides = encoder("length")
+    with pytest.raises(AssertionError, match="frozen-value"):
+        dv.assert_consistent(*sides)
+    report = dv.assert_consistent(*sides, explore=False)
+    assert report.samples == 1 and "explore=True" in str(report)
+
+
+def test_a_match_says_what_it_covered_and_loads_the_model_once():
+    report = dv.assert_consistent(*encoder(None))
+    assert f"agree on {report.samples - 1} made-up inputs" in report.explored
+    assert "'batch'" in report.explored and "right and the left" in report.explored
+    assert report.sessions == 1 and "explore=True" not in str(report)
+
+
+def test_it_is_seeded_and_leaves_the_random_state_alone():
+    sides, state = encoder("loud"), torch.get_rng_state()
+    one, other = (dv.find_first_divergence(*sides, explore=True) for _ in range(2))
+    assert str(one) == str(other) and torch.equal(one.inputs["x"], other.inputs["x"])
+    assert torch.equal(state, torch.get_rng_state())
+
+
+LIMIT = 700
+
+
+def in_chunks(x):
+    return torch.cat([x[:, at : at + LIMIT].softmax(1) for at in range(0, x.shape[1], LIMIT)], 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "size"),
+    [
+        (lambda x: x.tanh() if x.shape[1] * 2 + 1 > LIMIT else x.sin(), 350),
+        (lambda x: x.tanh() if x[:, ::8].shape[1] > 50 else x.sin(), 401),
+        (lambda x: x.tanh() if len(x[0]) >= LIMIT else x.sin(), 700),
+        (lambda x: x.tanh() if int(x.size(1)) > LIMIT else x.sin(), 701),
+        (lambda x: x.tanh() if x.shape[1] == 77 else x.sin(), 77),
+        (lambda x: x.tanh() if x.numel() % 37 == 0 else x.sin(), 37),
+        (in_chunks, 701),
+    ],
+)
+def test_a_threshold_on_a_size_is_solved_for(function, size):
+    report = found(*traced(function, torch.randn(1, 6), axes=[{1: "length"}]))
+    assert report.inputs[0].shape == (1, size)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x / 255 if x.max() > 1 else x * 1,
+        lambda x: x.abs() if x.min() < -50 else x * 1,
+        lambda x: x + 1 if float(x.std()) < 1e-3 else x * 1,
+        lambda x: x + 1 if (x == 0).all() else x * 1,
+        lambda x: x.nan_to_num() if x.isnan().any() else x * 1,
+        lambda x: x / x.sum().item(),
+        lambda x: x * torch.from_numpy(x.numpy() ** 2),
+        lambda x: (x.tanh() if x.mean() > 100 else x * 1) if x.max() > 10 else x * 1,
+    ],
+)
+def test_a_branch_on_a_value_is_turned(function):
+    found(*traced(function, torch.rand(2, 6)))
+
+
+def test_a_token_that_the_code_looks_for_is_put_in():
+    table = torch.randn(50, 4)
+    sides = traced(
+        lambda ids: table[ids] * (2 if (ids == 41).any() else 1), torch.tensor([[3, 9, 5]])
+    )
+    assert 41 in found(*sides).inputs[0]
+
+
+def test_an_example_of_zeros_is_given_values():
+    found(*traced(lambda x: x.sum(1) / len(x[0]), torch.zeros(2, 6), axes=[ROWS]))
+
+
+def test_height_and_width_vary_apart():
+    def flipped(x):
+        return x.flip(-1) if x.shape[-1] > x.shape[-2] else x * 1
+
+    report = found(*traced(flipped, torch.randn(1, 1, 4, 4), axes=[{2: "height", 3: "width"}]))
+    assert report.inputs[0].shape[-1] > report.inputs[0].shape[-2]
+
+
+def test_axes_that_the_file_does_not_name_alike_vary_together():
+    example = torch.randn(3, 5), torch.randn(3, 5)
+    report = found(*traced(lambda a, b: torch.stack([a, b]) / len(a), *example, axes=[[0], [0]]))
+    assert len(report.inputs[0]) == len(report.inputs[1]) != 3
+
+
+def test_a_size_that_only_the_file_refuses_is_a_fault():
+    layer = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)).eval()
+    report = found(*traced(layer, torch.randn(2, 5, 8), axes=[ROWS]))
+    assert "the candidate raised" in str(report) and report.first.op_type == "Reshape"
+
+
+def test_one_new_token_with_a_cache():
+    def attend(new, cache):
+        keys = torch.cat([cache, new], 2)
+        return F.scaled_dot_product_attention(new, keys, keys, is_causal=bool(new.shape[2] > 1))
+
+    prompt = torch.randn(1, 2, 5, 8), torch.zeros(1, 2, 0, 8)
+    report = found(*traced(attend, *prompt, axes=[{2: "new"}, {2: "past"}]))
+    assert [each.shape[2] for each in report.inputs] == [1, 1]
+
+
+def test_two_files():
+    text = "g (float[n,4] x) => (float[4] y) {{ {} }}"
+    mean = parse(text.format("y = ReduceMean<keepdims=0>(x, first)"), first=np.array([0]))
+    body = "s = ReduceSum<keepdims=0>(x, first) y = Div(s, three)"
+    frozen = parse(text.format(body), first=np.array([0]), three=np.float32(3))
+    report = dv.find_first_divergence(mean, frozen, {"x": normal(3, 4)}, explore=True)
+    assert report.verdict == "diverged" and len(report.inputs["x"]) != 3
+    assert dv.find_first_divergence(mean, frozen, report.inputs).verdict == "diverged"
+
+
+def test_a_rewritten_modules_own_branch():
+    faster = Op(lambda x: x.cumsum(1) if x.shape[1] < 900 else x.cumsum(1).flip(1))
+    report = dv.find_first_divergence(
+        Op(lambda x: x.cumsum(1)), faster, torch.rand(1, 5), explore=True
+    )
+    assert report.verdict == "diverged" and report.inputs[0].shape == (1, 900)
+
+
+def test_a_target_is_for_the_users_samples_and_hides_no_frozen_size():
+    report = dv.find_first_divergence(*encoder("long"), target=0.5, explore=True)
+    assert (report.first.cause, report.target, report.score) == ("frozen-value", None, None)
+
+
+def test_a_fixed_where_pins_the_sizes_and_a_function_does_not():
+    module, model, example = encoder("long")
+    name = model.graph.output[0].name
+    pinned = dv.assert_consistent(module, model, example, where={name: [True]})
+    assert pinned.samples == 1 and "pins the sizes" in str(pinned)
+    with pytest.raises(AssertionError, match="frozen-value"):
+        dv.assert_consistent(module, model, example, where=lambda it: {name: it[1].any(1)})
+
+
+def test_a_saved_report_keeps_what_was_found_but_no_tensors(tmp_path):
+    report = dv.find_first_divergence(*encoder("long"), explore=True)
+    report.save(tmp_path / "report.json")
+    loaded = dv.Report.load(tmp_path / "report.json")
+    assert str(loaded) == str(report) and "right up to 20" in loaded._repr_html_()
+    with pytest.raises(dv.DivergenceError, match="loaded report"):
+        loaded.inputs  # noqa: B018
