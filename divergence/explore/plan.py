@@ -9,7 +9,7 @@ from divergence.explore.dimensions import Dimension, Dimensions
 from divergence.explore.recipe import Padding, Recipe
 
 _ODD = (3, 5, 7)
-_MANY_ROWS = 8
+_MANY_ROWS, _LARGEST_BATCH = 8, 512
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,9 @@ def starting_point(dimensions: Sequence[Dimension], room: Room) -> Recipe:
 
 
 def is_batch(dimension: Dimension) -> bool:
-    if dimension.name:
-        return "batch" in dimension.name.lower() or dimension.name.lower() in ("b", "n")
-    return all(at == 0 for _, at in dimension.axes)
+    """A first axis is one unless its name or its size says otherwise, as for a cloud of points."""
+    name, is_first = dimension.name.lower(), all(at == 0 for _, at in dimension.axes)
+    return "batch" in name or (is_first and len(name) < 2 and dimension.size <= _LARGEST_BATCH)
 
 
 def recipes(
@@ -88,7 +88,7 @@ def _alone(
     """Yield the smallest sizes, those beside the example's, and larger ones."""
     size, is_cheap = dimension.size, room.is_cheap(start)
     if is_batch(dimension):
-        sizes = [1, 2, 3, size + 1]
+        sizes = [1, 2, 3, size + 1, *([2 * size] if room.is_cheap(Recipe()) else [])]
     else:
         sizes = [1, 2, size // 2, size + 1, *([size - 1] if is_cheap else [])]
     for each in sizes:

@@ -169,7 +169,7 @@ class Trials:
                 self.worst = trial, run
 
     def _compare(self, begun: _Begun, *, exact: bool) -> SampleRun | None:
-        """Run the other side too. A module declares no sizes, so one that raises is not at fault."""
+        """Run the other side too. A module declares no sizes, so it may raise without fault."""
         where, made = self._where, begun.made
         given = self._example.as_the_user_has_it(made.changed) if callable(where) else None
         masks = read_where(where, given)

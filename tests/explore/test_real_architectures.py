@@ -29,7 +29,11 @@ def build(name):
 
     ids = torch.randint(3, 60, (2, 5))
     if name == "gru":
-        return First(nn.GRU(4, 4, batch_first=True)), (torch.randn(2, 5, 4),)
+        layers = (
+            nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True),
+            nn.GRU(6, 4, batch_first=True),
+        )
+        return nn.Sequential(*map(First, layers)), (torch.randn(2, 5, 4),)
     if name == "mamba":
         model = transformers.MambaModel(transformers.MambaConfig(**TEXT, state_size=4))
         return First(model, use_cache=False), (ids,)
@@ -50,7 +54,7 @@ def exported(name, dynamo):
         open_axes = dict.fromkeys(axes, torch.export.Dim.AUTO)
         options = {"dynamic_shapes": (open_axes,) * len(example)}
     else:
-        options = {"dynamic_axes": dict.fromkeys(names, list(axes)), "opset_version": 17}
+        options = {"dynamic_axes": {name: list(axes) for name in names}, "opset_version": 17}
     return module.eval(), export(module, example, dynamo, input_names=names, **options), example
 
 

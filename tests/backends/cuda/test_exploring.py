@@ -12,7 +12,9 @@ import divergence as dv
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore")]
 
-LAYER = "g (float[n,64] x) => (float[n,64] y) {{ h = MatMul(x, w) t = Tanh(h) y = Softmax<axis={}>(t) }}"
+LAYER = """g (float[n,64] x) => (float[n,64] y) {{
+    h = MatMul(x, w) t = Tanh(h) y = Softmax<axis={}>(t)
+}}"""
 
 
 def layer(axis=1):
