@@ -106,6 +106,10 @@ def find_first_divergence(
         ('diverged', 'Resize', 'attribute')
     """
     acceptance = Acceptance(rtol, atol, metric, target)
+    if explore not in (True, False):
+        raise DivergenceError(
+            f"explore={explore!r} is not usable. Give True or False, and other sizes as samples=."
+        )
     several, notes = samples is not None, list[str]()
     are_programs = is_program(reference) or is_program(candidate)
     check_samples(inputs, samples, takes_paths=are_programs)

@@ -15,7 +15,8 @@ WITNESSES = 4  # earlier samples that are kept, to try rival pairings on
 # Exploring
 GROWN_VALUE_BYTES = 256 << 20  # that a made-up input may make of the model's largest value
 CHEAP_VALUE_BYTES = 2 << 20  # up to this, far larger sizes are tried without a reason
-LONGEST_AXIS, LONGEST_CHEAP_AXIS = 4100, 300  # where the code has such a threshold, and where not
+LONGEST_AXIS = 4100  # beyond this, a value is taken to grow with the square of an axis
+LONGEST_CHEAP_AXIS = 300  # that is tried although the code has no such threshold
 PAIRED_DIMENSIONS = 4  # that are also tried two at a time
 WATCHED_RUNS, FEWEST_WATCHED_RUNS = 96, 24  # of a module alone, to turn its branches
 WATCHED_BYTES = 32 << 20  # its largest value, times those runs

@@ -75,7 +75,7 @@ def test_two_programs_print_what_their_page_shows(workspace, capsys):
 
 def test_exploring_prints_what_its_page_shows(workspace, capsys):
     for block in blocks("docs/exploring.md", "python"):
-        exec(block, workspace)
+        exec(compile(block, "example.py", "exec"), workspace)
     assert capsys.readouterr().out.split() == blocks("docs/exploring.md", "text")[0].split()
 
 

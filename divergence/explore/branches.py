@@ -17,6 +17,7 @@ from divergence.explore.values import is_real_float
 from divergence.numerics.dtypes import Array, family
 from divergence.numerics.values import scale_of
 from divergence.program.decisions import Decision, Site, Watched
+from divergence.program.program import Source
 
 _OVERSHOOT = 1.2
 _LARGEST_FACTOR, _LARGEST_COUNT = 1e6, 4096
@@ -43,6 +44,7 @@ class Branches:
         self._watched: dict[Recipe, Watched | None] = {}
         self._first: dict[Site, tuple[Recipe, Decision]] = {}
         self.other_side: dict[Site, Recipe] = {}
+        self.too_large: dict[Site, Recipe] = {}  # where a decision would turn
         bounds = budgets.FEWEST_WATCHED_RUNS, budgets.WATCHED_RUNS
         self._budget = budgets.affordable(budgets.WATCHED_BYTES, room.largest, *bounds)
 
@@ -51,8 +53,8 @@ class Branches:
         return {site: decision for site, (_, decision) in self._first.items()}
 
     def recipes(self, start: Recipe) -> list[Recipe]:
-        """Return a recipe for each other outcome, and some for each input that Python reads."""
-        seen = self._look(start) or Watched()
+        """Return a recipe for each other outcome that was found."""
+        self._look(start)
         self._look(Recipe())
         done = set[Site]()
         # A branch's other side may hold further ones, which come to light on the way.
@@ -64,14 +66,9 @@ class Branches:
                 if site in self.other_side:
                     break
         found = list(self.other_side.values())
-        for name in filter(seen.converted.__contains__, self._editable()):
-            found += [start.with_edit(edit) for edit in _other_values(name, self._arrays[name])]
+        for site, recipe in self.other_side.items():
+            found += filter(self._room.allows, _further(*self._first[site], recipe))
         return list(dict.fromkeys(found))
-
-    def _editable(self) -> list[str]:
-        """A mask's other values are its paddings."""
-        roles = self._roles
-        return [n for n in self._arrays if n not in roles or isinstance(roles[n], Lengths)]
 
     def _look(self, recipe: Recipe) -> Watched | None:
         """Watch a run, and note the decisions that are new or that went the other way."""
@@ -101,7 +98,7 @@ class Branches:
             return
         if not decision.inputs.isdisjoint(self._roles) and self._paddings:
             yield from (replace(home, padding=each) for each in (*self._paddings, "none"))
-        names = [name for name in self._editable() if name in decision.inputs]
+        names = [name for name in _editable(self._arrays, self._roles) if name in decision.inputs]
         names.sort(key=lambda name: self._arrays[name].size)
         for name in names:
             value = self._arrays[name]
@@ -129,6 +126,8 @@ class Branches:
             steps = max(math.ceil(abs(way) - 1e-9), 1)
             other = size + (steps if is_up else -steps)
             yield (recipe := home.with_size(dimension, other))
+            if other > size and not self._room.allows(recipe):
+                self.too_large.setdefault(site, Recipe().with_size(dimension, other))
             if (moved := self._level(site, recipe)) is None or other == size:
                 return
             slope = (moved - level) / (other - size) or slope
@@ -150,6 +149,36 @@ class Branches:
             amount, level, other = other, moved, _just_past(root, kind, is_count)
             if other == amount or abs(other) > limit:
                 return
+
+
+def for_read_values(
+    seen: Watched, arrays: Mapping[str, Array], roles: Mapping[str, Role]
+) -> Iterator[Edit]:
+    """Yield changes to each input from which Python took a number, which a tracer would freeze."""
+    for name in filter(seen.converted.__contains__, _editable(arrays, roles)):
+        yield from _other_values(name, arrays[name])
+
+
+def turned_line(one: Watched | None, other: Watched | None) -> Source | None:
+    """Return the first branch that two runs take differently."""
+    theirs = other.decisions if other else {}
+    for site, decision in one.decisions.items() if one else ():
+        if decision.is_branch and site in theirs and theirs[site].outcome != decision.outcome:
+            return decision.line
+    return None
+
+
+def _editable(arrays: Mapping[str, Array], roles: Mapping[str, Role]) -> list[str]:
+    """A mask's other values are its paddings."""
+    return [name for name in arrays if name not in roles or isinstance(roles[name], Lengths)]
+
+
+def _further(home: Recipe, decision: Decision, turned: Recipe) -> Iterator[Recipe]:
+    """Go on past a threshold: a stride may drop the one position that has crossed it."""
+    for dimension in turned.resized if decision.is_branch else ():
+        size = turned.size_of(dimension)
+        if size > home.size_of(dimension) + 1:
+            yield turned.with_size(dimension, size + size // 4 + 1)
 
 
 def _just_past(root: float, kind: EditKind, is_count: bool) -> float:

@@ -11,7 +11,7 @@ from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.screen import Screen
 from divergence.comparison.stages import narrowness
 from divergence.explore import plan, words
-from divergence.explore.branches import Branches
+from divergence.explore.branches import Branches, for_read_values, turned_line
 from divergence.explore.dimensions import Dimensions
 from divergence.explore.example import Example
 from divergence.explore.making import Maker
@@ -22,6 +22,7 @@ from divergence.explore.trials import Outcome, Trial, Trials
 from divergence.explore.values import is_constant, is_real_float
 from divergence.inquiry import Conclusion, inquire_about
 from divergence.program.decisions import Watched
+from divergence.program.program import Source
 from divergence.progress import tracker, within_time
 from divergence.report.report import Report
 from divergence.report.text import counted
@@ -56,6 +57,7 @@ class _Explorer:
         self._paddings = [] if self._is_pinned else self._maker.paddings
         self._trials = Trials(screen, example, self._maker, where)
         self._watched: dict[tuple[int, Recipe], Watched | None] = {}
+        self._modules: dict[int, Watched] = {}
         self._branches: list[Branches] = []
         self._harmless: set[Recipe] = set()
         self._searches = 0
@@ -75,25 +77,23 @@ class _Explorer:
     def _first_fault(self) -> Report | None:
         tracker().begin("Exploring other inputs")
         plan.join_what_goes_together(self._dimensions, self._trials.is_taken)
-        dimensions, modules = self._dimensions.free, self._watch_example()
-        room = plan.Room(
-            max([self._example.run.nbytes, *(each.largest for each in modules.values())])
-        )
-        start = replace(plan.starting_point(dimensions, room), edits=self._for_blank_data())
-        if dimensions or self._paddings:
-            self._trials.run_all(plan.recipes(start, dimensions, self._paddings, room))
-            if (found := self._settle()) is not None:
-                return found
-        else:
-            start = Recipe()
-        arrays = self._example.arrays
+        dimensions, paddings, arrays = self._dimensions.free, self._paddings, self._example.arrays
         if self._is_pinned:  # the mask was made for these tokens and lengths
             arrays = {name: value for name, value in arrays.items() if is_real_float(value)}
-        for at in modules:
+        self._modules = self._watch_example()
+        largest = [self._example.run.nbytes, *(each.largest for each in self._modules.values())]
+        room, start = plan.Room(max(largest)), Recipe()
+        if dimensions or paddings:
+            start = replace(plan.starting_point(dimensions, room), edits=self._for_blank_data())
+        recipes = plan.recipes(start, dimensions, paddings, room)
+        for seen in self._modules.values():
+            recipes += map(start.with_edit, for_read_values(seen, arrays, self._roles))
+        self._trials.run_all(recipes)
+        if (found := self._settle()) is not None:
+            return found
+        for at in self._modules:
             watch = partial(self._watch, at)
-            self._branches.append(
-                Branches(watch, arrays, self._roles, dimensions, self._paddings, room)
-            )
+            self._branches.append(Branches(watch, arrays, self._roles, dimensions, paddings, room))
             self._trials.run_all(self._branches[-1].recipes(start))
         return self._settle()
 
@@ -122,10 +122,16 @@ class _Explorer:
         return tuple(Edit(n, "draw") for n, v in data.items() if is_real_float(v) and v.size)
 
     def _unexplained(self) -> list[Trial]:
-        """Return the trials that differ, and are not known to be harmless; the worst first."""
+        """Return the trials that differ, and are not known to be harmless.
+
+        The worst is first, but other sizes come after the rest: they bring other values too.
+        """
         trials = [each for each in self._trials.made_up if each.differs]
         trials = [each for each in trials if each.recipe not in self._harmless]
-        return sorted(trials, key=lambda each: (each.outcome is Outcome.SLIGHT, -each.error))
+        return sorted(
+            trials,
+            key=lambda each: (each.outcome is Outcome.SLIGHT, bool(each.recipe.sizes), -each.error),
+        )
 
     def _settle(self) -> Report | None:
         """Search the inputs that differ, until one shows a fault."""
@@ -133,9 +139,17 @@ class _Explorer:
         while self._searches < limit and (waiting := self._unexplained()):
             self._searches += 1
             if (found := self._examine(waiting[0])) is not None:
-                return found
+                return self._best_with(found, waiting)
             tracker().begin("Exploring other inputs")
         return None
+
+    def _best_with(self, found: Report, waiting: list[Trial]) -> Report:
+        """If other values showed a fault and not its cause, see whether other sizes show that."""
+        resized = [it for it in waiting if it.recipe.sizes and it.outcome is Outcome.CLEAR]
+        if _has_cause(found) or waiting[0].recipe.sizes or not resized:
+            return found
+        other = self._examine(resized[0])
+        return other if other is not None and _has_cause(other) else found
 
     def _examine(self, trial: Trial) -> Report | None:
         """Diagnose an input, as small as its diagnosis allows. Return None if it is harmless."""
@@ -195,16 +209,26 @@ class _Explorer:
             )
 
     def _search(self, failing: Failing) -> Report | None:
-        recipe, controls = failing.recipe, []
-        nearest = [
-            recipe.with_size(each, recipe.size_of(each) - 1) for each in failing.needs.resized
+        controls = filter(None, map(self._trials.as_the_user_would, self._controls(failing)))
+        run = self._trials.as_the_user_would(failing.recipe)
+        return self._diagnose(failing, run, list(controls)) if run else None
+
+    def _controls(self, failing: Failing) -> list[Recipe]:
+        """Return the made-up inputs that pass and are most like one that fails, nearest first."""
+        recipe = failing.recipe
+        near = [recipe.with_size(each, recipe.size_of(each) - 1) for each in failing.needs.resized]
+        trials = filter(None, map(self._trials.known, [*near, failing.control]))
+        return [
+            it.recipe for it in trials if it.outcome is Outcome.AGREES and it.recipe != Recipe()
         ]
-        for control in [*nearest, failing.control]:
-            known = self._trials.known(control)
-            if known and known.outcome is Outcome.AGREES and control != Recipe():
-                controls.append(self._trials.as_the_user_would(control))
-        run = self._trials.as_the_user_would(recipe)
-        return self._diagnose(failing, run, list(filter(None, controls))) if run else None
+
+    def _turning_line(self, failing: Failing) -> Source | None:
+        """Return where Python parts ways for an input that fails and one that passes."""
+        control = [*self._controls(failing), Recipe()][0]
+        for at in self._modules:
+            if line := turned_line(self._watch(at, failing.recipe), self._watch(at, control)):
+                return line
+        return None
 
     def _diagnose(self, failing: Failing, run: SampleRun, controls: list[SampleRun]) -> Report:
         """A fix must also keep right the inputs that were, and a cause looks at their sizes."""
@@ -215,9 +239,17 @@ class _Explorer:
         tried = [each for each in self._trials.made_up if each.outcome is not Outcome.REFUSED]
         position = {each.recipe: self._users + at for at, each in enumerate(tried)}
         differing = tuple(sorted(position[each.recipe] for each in self._unexplained()))
+        is_frozen = report.first is not None and report.first.cause == "frozen-value"
+        line = self._turning_line(failing) if is_frozen and not tracker().is_out_of_time else None
+        is_named = report.first is not None and report.first.source == line
+        explored = words.how_it_fails(
+            failing, self._trials, self._users, None if is_named else line
+        )
+        if failing.needs.sizes and not (is_frozen or run.candidate.raised):
+            explored += " A size may matter only through the values that it brings."
         return replace(
             report,
-            explored=words.how_it_fails(failing, self._trials, self._users),
+            explored=explored,
             sample=position[failing.recipe],
             samples=self._users + len(tried),
             samples_diverged=len(differing),
@@ -247,6 +279,8 @@ class _Explorer:
             )
         agreeing = [each for each in tried if not each.differs]
         explored = words.what_it_covered(agreeing, dimensions, self._branches)
+        if not (trials or self._is_pinned or tracker().not_reached):
+            explored = "Exploring found no dynamic axis, mask or branch that it could vary."
         return replace(report, explored=explored, samples=self._users + len(tried), caveats=caveats)
 
 
@@ -255,9 +289,12 @@ def _is_explained(report: Report) -> bool:
     return first is not None and (first.cause == "frozen-value" or first.fix is not None)
 
 
+def _has_cause(report: Report) -> bool:
+    return report.first is not None and report.first.cause != "unknown"
+
+
 def _how_much_it_tells(report: Report) -> tuple[bool, bool, int]:
     """Of reports that tell as much, the one with the smallest input is the best."""
-    has_cause = report.first is not None and report.first.cause != "unknown"
     inputs = report.inputs.values() if isinstance(report.inputs, dict) else report.inputs
     size = sum(math.prod(getattr(each, "shape", ())) for each in inputs)
-    return report.verdict == "diverged", has_cause, -size
+    return report.verdict == "diverged", _has_cause(report), -size

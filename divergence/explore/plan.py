@@ -9,7 +9,7 @@ from divergence.explore.dimensions import Dimension, Dimensions
 from divergence.explore.recipe import Padding, Recipe
 
 _ODD = (3, 5, 7)
-_MANY_ROWS, _LARGEST_BATCH = 8, 512
+_MANY_ROWS, _LARGEST_BATCH, _LONG = 8, 512, 1024
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,15 @@ class Room:
     largest: int
 
     def allows(self, recipe: Recipe) -> bool:
-        sizes = recipe.sizes
-        if any(size < 1 or size > max(4 * each.size, budgets.LONGEST_AXIS) for each, size in sizes):
+        if any(size < 1 for _, size in recipe.sizes):
             return False
-        return recipe.growth <= 1.25 or self.largest * recipe.growth <= budgets.GROWN_VALUE_BYTES
+        growth = recipe.growth
+        for dimension, size in recipe.sizes:
+            # Attention grows with the square of a length, which a short example does not show.
+            if size > max(4 * dimension.size, budgets.LONGEST_AXIS) and dimension.size < _LONG:
+                growth *= size / max(dimension.size, 1)
+        fits = self.largest * growth <= budgets.GROWN_VALUE_BYTES
+        return growth <= 1.25 or (fits and recipe.growth <= budgets.LONGEST_AXIS)
 
     def is_cheap(self, recipe: Recipe) -> bool:
         return self.largest * recipe.growth <= budgets.CHEAP_VALUE_BYTES

@@ -80,8 +80,11 @@ class Shrinker:
         return self._trials.run(recipe).outcome in (self._found.outcome, Outcome.CLEAR)
 
     def _least_size(self, recipe: Recipe, dimension: Dimension, least: int) -> int:
+        """A fault is often slight where it starts, so the first attempt takes any difference."""
+
         def fails_at(size: int) -> bool:
-            return self._fails(recipe.with_size(dimension, size))
+            other = recipe.with_size(dimension, size)
+            return self._trials.run(other).differs if least == 1 else self._fails(other)
 
         high = recipe.size_of(dimension)
         low = max(high - 1, least) if high <= budgets.SCANNED_SIZES else 3

@@ -7,6 +7,7 @@ from divergence.explore.dimensions import Dimension
 from divergence.explore.recipe import Recipe
 from divergence.explore.shrinking import Failing
 from divergence.explore.trials import Outcome, Trial, Trials
+from divergence.program.program import Source
 from divergence.report.text import counted, listed
 
 _PADDING = {"none": "no padding", "right": "padding on the right", "left": "padding on the left"}
@@ -21,18 +22,20 @@ def _sizes(recipe: Recipe) -> list[str]:
     return [f"{recipe.size_of(each)} along {each}" for each in recipe.resized]
 
 
-def how_it_fails(failing: Failing, trials: Trials, users: int) -> str:
-    """Say how an input that fails differs from the user's."""
+def how_it_fails(failing: Failing, trials: Trials, users: int, line: Source | None) -> str:
+    """Say how an input that fails differs from the user's, and at which `line` Python turns."""
     sizes = [_along(each, failing, trials) for each in failing.needs.resized]
     form = "{} ({})" if sizes[1:] else "{}; {}"
     parts = [form.format(*each) for each in sizes]
     if others := _other_changes(failing.needs):
         parts.insert(0, f"with {_joined(others)}")
     start = "Your sample agrees" if users == 1 else f"Your {users} samples agree"
-    used = f", with {_joined(_sizes(failing.recipe))}" if failing.recipe.sizes else ""
+    turn = f" For it, Python takes another way at {line}." if line else ""
+    used = f", with {_joined(_sizes(failing.needs))}" if failing.needs.sizes else ""
+    cut = f", cut to {_joined(_sizes(failing.control))}" if failing.control.sizes else ""
     return (
         f"{start}, but the candidate is wrong {_joined(parts)}. This report is for one such "
-        f"input{used}: report.inputs holds it."
+        f"input{used}{cut}: report.inputs holds it.{turn}"
     )
 
 
@@ -70,12 +73,12 @@ def what_it_covered(
 ) -> str:
     recipes = [each.recipe for each in agreeing]
     if not recipes:
-        return "Exploring found no other input to try."
+        return "No made-up input was compared."
     parts = []
     for dimension in dimensions:
         sizes = {dimension.size, *(each.size_of(dimension) for each in recipes)}
         if len(sizes) > 1:
-            parts.append(f"{len(sizes)} sizes from {min(sizes)} to {max(sizes)} along {dimension}")
+            parts.append(f"sizes from {min(sizes)} to {max(sizes)} along {dimension}")
     parts = [listed(parts, _SHOWN)] if parts[_SHOWN:] else parts
     if sides := [side for side in ("right", "left") if any(e.padding == side for e in recipes)]:
         parts.append(f"padding on the {' and the '.join(sides)}")
@@ -99,6 +102,13 @@ def what_it_missed(
         )
     if lines := list(dict.fromkeys(_lines(branches, recipes, are_turned=False))):
         yield f"No input was found that takes the other way at {listed(lines, 3)}."
+    for each in branches:
+        decisions, turns = each.decisions, {}
+        for site, recipe in each.too_large.items():
+            if decisions[site].is_branch and site not in each.other_side:
+                turns[decisions[site].line] = changes(recipe)
+        for line, size in list(turns.items())[:_SHOWN]:
+            yield f"The branch at {line} turns near {size}, which is too large to try unasked."
 
 
 def _lines(branches: Sequence[Branches], counted: list[Recipe], *, are_turned: bool) -> list[str]:

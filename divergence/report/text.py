@@ -111,7 +111,7 @@ def render(report: ReportData) -> str:
         lines += ["", *_detail("Another suspect", other, f"report.suspects[{at}]")]
     is_all_said = report.calls and len(report.suspects) == 1  # the table of calls says the rest
     if report.suspects and not is_all_said:
-        lines += ["", *_ranking(report.suspects)]
+        lines += ["", *_ranking(report.suspects, first)]
     if report.calls:
         lines += ["", *_calls(report.calls)]
     return "\n".join([*lines, "", *map(paragraph, footnotes(report))])
@@ -262,13 +262,13 @@ def _fault(suspect: Suspect) -> object:
     return suspect.op_type, suspect.stage, suspect.cause, suspect.remedy, suspect.sample
 
 
-def _ranking(suspects: Sequence[Suspect]) -> list[str]:
+def _ranking(suspects: Sequence[Suspect], first: Suspect | None) -> list[str]:
     staged = len({suspect.stage for suspect in suspects}) > 1
     places: dict[object, list[Suspect]] = {}
     for suspect in suspects:
         places.setdefault(_fault(suspect), []).append(suspect)
     faults = sorted(places.values(), key=_rank_of_fault)
-    shown = [min(each, key=lambda one: one.path[:1]) for each in faults[:_ROWS]]
+    shown = [min(each, key=lambda one: (one.path[:1], one is not first)) for each in faults[:_ROWS]]
     nodes = shortened([each.label for each in shown], _CELL)
     modules = shortened([module_name(each.module) for each in shown], _MODULE_CELL)
     rows = []

@@ -69,8 +69,8 @@ class RowComparison:
         conclusion = inquire(screen, samples_for(sides, inputs, samples, notes), thorough=False)
         if not runs.axes:
             raise DivergenceError(
-                "RowByRow needs a batch: inputs with two rows or more along their first axis, "
-                "which a file must not fix at that size."
+                "RowByRow needs a batch. Pass inputs with two rows or more along their first axis; "
+                "in a file, that axis must be dynamic or 1."
             )
         report = assemble(conclusion, screen.fallback, notes, is_explored=True)
         report = replace(report, notes=tuple(it for it in report.notes if it != _SEARCHED_APART))

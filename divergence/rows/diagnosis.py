@@ -144,14 +144,14 @@ def _reason(op: Op, mixing: Mixing, is_random: bool) -> tuple[str, str]:
             "It draws random numbers, and a row gets others in a batch.",
             "Call eval(), or take it out.",
         )
-    shown = "The row alone gives other outputs once it is given the batch's result here."
+    shown = "That was seen to change the row's outputs."
     if not mixing.is_one_step:
         reason = (
             f"The other rows get in somewhere in the {len(mixing.ops)} ops from here on, which "
             f"select, count or branch, and could not be told apart. {shown}"
         )
         return reason, "Make that choice for each row by itself."
-    if quantises(op.op_type):
+    if quantises(op.op_type) or op.op_type.endswith("_dynamic"):
         reason = f"It takes one scale from all rows, so they decide how each is rounded. {shown}"
         return reason, "Quantise statically, or only the weights; or run one row at a time."
     if kind_of(op.op_type) == "batchnorm":

@@ -151,6 +151,57 @@ def test_a_branch_on_a_value_is_turned(function):
     found(*traced(function, torch.rand(2, 6)))
 
 
+def test_a_threshold_in_a_long_recording_is_reached_and_a_huge_one_is_named():
+    def clipped(limit):
+        return traced(lambda x: (x[:, :limit] if x.shape[1] > limit else x) * 2, sound, axes=[ROWS])
+
+    sound = torch.randn(1, 16_000)
+    assert "from 160001 along 'length'" in found(*clipped(160_000)).explored
+    assert "turns near 1000000001 along" in dv.assert_consistent(*clipped(10**9)).notes[0]
+
+
+def test_a_tensor_that_a_size_decides_is_no_wrong_weight_and_the_branch_is_named():
+    def rotated(x):
+        base = 100.0
+        if x.shape[1] > 512:
+            base *= 4
+        return x * torch.from_numpy(base ** np.linspace(0, 1, 4, dtype="f"))
+
+    report = found(*traced(rotated, torch.randn(1, 6, 4), axes=[ROWS]))
+    assert f"test_found_inputs.py:{rotated.__code__.co_firstlineno + 2}." in report.explored
+
+
+def test_the_longest_of_some_lengths_is_not_taken_for_a_size():
+    def pooled(x, lengths):
+        kept = torch.arange(lengths.max().item())[None] < lengths[:, None]
+        return (x[:, : kept.shape[1]] * kept).sum(1) / kept.shape[1]
+
+    sides = traced(pooled, torch.randn(2, 8), torch.tensor([8, 3]), axes=[ROWS, {0: "batch"}])
+    assert "changes with the values of 'args.1'" in found(*sides).first.explanation
+
+
+def test_a_count_that_python_read_is_named_by_its_line():
+    def counted(x, lengths):
+        longest = lengths.max().item()
+        return x[:, :longest].tanh()
+
+    report = found(*traced(counted, torch.randn(2, 9), torch.tensor([5, 3])))
+    assert "longest" in report.first.source.text
+
+
+def test_a_threshold_that_a_stride_hides_at_first():
+    def clipped(x):
+        return F.avg_pool1d(x[:, :500] if x.shape[1] > 500 else x, 32).sum(1)
+
+    report = found(*traced(clipped, torch.rand(1, 100), axes=[{1: "length"}]))
+    assert "from 512 along 'length'; right up to 511" in report.explored
+
+
+def test_explore_takes_no_sizes():
+    with pytest.raises(dv.DivergenceError, match="True or False"):
+        dv.assert_consistent(*encoder(None), explore={"length": 9})
+
+
 def test_a_token_that_the_code_looks_for_is_put_in():
     table = torch.randn(50, 4)
     sides = traced(

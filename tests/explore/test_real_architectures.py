@@ -70,7 +70,8 @@ def test_an_export_that_takes_fewer_sizes_than_it_declares(name, dynamo):
     module, model, example = exported(name, dynamo)
     report = dv.find_first_divergence(module, model, example, explore=True)
     assert (report.verdict, report.first.cause) == ("diverged", "frozen-value") and report.sample
-    assert module(**report.inputs).isfinite().all()
+    (x,) = report.inputs.values()
+    assert module(x).isfinite().all()
     session = ort.InferenceSession(model.SerializeToString())
     with pytest.raises(Exception, match="Non-zero status code"):
-        session.run(None, {"x": report.inputs["x"].numpy()})
+        session.run(None, {"x": x.numpy()})

@@ -29,7 +29,7 @@ def frozen_index(case: Case) -> Diagnosis | None:
 def _branch(case: Case, kind: type) -> Diagnosis | None:
     reads = [read for read in case.reads if type(read.value) is kind]
     latest = reads[: budgets.MODULE_RERUNS]
-    trials = [(read, answer) for read in latest for answer in _other_answers(read.value)]
+    trials = [(read, answer) for read in latest for answer in _other_answers(case, read.value)]
     for read, answer in trials[: 2 * budgets.MODULE_RERUNS]:
         if not _other_way_reproduces(case, read, answer):
             continue
@@ -59,13 +59,16 @@ def _branch(case: Case, kind: type) -> Diagnosis | None:
     return None
 
 
-def _other_answers(value: Any) -> list[Any]:
-    """An example most often has a small index, or one next to this."""
+def _other_answers(case: Case, value: Any) -> list[Any]:
+    """An example most often has a size that the graph holds, a small index, or one next to this."""
     if isinstance(value, bool):
         return [not value]
     if isinstance(value, float):  # on the other side of any likely threshold
         return [each for each in (0.0, _FAR, -_FAR) if each != value]
-    return [each for each in dict.fromkeys((0, 1, value - 1, value + 1, 2)) if value != each >= 0]
+    ours, theirs = (getattr(it, "shape", ()) for it in (case.tensors.expected, case.tensors.actual))
+    held = [size for own, size in zip(ours, theirs, strict=False) if own == value]
+    answers = dict.fromkeys((*held, 0, 1, value - 1, value + 1, 2))
+    return [each for each in answers if value != each >= 0]
 
 
 def _other_way_reproduces(case: Case, read: Read, answer: Any) -> bool:

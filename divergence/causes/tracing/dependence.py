@@ -118,14 +118,18 @@ def _traced(
 
 
 def _other_calls(case: Case, variant: ModuleVariant) -> Iterator[tuple[str, Arguments]]:
-    subject, pairs, given = case.result.stage.graphs[1], case.search.pairs, variant.given
+    subject, given = case.result.stage.graphs[1], variant.given
     arrays = {n: v for n, v in variant.inputs.items() if isinstance(v, np.ndarray) and v.size}
+    for shapes in case.result.run.agreeing_shapes[:1]:  # a threshold may lie between the two
+        for axes in _open_axes(case):
+            (name, at), now = axes[0], subject.given[axes[0][0]].shape
+            then = shapes.get(name, now)
+            if len(then) == len(now) and 0 < then[at] < now[at]:
+                yield _with_size(case, given, axes, then[at])
     for turn in (0, 1):
         for axes in _open_axes(case):
             if size := subject.given[axes[0][0]].shape[axes[0][1]]:
-                feeds = resized(subject.given, dict.fromkeys(axes, size + 1 if turn else 2 * size))
-                changed = {pairs[name].target: feeds[name] for name, _ in axes}
-                yield f"the size of {axis_name(axes)}", given.with_leaves(changed)
+                yield _with_size(case, given, axes, size + 1 if turn else 2 * size)
         for name, value in given.by_parameter().items():
             if turn == 0 and isinstance(value, bool | int | float):
                 other = not value if isinstance(value, bool) else value + 1
@@ -133,6 +137,12 @@ def _other_calls(case: Case, variant: ModuleVariant) -> Iterator[tuple[str, Argu
         for name, value in sorted(arrays.items(), key=lambda item: item[1].size):
             if family(value.dtype) != "text":
                 yield f"the values of {name!r}", given.with_leaves({name: _changed(value, turn)})
+
+
+def _with_size(case: Case, call: Arguments, axes: list[Axis], size: int) -> tuple[str, Arguments]:
+    feeds = resized(case.result.stage.graphs[1].given, dict.fromkeys(axes, size))
+    changed = {case.search.pairs[name].target: feeds[name] for name, _ in axes}
+    return f"the size of {axis_name(axes)}", call.with_leaves(changed)
 
 
 def _open_axes(case: Case) -> list[list[Axis]]:

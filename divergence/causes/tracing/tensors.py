@@ -32,7 +32,8 @@ def frozen_tensor(case: Case) -> Diagnosis | None:
         return None
     # `torch.tensor` and `torch.from_numpy` hand their result to an op of their own.
     lifts = [op for op in case.baseline.consumers[option.name] if op.op_type == "lift_fresh"]
-    makers = case.baseline.ancestors([option.name]) or lifts
+    makers = case.baseline.ancestors([option.name], case.baseline.input_dependent.__contains__)
+    makers = makers or lifts
     line = case.baseline.place(makers[0]).source if makers else None
     if source == RANDOM_NUMBERS:
         template = (
@@ -59,10 +60,13 @@ def frozen_tensor(case: Case) -> Diagnosis | None:
 def _decider_of(case: Case, value: str) -> str | None:
     reader = next(op for op in case.region.ops if value in op.inputs or value in op.outputs)
     at = [*reader.inputs, *reader.outputs].index(value)
+    own = same_ops(case, case.baseline, reader)
 
     def values(program: Program) -> object:
-        seen = set()
-        for op in same_ops(case, program, reader):
+        seen, ops = set(), same_ops(case, program, reader)
+        if len(ops) == len(own):  # other ops of its line may follow other things
+            ops = [ops[own.index(reader)]]
+        for op in ops:
             for name in [*op.inputs, *op.outputs][at : at + 1]:
                 if name in program.producer:
                     found = program.fingerprints.get(name)
