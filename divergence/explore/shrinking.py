@@ -70,10 +70,8 @@ class Shrinker:
 
     def _is_open(self, dimension: Dimension) -> bool:
         """A width that the model fixes may still take a size of one, which it broadcasts."""
-        taken = (
-            each.recipe for each in self._trials.made_up if each.outcome is not Outcome.REFUSED
-        )
-        return bool({each.size_of(dimension) for each in taken} - {1, dimension.size})
+        taken = {each.recipe.size_of(dimension) for each in self._trials.counted}
+        return bool(taken - {1, dimension.size})
 
     def _fails(self, recipe: Recipe) -> bool:
         """A clear failure must stay one, or rounding might take its place."""

@@ -72,7 +72,9 @@ class _Begun:
 class Trials:
     """Each recipe is run once, with TF32 off: that rounding would hide a slight fault."""
 
-    def __init__(self, screen: Screen, example: Example, maker: Maker, where: Where) -> None:
+    def __init__(
+        self, screen: Screen, example: Example, maker: Maker, where: Where, *, has_sizes: bool
+    ) -> None:
         self._screen, self._example, self._maker, self._where = screen, example, maker, where
         self._done = {Recipe(): Trial(Recipe(), Outcome.AGREES)}
         own = example.run.exact
@@ -81,6 +83,8 @@ class Trials:
         self._never_finite = {name for name in self._own if not _is_finite(results.get(name))}
         # A module goes first, since it checks its input best.
         self._first = int(example.run.reference.is_graph and not example.run.candidate.is_graph)
+        self._has_sizes = has_sizes
+        self._watched: dict[tuple[int, Recipe], Watched | None] = {}
         self._guards: dict[int, Guard] = {}
         self.worst: tuple[Trial, SampleRun] | None = None
 
@@ -89,8 +93,9 @@ class Trials:
         """Every trial in its order, less the example itself."""
         return list(self._done.values())[1:]
 
-    def known(self, recipe: Recipe) -> Trial | None:
-        return self._done.get(recipe)
+    @property
+    def counted(self) -> list[Trial]:
+        return [each for each in self.made_up if each.outcome is not Outcome.REFUSED]
 
     def run(self, recipe: Recipe) -> Trial:
         self.run_all([recipe])
@@ -120,18 +125,27 @@ class Trials:
         run = _unless_refused(partial(self._compare, begun, exact=False)) if begun else None
         return run and self._screen.completed(run)
 
-    def watch(self, at: int, recipe: Recipe, *, sizes: bool) -> Watched | None:
-        """Return what the module at that position decides on an input."""
+    def watch_example(self) -> dict[int, Watched]:
+        """Watch each side that is a module. Of two that run the same code, one is enough."""
+        found: dict[int, Watched] = {}
+        for at, side in enumerate(self._example.run.variants):
+            seen = None if side.is_graph else self.watch(at, Recipe())
+            if seen and all(seen.decisions.keys() != it.decisions.keys() for it in found.values()):
+                found[at] = seen
+        return found
+
+    def watch(self, at: int, recipe: Recipe) -> Watched | None:
+        """Return what the module at that position decides on an input, unless it refuses it."""
+        if (at, recipe) not in self._watched:
+            self._watched[at, recipe] = _unless_refused(partial(self._watch, at, recipe))
+        return self._watched[at, recipe]
+
+    def _watch(self, at: int, recipe: Recipe) -> Watched:
         from divergence.pytorch.decisions.watch import watch
 
-        def run() -> Watched:
-            variant = self._example.run.variants[at]
-            assert not variant.is_graph
-            return watch(
-                variant.module, self._bind(self._maker.make(recipe)).given[at], sizes=sizes
-            )
-
-        return _unless_refused(run)
+        side, binding = self._example.run.variants[at], self._bind(self._maker.make(recipe))
+        assert not side.is_graph
+        return watch(side.module, binding.given[at], sizes=self._has_sizes)
 
     def _bind(self, made: MadeUp) -> Binding:
         return self._screen.bind(self._example.sample(made.changed))

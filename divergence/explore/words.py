@@ -6,15 +6,14 @@ from divergence.explore.branches import Branches
 from divergence.explore.dimensions import Dimension
 from divergence.explore.recipe import Recipe
 from divergence.explore.shrinking import Failing
-from divergence.explore.trials import Outcome, Trial, Trials
-from divergence.program.program import Source
+from divergence.explore.trials import Trial, Trials
 from divergence.report.text import counted, listed
 
 _PADDING = {"none": "no padding", "right": "padding on the right", "left": "padding on the left"}
 _SHOWN = 6
 
 
-def changes(recipe: Recipe) -> str:
+def _changes(recipe: Recipe) -> str:
     return _joined([*_sizes(recipe), *_other_changes(recipe)])
 
 
@@ -22,20 +21,26 @@ def _sizes(recipe: Recipe) -> list[str]:
     return [f"{recipe.size_of(each)} along {each}" for each in recipe.resized]
 
 
-def how_it_fails(failing: Failing, trials: Trials, users: int, line: Source | None) -> str:
-    """Say how an input that fails differs from the user's, and at which `line` Python turns."""
+def how_it_fails(failing: Failing, trials: Trials, users: int) -> str:
+    """Say how an input that fails differs from the user's."""
     sizes = [_along(each, failing, trials) for each in failing.needs.resized]
     form = "{} ({})" if sizes[1:] else "{}; {}"
     parts = [form.format(*each) for each in sizes]
     if others := _other_changes(failing.needs):
         parts.insert(0, f"with {_joined(others)}")
     start = "Your sample agrees" if users == 1 else f"Your {users} samples agree"
-    turn = f" For it, Python takes another way at {line}." if line else ""
     used = f", with {_joined(_sizes(failing.needs))}" if failing.needs.sizes else ""
     cut = f", cut to {_joined(_sizes(failing.control))}" if failing.control.sizes else ""
     return (
         f"{start}, but the candidate is wrong {_joined(parts)}. This report is for one such "
-        f"input{used}{cut}: report.inputs holds it.{turn}"
+        f"input{used}{cut}: report.inputs holds it."
+    )
+
+
+def why_it_is_harmless(recipe: Recipe, cause: str) -> str:
+    return (
+        f"The sides differ on a made-up input with {_changes(recipe)} (cause: {cause}). Such an "
+        "input can do that to a sound model, so it does not count."
     )
 
 
@@ -49,11 +54,8 @@ def _along(dimension: Dimension, failing: Failing, trials: Trials) -> tuple[str,
     recipe, wrong, right = failing.recipe, set[int](), {dimension.size}
     size = recipe.size_of(dimension)
     alike = {each.with_size(dimension, size) for each in (recipe, failing.needs)}
-    for trial in trials.made_up:
-        if (
-            trial.outcome is not Outcome.REFUSED
-            and trial.recipe.with_size(dimension, size) in alike
-        ):
+    for trial in trials.counted:
+        if trial.recipe.with_size(dimension, size) in alike:
             (wrong if trial.differs else right).add(trial.recipe.size_of(dimension))
     right -= wrong
     if len(wrong) > 1 and right and size == min(wrong) > max(right):
@@ -93,12 +95,12 @@ def what_it_covered(
 def what_it_missed(
     trials: Sequence[Trial], dimensions: Sequence[Dimension], branches: Sequence[Branches]
 ) -> Iterator[str]:
-    recipes = [each.recipe for each in trials if each.outcome is not Outcome.REFUSED]
+    recipes = [each.recipe for each in trials]
     varied = {dimension for each in recipes for dimension in each.resized}
     if stuck := [str(each) for each in dimensions if each not in varied]:
         yield (
-            f"No other size along {listed(stuck, 3)} was compared: a module or the reference "
-            "refused each, or gave no finite result."
+            f"No other size along {listed(stuck, 3)} was compared: each was refused, or gave no "
+            "finite result."
         )
     if lines := list(dict.fromkeys(_lines(branches, recipes, are_turned=False))):
         yield f"No input was found that takes the other way at {listed(lines, 3)}."
@@ -106,7 +108,7 @@ def what_it_missed(
         decisions, turns = each.decisions, {}
         for site, recipe in each.too_large.items():
             if decisions[site].is_branch and site not in each.other_side:
-                turns[decisions[site].line] = changes(recipe)
+                turns[decisions[site].line] = _changes(recipe)
         for line, size in list(turns.items())[:_SHOWN]:
             yield f"The branch at {line} turns near {size}, which is too large to try unasked."
 

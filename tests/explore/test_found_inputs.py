@@ -191,9 +191,9 @@ def test_a_count_that_python_read_is_named_by_its_line():
 
 def test_a_threshold_that_a_stride_hides_at_first():
     def clipped(x):
-        return F.avg_pool1d(x[:, :500] if x.shape[1] > 500 else x, 32).sum(1)
+        return F.avg_pool1d(x[..., :500] if x.shape[2] > 500 else x, 32).sum(2)
 
-    report = found(*traced(clipped, torch.rand(1, 100), axes=[{1: "length"}]))
+    report = found(*traced(clipped, torch.rand(1, 1, 100), axes=[{2: "length"}]))
     assert "from 512 along 'length'; right up to 511" in report.explored
 
 
