@@ -11,7 +11,7 @@ from divergence.explore.example import Example
 from divergence.explore.padding import kept_positions
 from divergence.explore.recipe import Padding, Recipe
 from divergence.explore.roles import CausalMask, Lengths, PaddingMask, Positions, Role, causal
-from divergence.explore.values import edited, refilled, resized, stretched, unpadded
+from divergence.explore.values import edited, is_constant, refilled, resized, stretched, unpadded
 from divergence.graph.model import Axis
 from divergence.numerics.dtypes import Array
 
@@ -101,9 +101,9 @@ class Maker:
             if not is_under_it or own.all() or (np.array_equal(own, new) and not edits):
                 continue
             filler = value[~own]
-            if (filler == filler[0]).all():
+            if filler.size and is_constant(filler):
                 made = edited(resized(unpadded(value, own), shape, moves), edits)
-                made[~new] = filler[0]
+                made[~new] = filler.flat[0]
                 return made
         return edited(resized(value, shape, moves), edits)
 

@@ -40,7 +40,7 @@ class Arguments:
     def with_leaves(self, arrays: Mapping[str, Array]) -> Arguments:
         """Return the call with the tensors at some paths replaced."""
         leaves = self.leaves()
-        new = {id(leaves[path]): to_torch(array) for path, array in arrays.items()}
+        new = {id(leaves[path]): array for path, array in arrays.items()}
         return self.rebuilt(lambda old: _like(new[id(old)], old) if id(old) in new else old)
 
     def arrays(self) -> dict[str, Any]:
@@ -97,7 +97,10 @@ class UnnamedCall(tuple[Any, ...], CapturedCall):
         return (self[:-1], self[-1]) if self.has_keywords else (tuple(self), {})
 
 
-def _like(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+def _like(array: Array, old: Any) -> Any:
+    if not torch.is_tensor(old):  # strings
+        return array
+    new = to_torch(array)
     is_pairs = old.is_complex() and not new.is_complex()
     return (torch.view_as_complex(new.contiguous()) if is_pairs else new).to(old)
 
