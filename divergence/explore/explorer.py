@@ -104,6 +104,8 @@ class _Explorer:
         if not is_cut_short:
             declared = dimensions if self._example.has_graph else []
             notes += words.what_it_missed(trials.counted, declared, self._branches)
+        if trials.candidate_refuses:
+            notes.append(words.what_only_the_candidate_refused(trials.candidate_refuses))
         report = assemble(self._conclusion, self._screen.fallback, notes, is_explored=True)
         if unsearched := len(self._examiner.unexplained()):
             caveat = f"{counted(unsearched, 'made-up input')} with other outputs went unsearched"

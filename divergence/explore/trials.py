@@ -26,6 +26,7 @@ from divergence.numerics.tolerances import tolerance_of
 from divergence.numerics.values import arrays
 from divergence.program.decisions import Watched
 from divergence.progress import log, tracker
+from divergence.safety import describe_error, is_users_error
 
 _T = TypeVar("_T")
 _LIKE_THE_USERS = 4  # times the error on their own sample, which was accepted
@@ -86,6 +87,7 @@ class Trials:
         self._has_sizes = has_sizes
         self._watched: dict[tuple[int, Recipe], Watched | None] = {}
         self._guards: dict[int, Guard] = {}
+        self.candidate_refuses: dict[Recipe, str] = {}  # what only it raised on, as a module
         self.worst: tuple[Trial, SampleRun] | None = None
 
     @property
@@ -187,7 +189,12 @@ class Trials:
         where, made = self._where, begun.made
         given = self._example.as_the_user_has_it(made.changed) if callable(where) else None
         masks = read_where(where, given)
-        second = self._run_side(1 - self._first, begun.binding, exact)
+        try:
+            second = self._run_side(1 - self._first, begun.binding, exact)
+        except Exception as error:
+            if is_users_error(error):
+                self.candidate_refuses[begun.recipe] = describe_error(error)
+            raise
         reference, candidate = (second, begun.first) if self._first else (begun.first, second)
         if reference.raised:
             return None

@@ -1,6 +1,6 @@
 """Says what exploring found, or what it covered."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from divergence.explore.branches import Branches
 from divergence.explore.dimensions import Dimension
@@ -41,6 +41,14 @@ def why_it_is_harmless(recipe: Recipe, cause: str) -> str:
     return (
         f"The sides differ on a made-up input with {_changes(recipe)} (cause: {cause}). Such an "
         "input can do that to a sound model, so it does not count."
+    )
+
+
+def what_only_the_candidate_refused(errors: Mapping[Recipe, str]) -> str:
+    recipe, error = next(iter(errors.items()))
+    return (
+        f"Only the candidate raised on {counted(len(errors), 'made-up input')}, such as one with "
+        f"{_changes(recipe)} ({error}). A module declares no sizes, so that does not count."
     )
 
 

@@ -15,6 +15,7 @@ from divergence.comparison.side_runs import Side
 from divergence.comparison.sides import resolve_sides, samples_for
 from divergence.errors import DivergenceError
 from divergence.inquiry import inquire
+from divergence.numerics.dtypes import Array
 from divergence.pipelines.side import is_program
 from divergence.progress import tracker, within_time
 from divergence.report.data import Step
@@ -126,26 +127,32 @@ class RowComparison:
         """Return the usual report, if two different sides differ whatever the batching."""
         if self._is_one_side:
             return None
-        whole = 1 - self._at
-        rows = rows_of(self._sides[whole], run.variants[whole].given)
+        whole, takes_batch = 1 - self._at, self._by_rows is self._sides[self._at]
+        takes_rows = bool(rows_of(self._sides[whole], run.variants[whole].given))
         is_of_shape = any(each.kind != "values" for each in run.agreement.differences)
-        takes_batch = self._by_rows is self._sides[self._at]
-        if not (rows or takes_batch):
-            return None
-        if not rows or (is_of_shape and takes_batch):
-            what, samples = "batch", [run.by_name]
+        masks = {run.output_names[at]: mask for at, mask in run.acceptance.masks.items()}
+        if takes_batch and (is_of_shape or not takes_rows):
+            what, samples, each_masks = "batch", [run.by_name], [masks]
+        elif takes_rows:
+            what, samples = "row", self._row_samples(run)
+            each_masks = [_row_masks(masks, row, len(samples)) for row in range(len(samples))]
         else:
-            source = next((at for at in (0, 1) if not self._sides[at].is_graph), whole)
-            what, samples = "row", rows_of(self._sides[source], run.variants[source].given)
-            samples = (
-                samples if self._sides[source].is_graph else [each.as_sample() for each in samples]
-            )
+            return None
+        where = {id(sample): its for sample, its in zip(samples, each_masks, strict=True)}
         acceptance, outputs, _ = self._options
-        screen = Screen(self._sides, acceptance.without_sample, outputs, several=True)
+        options = acceptance.without_sample, outputs, lambda sample: where[id(sample)]
+        screen = Screen(self._sides, *options, several=True)
         conclusion = inquire(screen, samples, thorough=False)
         if conclusion.verdict == "match":
             return None
         return assemble(conclusion, screen.fallback, [_NOT_ROWS.format(what)], is_explored=True)
+
+    def _row_samples(self, run: SampleRun) -> list[Any]:
+        """Return each row as a sample that both sides take."""
+        for side, variant in zip(self._sides, run.variants, strict=True):
+            if not side.is_graph:
+                return [row.as_sample() for row in rows_of(side, variant.given)]
+        return rows_of(self._sides[1 - self._at], run.variants[1 - self._at].given)
 
     def _diagnose(self, run: SampleRun, runs: RowRuns) -> RowDiagnosis:
         """Follow the row that differs most, on a side that takes both a batch and a row."""
@@ -175,6 +182,10 @@ def _are_alike(one: Side, other: Side) -> bool:
     if one.is_graph or other.is_graph:
         return False
     return one.root is other.root and one.label == other.label
+
+
+def _row_masks(masks: dict[str, Array], row: int, rows: int) -> dict[str, Array]:
+    return {name: mask[row : row + 1] for name, mask in masks.items() if mask.shape[:1] == (rows,)}
 
 
 def _worst_row(run: SampleRun, axes: dict[str, int | None], at: int, rows: int) -> int:

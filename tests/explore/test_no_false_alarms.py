@@ -128,6 +128,11 @@ def test_an_input_on_which_the_reference_is_not_finite_does_not_count():
     assert dv.assert_consistent(Op(lambda x: x.std(1)), safe, torch.randn(2, 5)).samples > 5
 
 
+def test_a_size_that_only_a_module_refuses_is_noted():
+    report = dv.assert_consistent(Op(torch.neg), Op(lambda x: -x.view(2, 5)), torch.randn(2, 5))
+    assert "Only the candidate raised on" in report.notes[0]
+
+
 def test_a_size_that_a_session_was_told_to_fix_is_no_fault():
     model = parse("g (float[n,4] x) => (float[n,4] y) { y = Tanh(x) }")
     options = ort.SessionOptions()

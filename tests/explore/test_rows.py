@@ -133,6 +133,17 @@ def test_sides_that_differ_anyway_get_the_usual_report():
     assert report.first.cause == "weights" and "even when both get the same row" in str(report)
 
 
+def test_where_holds_for_each_row_too():
+    def filled(filler):
+        return Op(lambda x, mask: torch.where(mask, x - x.mean(), filler))
+
+    batch = torch.randn(3, 4), torch.arange(4) < torch.tensor([[4], [2], [3]])
+    report = dv.find_first_divergence(
+        RowByRow(filled(0.0)), filled(1.0), batch, where={"0": batch[1]}
+    )
+    assert (report.first.op_type, report.first.cause) == ("mean", "batch")
+
+
 def test_several_batches_of_which_the_last_has_one_row():
     module, x = dense(lambda x: x / x.abs().max()), torch.randn(4, 8)
     report = dv.find_first_divergence(RowByRow(module), module, samples=[x[[0, 0]], x, x[:1]])
