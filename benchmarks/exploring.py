@@ -30,7 +30,7 @@ SENTENCES = [
     "An export that is right on its own example can be wrong at every other size. " * 4,
     "So the test tries other sizes, too. " * 4,
 ]
-REPEATS = 3
+REPEATS = 5
 
 
 class Encoder(torch.nn.Module):
@@ -136,7 +136,7 @@ def main():
         "Floor",
         "Dynamic axes (limit 15x, 2x)",
         "Inputs",
-        "No dynamic axis",
+        "Added with no dynamic axis",
         "One traced run",
     ]
     page.fill(

@@ -101,9 +101,8 @@ def _alone(
     if not is_batch(dimension):
         # In a large model, half of the height pays for twice the width.
         others = [] if is_cheap else [each for each in dimensions if not is_batch(each)]
-        yield _at(start, others, lambda each: each.size // 2 or each.size).with_size(
-            dimension, 2 * size
-        )
+        halved = _at(start, others, lambda each: each.size // 2 or each.size)
+        yield halved.with_size(dimension, 2 * size)
     for factor in (4, 16):
         larger = start.with_size(dimension, factor * size + 1)
         is_modest = size < _MANY_ROWS or not is_batch(dimension)

@@ -15,7 +15,6 @@ from divergence.program.op_types import kind_of, prominence, quantises
 from divergence.program.program import Op, Program
 from divergence.progress import tracker
 from divergence.report.data import Row, Suspect, Values
-from divergence.rows.layout import find_layout
 from divergence.rows.lockstep import Lockstep, Mixing, outputs_with
 from divergence.search.noise import explains, measure_noise
 from divergence.search.stage_result import Account
@@ -50,6 +49,9 @@ def diagnose_row(
 
     With `is_flipped`, the batch is the reference.
     """
+    if together.raised:
+        note = "The side runs on each row, but not on the batch. Explore it against its module."
+        return RowDiagnosis(Account.UNEXPLAINED, note=note)
     tracker().begin("Following one row through its batch")
     batch, single = _program(together), _program(alone)
     lockstep = Lockstep(batch, single, row, rows)
@@ -67,7 +69,7 @@ def diagnose_row(
         return RowDiagnosis(Account.FAULT, suspects, figures)
     # No step mixes rows. If the steps give what the side gives, all that is left is their rounding.
     stepwise = Agreement([*together.outputs, *alone.outputs], [*outputs, *clean], Acceptance())
-    is_followed = _rows_fit(outputs, clean, row, rows) and stepwise.is_within_rounding()
+    is_followed = lockstep.ends_alike and stepwise.is_within_rounding()
     if is_followed or explains(measure_noise(Search(single, single), single.coarsest()), seen):
         note = "No op mixes rows: the difference is rounding, which changes with the batch size."
         return RowDiagnosis(Account.ROUNDING, figures=figures, note="" if seen.agrees else note)
@@ -80,10 +82,6 @@ def diagnose_row(
 
 def _program(variant: Variant) -> Program:
     return variant.bare_program() if variant.is_graph else variant.program([])
-
-
-def _rows_fit(outputs: list[Any], clean: list[Any], row: int, rows: int) -> bool:
-    return all(find_layout(*pair, row, rows) for pair in zip(outputs, clean, strict=True))
 
 
 def _effects(single: Program, found: list[Mixing], clean: list[Any]) -> dict[Mixing, float]:
@@ -109,11 +107,9 @@ def _figure(batch: Program, op: Op, error: float) -> Row:
 
 def _suspect(batch: Program, mixing: Mixing, row: int, is_flipped: bool) -> Suspect:
     working = batch.computing(mixing.ops) or list(mixing.ops)
-    op = (
-        max(working, key=lambda each: prominence(each.op_type))
-        if mixing.is_one_step
-        else working[0]
-    )
+    op = working[0]
+    if mixing.is_one_step:
+        op = max(working, key=lambda each: prominence(each.op_type))
     is_random = any(map(batch.draws, mixing.ops))
     reason, advice = _reason(op, mixing, is_random)
     start = "Its inputs agree" if mixing.is_one_step else "The values before it are right"

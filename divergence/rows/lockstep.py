@@ -12,9 +12,10 @@ from typing import Any
 
 from divergence.numerics.compare import Difference, Failure, agree, compare, is_close
 from divergence.numerics.dtypes import Array, family
+from divergence.numerics.tolerances import NOISE_MARGIN, tolerance_of
 from divergence.program.evaluator import Evaluator
 from divergence.program.op_types import quantises
-from divergence.program.program import Op, Program, boundary, results_of
+from divergence.program.program import Op, Program, boundary, products, results_of
 from divergence.rows.layout import Layout, find_layout
 
 Step = tuple[Op, ...]
@@ -58,6 +59,12 @@ class Lockstep:
             self._take(ours, theirs)
         self._arrive(self._alone.outputs, self._batch.outputs, are_outputs=True)
         return [self._theirs.get(name) for name in self._batch.outputs]
+
+    @property
+    def ends_alike(self) -> bool:
+        """Whether the row, so led, ended with its part of the batch's outputs."""
+        pairs = zip(self._alone.outputs, self._batch.outputs, strict=True)
+        return all(is_close(self._ours.get(our), self._part(our, their)) for our, their in pairs)
 
     def _arrive(
         self, ours: Sequence[str], theirs: Sequence[str], *, are_outputs: bool = False
@@ -119,7 +126,10 @@ class Lockstep:
             self.errors[theirs[-1]] = max(seen.error, self.errors.get(theirs[-1], 0.0))
             if not seen.count and seen.kind == "values":
                 continue
-            if is_close(made[our], part) and (origin or self._is_rounding(theirs, their, part)):
+            # Only a long sum gathers more rounding than a few ops do.
+            is_tiny = seen.error <= NOISE_MARGIN * tolerance_of(part)
+            is_slight = is_tiny or (products(theirs) and is_close(made[our], part))
+            if is_slight and (origin or self._is_rounding(theirs, their, part)):
                 continue
             if origin:
                 return Mixing(self._since(origin, their), made[our], part, seen, is_one_step=False)

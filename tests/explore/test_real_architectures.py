@@ -65,7 +65,9 @@ def test_a_healthy_export_passes(name, dynamo):
     assert report.samples > 15 and "right and the left" in report.explored
 
 
-@pytest.mark.parametrize(("name", "dynamo"), [("mobilevit", False), ("mamba", True), ("gru", True)])
+@pytest.mark.parametrize(
+    ("name", "dynamo"), [("mobilevit", False), ("mobilevit", True), ("mamba", True), ("gru", True)]
+)
 def test_an_export_that_takes_fewer_sizes_than_it_declares(name, dynamo):
     module, model, example = exported(name, dynamo)
     report = dv.find_first_divergence(module, model, example, explore=True)

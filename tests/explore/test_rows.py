@@ -110,6 +110,16 @@ def test_rounding_that_changes_with_the_batch_is_a_match():
     assert report.verdict == "match" and "rounding" in str(report)
 
 
+def test_what_is_not_rounding_is_no_match():
+    x = torch.randn(4, 8)
+    assert against_its_rows(Op(lambda x: x * (1 + 5e-4 * len(x))), x).first.cause == "batch"
+    numbered = Op(lambda x: (x.tanh(), torch.arange(len(x)) * 1.0))
+    assert against_its_rows(numbered, x).verdict != "match"
+    frozen = batched(Op(lambda x: x.view(len(x), 8) * 2), x[:1])
+    report = against_its_rows(frozen, x)
+    assert (report.verdict, report.first) == ("inconclusive", None) and "raised" in str(report)
+
+
 def test_each_output_is_joined_along_its_own_batch_axis():
     x = torch.randn(4, 5, 8)
     assert len(against_its_rows(nn.LSTM(8, 4, batch_first=True), x).outputs) == 3
