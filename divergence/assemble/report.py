@@ -153,10 +153,9 @@ def _untried_sizes(conclusion: Conclusion) -> str:
     An export that froze a size is right at the example's, which is the one that people test.
     """
     runs = conclusion.end_to_end.runs
-    is_recorded = any(each.is_graph and each.backend.recorded for each in runs[0].variants)
     are_all_kept = len(runs) == len(conclusion.end_to_end.agreements)
     model = runs[0].candidate.model or runs[0].reference.model
-    if conclusion.verdict != "match" or is_recorded or not (are_all_kept and model):
+    if conclusion.verdict != "match" or runs[0].has_recording or not (are_all_kept and model):
         return ""
     once = []
     for (name, at), *_ in dynamic_axes(model):

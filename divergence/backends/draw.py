@@ -15,9 +15,9 @@ from divergence.numerics.dtypes import family
 from divergence.program.op_types import LAYOUT
 
 MAX_ELEMENTS = 2**30
-_CACHE = re.compile("past|cache", re.IGNORECASE)
+CACHE = re.compile("past|cache", re.IGNORECASE)
 _TOKENS = re.compile("input_ids|inputs_embeds|tokens", re.IGNORECASE)
-_OF_ENCODER = re.compile("encoder|cross", re.IGNORECASE)
+OF_ENCODER = re.compile("encoder|cross", re.IGNORECASE)
 
 
 def draw(model: Model, shapes: Mapping[str, Sequence[int]], seed: int = 0) -> dict[str, Any]:
@@ -44,10 +44,8 @@ def draw(model: Model, shapes: Mapping[str, Sequence[int]], seed: int = 0) -> di
 
 def _fit_to_cache(declared: dict[str, list[int | str]], sizes: dict[int | str, int]) -> int:
     """Make a decoder's mask span its cache and its new tokens; return the cache's length."""
-    own = {name: axes for name, axes in declared.items() if axes and not _OF_ENCODER.search(name)}
-    cache = next(
-        (axes for name, axes in own.items() if _CACHE.search(name) and len(axes) > 2), None
-    )
+    own = {name: axes for name, axes in declared.items() if axes and not OF_ENCODER.search(name)}
+    cache = next((axes for name, axes in own.items() if CACHE.search(name) and len(axes) > 2), None)
     tokens = next(
         (axes for name, axes in own.items() if _TOKENS.search(name) and len(axes) > 1), None
     )

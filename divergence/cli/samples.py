@@ -48,12 +48,13 @@ def save(sample: Any, path: Path) -> None:
         sample = {f"arr_{at}": value for at, value in enumerate(values)}
     arrays: dict[str, Any] = {}
     for name, value in sample.items():
-        if not hasattr(value, "shape") or as_array(name, value, []).dtype.kind not in "biufc":
+        array = as_array(name, value, []) if hasattr(value, "shape") else None
+        if array is None or array.dtype.kind not in "biufc":
             raise DivergenceError(
                 f"An .npz cannot hold input {name!r}, so --save-inputs wrote nothing. Call "
                 "find_first_divergence(), and take report.inputs."
             )
-        arrays[name] = as_array(name, value, [])
+        arrays[name] = array
     with atomically(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, array in arrays.items():  # `np.savez` takes the name "file" for its own argument
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

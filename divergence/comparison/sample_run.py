@@ -44,6 +44,10 @@ class SampleRun:
         return self.binding.links
 
     @property
+    def has_recording(self) -> bool:
+        return any(each.is_graph and each.backend.recorded for each in self.variants)
+
+    @property
     def by_name(self) -> Any:
         """The sample as both sides take it: a module's arguments, or the graphs' inputs."""
         if module := next((each for each in self.variants if not each.is_graph), None):

@@ -6,13 +6,13 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
+from divergence.backends.draw import OF_ENCODER
 from divergence.explore.example import Example
 from divergence.explore.roles import CausalMask, PaddingMask, Positions, Role, kinship
 from divergence.graph.model import Axis
 
 _GENERATED = re.compile(r"[su]\d+|unk__\d+|.*_dynamic_axes_\d+|.*[-+*/(].*")
 _TERM = re.compile(r"([-+]?)(?:(\d+)\*)?(\w+)")
-_OF_ENCODER = re.compile("encoder|cross", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,9 @@ class Dimensions:
     @property
     def free(self) -> list[Dimension]:
         return [self._dimension(group) for group in self._groups]
+
+    def free_axes(self, name: str) -> set[int]:
+        return {at for group in self._groups for other, at in group if other == name}
 
     def size(self, axis: Axis) -> int:
         return int(self._example.arrays[axis[0]].shape[axis[1]])
@@ -131,9 +134,8 @@ class Dimensions:
                 if name in factors or not factors or not factors.keys() <= by_name.keys():
                     continue
                 terms = tuple((by_name[each], factor) for each, factor in factors.items())
-                if offset + sum(self.size(a) * factor for a, factor in terms) == self.size(
-                    group[0]
-                ):
+                stated = offset + sum(self.size(axis) * factor for axis, factor in terms)
+                if stated == self.size(group[0]):
                     self._sums.append(Sum(tuple(group), terms))
                     self._pin(group[0])
                     break
@@ -141,7 +143,7 @@ class Dimensions:
     def _span_caches(self) -> None:
         """Make a decoder's mask as long as its cache and its new tokens together."""
         for name, role in self._roles.items():
-            if not isinstance(role, PaddingMask | CausalMask) or _OF_ENCODER.search(name):
+            if not isinstance(role, PaddingMask | CausalMask) or OF_ENCODER.search(name):
                 continue
             last = self._example.arrays[name].ndim - 1
             keys = name, role.along if isinstance(role, PaddingMask) else last
@@ -166,7 +168,7 @@ class Dimensions:
         tokens = min(data, key=lambda name: arrays[name].ndim, default=None)
         if tokens is None:
             return None
-        own = [name for name in data if name != tokens and not _OF_ENCODER.search(name)]
+        own = [name for name in data if name != tokens and not OF_ENCODER.search(name)]
         inner = [axis for axis in reversed(self._names) if axis[1] and axis[0] in own]
         cached = self.size(keys) - self.size((tokens, 1))
         if cached and any(self.size(axis) == self.size(keys) for axis in inner):

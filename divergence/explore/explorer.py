@@ -31,7 +31,7 @@ def explore(screen: Screen, conclusion: Conclusion, where: Where, notes: list[st
     """Return the report on two sides, after trying other inputs if the user's own agree."""
     if conclusion.verdict != "match":
         return assemble(conclusion, screen.fallback, notes)
-    if any(each.is_graph and each.backend.recorded for each in conclusion.lead.run.variants):
+    if conclusion.lead.run.has_recording:
         return assemble(conclusion, screen.fallback, [*notes, _RECORDED], is_explored=True)
     with ignoring_warnings():  # they would be about inputs that the user never gave
         return _Explorer(screen, conclusion, where, notes).report()

@@ -1,11 +1,11 @@
 """Makes the input that a recipe describes, from the example's own values."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from divergence.backends.draw import CACHE
 from divergence.explore.dimensions import Dimensions
 from divergence.explore.example import Example
 from divergence.explore.padding import kept_positions
@@ -14,8 +14,6 @@ from divergence.explore.roles import CausalMask, Lengths, PaddingMask, Positions
 from divergence.explore.values import edited, is_constant, refilled, resized, stretched, unpadded
 from divergence.graph.model import Axis
 from divergence.numerics.dtypes import Array
-
-_CACHE = re.compile("past|cache", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -94,7 +92,7 @@ class Maker:
     ) -> Array:
         """Resize and edit an input. If the example pads it with one value, so does the result."""
         value, shape, edits = self._arrays[name], self._shape(name, sizes), recipe.edits_of(name)
-        moves = {at for each in self._dimensions.free for other, at in each.axes if other == name}
+        moves = self._dimensions.free_axes(name)
         for mask, new in kept.items():
             own = self._own_kept[mask]
             is_under_it = (own.shape, new.shape) == (value.shape[:2], shape[:2])
@@ -123,7 +121,7 @@ class Maker:
     def _first_position(self, role: Positions, sizes: Mapping[Axis, int]) -> int:
         """A decoder's new tokens come after those in its cache."""
         caches = [cache for cache, _ in self._dimensions.spans.values()]
-        caches += [axis for axis in sizes if axis[1] and _CACHE.search(axis[0])]
+        caches += [axis for axis in sizes if axis[1] and CACHE.search(axis[0])]
         following = [axis for axis in caches if self._dimensions.size(axis) == role.start]
         return self._size(following[0], sizes) if following else role.start
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -47,20 +48,20 @@ def resized(value: Array, shape: tuple[int, ...], dynamic: Collection[int]) -> A
 
 
 def _grown(value: Array, at: int, size: int, other_axis: int | None) -> Array:
+    are_measures = is_real_float(value) and not is_whole(value).all()  # whole numbers may be ids
+    middle = np.median(as_wide(value)) if are_measures else None
     copies = [value]
     for turn in range(1, -(-size // value.shape[at])):
         moved = value if other_axis is None else np.roll(value, turn, other_axis)
-        copies.append(_jittered(moved, turn))
+        copies.append(moved if middle is None else _jittered(moved, middle, turn))
     return np.concatenate(copies, at).take(range(size), at)
 
 
-def _jittered(value: Array, seed: int) -> Array:
-    """Move each float a little towards the middle of them all. Whole numbers may be ids."""
-    if not is_real_float(value) or is_whole(value).all():
-        return value
+def _jittered(value: Array, middle: Any, seed: int) -> Array:
+    """Move each float a little towards the middle of them all."""
     wide = as_wide(value)
     shares = np.asarray(np.random.default_rng(seed).uniform(0, 0.4, value.shape), wide.dtype)
-    moved = wide + shares * (np.median(wide) - wide)
+    moved = wide + shares * (middle - wide)
     return np.asarray(np.where(np.isfinite(moved), moved, wide)).astype(value.dtype)
 
 
