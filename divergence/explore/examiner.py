@@ -113,7 +113,9 @@ class Examiner:
         self._harmless.add(trial.recipe)
         if trial.outcome is Outcome.SLIGHT:  # and so are those that differ less
             self._harmless |= {it.recipe for it in self.unexplained() if it.error <= trial.error}
-        if report is not None and report.verdict != "match":
+        if report is None:
+            self.notes.append(words.why_it_went_unsearched(trial.recipe))
+        elif report.verdict != "match":
             self.notes.append(words.why_it_is_harmless(trial.recipe, _cause(report)))
         return []
 

@@ -24,6 +24,7 @@ from divergence.safety import ignoring_warnings
 
 _RECORDED = "A recording cannot be run again, so no other input was tried."
 _PINNED = "A fixed where= pins the sizes and the padding. A function would not."
+_UNWATCHED = "A module raised while it was watched, so its branches were not explored."
 _NOTHING = "Exploring found no dynamic axis, mask or branch that it could vary."
 
 
@@ -69,6 +70,9 @@ class _Explorer:
         if self._is_pinned:  # the mask was made for these tokens and lengths
             arrays = {name: value for name, value in arrays.items() if is_real_float(value)}
         modules = self._trials.watch_example()
+        modules_at = [at for at, it in enumerate(self._example.run.variants) if not it.is_graph]
+        if any(self._trials.watch(at, Recipe()) is None for at in modules_at):
+            self._examiner.notes.append(_UNWATCHED)
         largest = [self._example.run.nbytes, *(each.largest for each in modules.values())]
         room, start = plan.Room(max(largest)), Recipe()
         if dimensions or paddings:

@@ -25,22 +25,28 @@ def how_it_fails(failing: Failing, trials: Trials, users: int) -> str:
     """Say how an input that fails differs from the user's."""
     sizes = [_along(each, failing, trials) for each in failing.needs.resized]
     form = "{} ({})" if sizes[1:] else "{}; {}"
-    parts = [form.format(*each) for each in sizes]
+    parts = [form.format(wrong, right) if right else wrong for wrong, right in sizes]
     if others := _other_changes(failing.needs):
         parts.insert(0, f"with {_joined(others)}")
     start = "Your sample agrees" if users == 1 else f"Your {users} samples agree"
     used = f", with {_joined(_sizes(failing.needs))}" if failing.needs.sizes else ""
     cut = f", cut to {_joined(_sizes(failing.control))}" if failing.control.sizes else ""
     return (
-        f"{start}, but the candidate is wrong {_joined(parts)}. This report is for one such "
+        f"{start}, but the results go wrong {_joined(parts)}. This report is for one such "
         f"input{used}{cut}: report.inputs holds it."
     )
 
 
 def why_it_is_harmless(recipe: Recipe, cause: str) -> str:
     return (
-        f"The sides differ on a made-up input with {_changes(recipe)} (cause: {cause}). Such an "
-        "input can do that to a sound model, so it does not count."
+        f"The sides differ on a made-up input with {_changes(recipe)} (cause: {cause}). On such an "
+        "input that does not show a fault, so it does not count."
+    )
+
+
+def why_it_went_unsearched(recipe: Recipe) -> str:
+    return (
+        f"The sides differed on a made-up input with {_changes(recipe)}, which did not run again."
     )
 
 
@@ -59,9 +65,11 @@ def _other_changes(recipe: Recipe) -> list[str]:
 
 def _along(dimension: Dimension, failing: Failing, trials: Trials) -> tuple[str, str]:
     """Give the sizes that fail and pass, among the inputs that differ in this one alone."""
-    recipe, wrong, right = failing.recipe, set[int](), {dimension.size}
+    recipe, wrong, right = failing.recipe, set[int](), set[int]()
     size = recipe.size_of(dimension)
     alike = {each.with_size(dimension, size) for each in (recipe, failing.needs)}
+    if Recipe().with_size(dimension, size) in alike:
+        right.add(dimension.size)  # the example itself
     for trial in trials.counted:
         if trial.recipe.with_size(dimension, size) in alike:
             (wrong if trial.differs else right).add(trial.recipe.size_of(dimension))
@@ -71,7 +79,7 @@ def _along(dimension: Dimension, failing: Failing, trials: Trials) -> tuple[str,
     which = (
         f"all {len(wrong)} other sizes tried" if len(right) == 1 < len(wrong) else _numbers(wrong)
     )
-    return f"at {which} along {dimension}", f"right at {_numbers(right)}"
+    return f"at {which} along {dimension}", f"right at {_numbers(right)}" if right else ""
 
 
 def _numbers(sizes: set[int]) -> str:
@@ -83,7 +91,7 @@ def what_it_covered(
 ) -> str:
     recipes = [each.recipe for each in agreeing]
     if not recipes:
-        return "No made-up input was compared."
+        return "No made-up input was seen to agree."
     parts = []
     for dimension in dimensions:
         sizes = {dimension.size, *(each.size_of(dimension) for each in recipes)}

@@ -133,6 +133,14 @@ def test_a_size_that_only_a_module_refuses_is_noted():
     assert "Only the candidate raised on" in report.notes[0]
 
 
+def test_a_module_that_cannot_be_watched_is_named():
+    def exact(x):
+        assert type(x.sum().item()) is float  # a watched number is of a subclass
+        return -x
+
+    assert "not explored" in dv.assert_consistent(Op(exact), Op(torch.neg), torch.ones(2)).notes[0]
+
+
 def test_a_size_that_a_session_was_told_to_fix_is_no_fault():
     model = parse("g (float[n,4] x) => (float[n,4] y) { y = Tanh(x) }")
     options = ort.SessionOptions()
