@@ -22,6 +22,7 @@ from divergence.report.report import Report
 
 # What a made-up input provokes in a sound model. Repeated values give ties and equal indices.
 _HARMLESS = ("tie", "amplified", "precision", "unspecified", "nondeterministic")
+_OTHER_OPS = ("missing-op", "extra-op")
 
 
 class Examiner:
@@ -129,7 +130,7 @@ class Examiner:
         if trial.is_unfair or cause in _HARMLESS:
             return False
         if self._is_lossy:
-            return cause in ("missing-op", "extra-op")
+            return cause in _OTHER_OPS
         if cause == "non-finite":
             return not trial.recipe.edits  # any model overflows once its input is large enough
         return cause != "unknown" or trial.outcome is Outcome.CLEAR
@@ -153,10 +154,12 @@ class Examiner:
         report = assemble(conclusion, self._screen.fallback, self.notes, is_explored=True)
         users, is_frozen = len(self._users.agreements), _cause(report) == "frozen-value"
         sentences = [words.how_it_fails(failing, self._trials, users)]
-        line = self._turning_line(failing) if is_frozen and not tracker().is_out_of_time else None
-        if line and report.first and line != report.first.source:
+        may_be_branch = is_frozen or _cause(report) in _OTHER_OPS
+        has_time = not tracker().is_out_of_time
+        line = self._turning_line(failing) if may_be_branch and has_time else None
+        if line and report.first and not (is_frozen and line == report.first.source):
             sentences.append(f"For it, Python takes another way at {line}.")
-        if failing.needs.sizes and not (is_frozen or run.candidate.raised):
+        if failing.needs.sizes and not (is_frozen or line or run.candidate.raised):
             sentences.append("A size may matter only through the values that it brings.")
         position = {each.recipe: users + at for at, each in enumerate(self._trials.counted)}
         differing = tuple(sorted(position[each.recipe] for each in self.unexplained()))

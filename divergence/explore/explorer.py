@@ -76,7 +76,8 @@ class _Explorer:
         largest = [self._example.run.nbytes, *(each.largest for each in modules.values())]
         room, start = plan.Room(max(largest)), Recipe()
         if dimensions or paddings:
-            start = replace(plan.starting_point(dimensions, room), edits=self._for_blank_data())
+            start = plan.starting_point(dimensions, room, self._trials.is_taken)
+            start = replace(start, edits=self._for_blank_data())
         recipes = plan.recipes(start, dimensions, paddings, room)
         for seen in modules.values():
             recipes += map(start.with_edit, for_read_values(seen, arrays, self._roles))

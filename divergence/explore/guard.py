@@ -6,16 +6,19 @@ from divergence.backends.backend import Runner, try_loading
 from divergence.backends.validation import divides_by_a_size
 from divergence.comparison.variants import Variant
 from divergence.errors import RunError
+from divergence.program.decisions import Watched
 
 
 class Guard:
     """Tries an input where a failure does no harm, before a side that could come to harm gets it.
 
-    A GPU asserts on a wrong index, and older CPU kernels divide integers by zero unchecked.
+    A GPU asserts on a wrong index, some of torch's CPU kernels trust theirs, and older ones of
+    ONNX Runtime divide integers by zero unchecked. `watched` is a module's run of the example.
     """
 
-    def __init__(self, side: Variant, *, is_first: bool) -> None:
+    def __init__(self, side: Variant, watched: Watched | None, *, is_first: bool) -> None:
         self._side = side
+        self._needs_checks = not side.is_on_cpu or (watched is not None and watched.needs_checks)
         self._runner: Runner | None = None
         self._isolated = None
         # What the first side has taken is a valid input, which the user might give as well.
@@ -26,7 +29,7 @@ class Guard:
     def check(self, given: Any) -> None:
         """Raise if the side does not take an input."""
         side = self._side
-        if not side.is_graph and not side.is_on_cpu:
+        if not side.is_graph and self._needs_checks:
             from divergence.pytorch.decisions.watch import watch
 
             watch(side.module, given, sizes=False)  # which checks each index

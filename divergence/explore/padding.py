@@ -19,9 +19,9 @@ def kept_positions(own: Array, rows: int, length: int, padding: Padding) -> Arra
         lengths, is_left = np.ceil(own.sum(axis=1) * length / own.shape[1]), ~own[:, 0]
     elif padding == "none":
         lengths = np.full(rows, length)
-    else:  # a batch's longest row has no padding
-        shares = np.linspace(1, 1 / 2, rows) if rows > 1 else np.array([2 / 3])
-        lengths = np.floor(shares * length).clip(1)
+    else:  # a batch is padded to its longest row, or else to a fixed length
+        longest = 2 / 3 if rows == 1 or padding == "every row" else 1
+        lengths = np.floor(np.linspace(longest, longest / 2, rows) * length).clip(1)
     kept = np.arange(length) < lengths[:, None]
     return np.asarray(np.where(is_left[:, None], kept[:, ::-1], kept))
 
@@ -33,7 +33,32 @@ def real_elements(output: Any, kept: Sequence[Array]) -> Array | None:
     """
     shape = getattr(output, "shape", ())
     masks = [mask for each in kept for mask in _laid_over(each, shape)]
+    if not masks:
+        masks = [mask for each in kept for mask in _laid_over(each[:, : _longest(each)], shape)]
     return all_of(masks, shape) if masks else None
+
+
+def padded_like(expected: Any, actual: Any, kept: Sequence[Array]) -> Any:
+    """Return `actual` in the shape of `expected`, if one of them just ends at the longest row.
+
+    The result of a packed sequence does so in PyTorch, and has the input's length in ONNX.
+    """
+    if not (isinstance(expected, np.ndarray) and isinstance(actual, np.ndarray)):
+        return actual
+    if expected.shape == actual.shape or expected.ndim != actual.ndim:
+        return actual
+    sizes = list(zip(expected.shape, actual.shape, strict=True))
+    ends = [{_longest(each), each.shape[1]} for each in kept]
+    if any(ours != theirs and {ours, theirs} not in ends for ours, theirs in sizes):
+        return actual
+    shared, fitted = tuple(slice(min(pair)) for pair in sizes), expected.astype(actual.dtype)
+    fitted[shared] = actual[shared]
+    return fitted
+
+
+def _longest(kept: Array) -> int:
+    """Return how many positions come before those that no row keeps."""
+    return int(np.nonzero(kept)[1].max(initial=0)) + 1
 
 
 def all_of(masks: Sequence[Array], shape: tuple[int, ...]) -> Array:

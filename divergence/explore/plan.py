@@ -55,11 +55,15 @@ def _may_be_one(one: Dimension, other: Dimension) -> bool:
     return one.size == other.size and inputs.isdisjoint(name for name, _ in other.axes)
 
 
-def starting_point(dimensions: Sequence[Dimension], room: Room) -> Recipe:
+def starting_point(
+    dimensions: Sequence[Dimension], room: Room, takes: Callable[[Recipe], bool]
+) -> Recipe:
     """Return what the other recipes start from: the example, or two rows of a large batch."""
     batch = next(filter(is_batch, dimensions), None)
     if batch and batch.size > 2 and not room.is_cheap(Recipe()):
-        return Recipe().with_size(batch, 2)
+        two_rows = Recipe().with_size(batch, 2)
+        if takes(two_rows):  # another input may refer to the rest, as boxes do to their images
+            return two_rows
     return Recipe()
 
 
@@ -83,7 +87,7 @@ def recipes(
     for padding in paddings:
         found += [replace(each, padding=padding) for each in (start, mixed)]
     if paddings:
-        found.append(replace(start, padding="none"))
+        found += [replace(start, padding="none"), replace(start, padding="every row")]
     return [each for each in dict.fromkeys(found) if room.allows(each)]
 
 

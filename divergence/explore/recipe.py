@@ -9,7 +9,7 @@ from typing import Literal
 
 from divergence.explore.dimensions import Dimension
 
-Padding = Literal["own", "none", "right", "left"]
+Padding = Literal["own", "none", "right", "left", "every row"]
 EditKind = Literal["scale", "shift", "draw", "put", "fill", "remove", "invert"]
 _EDITS = {
     "scale": "{name!r} multiplied by {amount:.4g}",

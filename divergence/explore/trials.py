@@ -18,7 +18,7 @@ from divergence.comparison.variants import Variant
 from divergence.explore.example import Example
 from divergence.explore.guard import Guard
 from divergence.explore.making import MadeUp, Maker
-from divergence.explore.padding import all_of, real_elements
+from divergence.explore.padding import all_of, padded_like, real_elements
 from divergence.explore.recipe import Recipe
 from divergence.numerics.compare import errors
 from divergence.numerics.dtypes import Array, is_float
@@ -166,7 +166,9 @@ class Trials:
 
     def _run_side(self, at: int, binding: Binding, exact: bool) -> Variant:
         if at not in self._guards:
-            self._guards[at] = Guard(self._example.run.variants[at], is_first=at == self._first)
+            side = self._example.run.variants[at]
+            watched = None if side.is_graph else self.watch(at, Recipe())
+            self._guards[at] = Guard(side, watched, is_first=at == self._first)
         self._guards[at].check(binding.given[at])
         return self._screen.run_side(at, binding, exact=exact)
 
@@ -174,7 +176,7 @@ class Trials:
         while held:
             begun = held.pop(0)
             run = _unless_refused(partial(self._compare, begun, exact=True))
-            trial = self._judge(begun.recipe, run) if run else Trial(begun.recipe, Outcome.REFUSED)
+            trial = self._judge(begun, run) if run else Trial(begun.recipe, Outcome.REFUSED)
             if run and trial.outcome is Outcome.CLEAR and begun.recipe.padding == "left":
                 reads_padding = _unless_refused(partial(self._only_padding_differs, begun, run))
                 trial = replace(trial, reads_padding=bool(reads_padding))
@@ -215,10 +217,14 @@ class Trials:
         for name, value in zip(run.reference.names, run.reference.outputs, strict=True):
             is_alike = is_float(value) and getattr(results.get(name), "shape", None) == value.shape
             masks.append(errors(value, results[name]) <= tolerance_of(value) if is_alike else None)
-        return not self._judge(begun.recipe, _judging_only(run, masks)).differs
+        return not self._judge(begun, _judging_only(run, masks)).differs
 
-    def _judge(self, recipe: Recipe, run: SampleRun) -> Trial:
-        agreement, open_errors = run.agreement, []
+    def _judge(self, begun: _Begun, run: SampleRun) -> Trial:
+        recipe, agreement, open_errors = begun.recipe, run.agreement, []
+        expected, actual = run.reference.outputs, run.candidate.outputs
+        if any(each.kind == "shape" for each in agreement.differences):
+            actual = list(map(partial(padded_like, kept=begun.made.kept), expected, actual))
+            agreement = Agreement(expected, actual, run.acceptance)
         for at, seen in enumerate(agreement.differences):
             own = self._own.get(run.reference.names[at])
             is_like_the_users = (
@@ -227,15 +233,13 @@ class Trials:
                 and seen.error <= _LIKE_THE_USERS * own.error
                 and seen.relative_rms <= _LIKE_THE_USERS * own.relative_rms
             )
-            is_rounding = seen.error <= 2 * tolerance_of(run.reference.outputs[at])
+            is_rounding = seen.error <= 2 * tolerance_of(expected[at])
             if not (agreement.accepted[at] or is_like_the_users or is_rounding):
                 open_errors.append(seen.relative_rms)
         if not open_errors:
             return Trial(recipe, Outcome.AGREES)
         if run.acceptance.given:
-            agreement = Agreement(
-                run.reference.outputs, run.candidate.outputs, run.acceptance.default
-            )
+            agreement = Agreement(expected, actual, run.acceptance.default)
         is_slight = agreement.is_within_rounding(as_a_whole=True)
         outcome = Outcome.SLIGHT if is_slight else Outcome.CLEAR
         return Trial(recipe, outcome, max(open_errors), run.candidate.raised)

@@ -9,7 +9,12 @@ from divergence.explore.shrinking import Failing
 from divergence.explore.trials import Trial, Trials
 from divergence.report.text import counted, listed
 
-_PADDING = {"none": "no padding", "right": "padding on the right", "left": "padding on the left"}
+_PADDING = {
+    "none": "no padding",
+    "right": "padding on the right",
+    "left": "padding on the left",
+    "every row": "padding in every row",
+}
 _SHOWN = 6
 
 

@@ -37,3 +37,4 @@ class Watched:
     decisions: dict[Site, Decision] = field(default_factory=dict)
     converted: set[str] = field(default_factory=set)  # inputs from which Python took values
     largest: int = 0  # bytes of one result
+    needs_checks: bool = False  # it has an op that a wrong index or size would make crash

@@ -1,45 +1,51 @@
-"""Checks an op's indices on the host, before a GPU gets them.
+"""Checks an op's indices and sizes on the host, before a kernel that cannot refuse them runs.
 
-The CPU raises for an index that is out of range. A GPU asserts, and is then dead for the rest of
-the user's process. An input that we made up may well be longer than a table of positions.
+The CPU mostly raises for an index that is out of range. A GPU asserts, and is then dead for the
+rest of the user's process. An input that we made up may well be longer than a table of positions.
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from divergence.pytorch import private
+from divergence.pytorch.unchecked import preconditions
 
 _ALONG_AN_AXIS = ("gather", "scatter", "index_select", "index_add", "index_copy", "index_fill")
 _BY_SUBSCRIPT = ("index", "index_put", "index_put_impl", "unsafe_index")
 
 
-def checking_indices(device: torch.device | None) -> AbstractContextManager[Any]:
-    """Return a block in which ops on that device raise as they would on the CPU."""
-    return IndexCheck() if has_asserts(device) else nullcontext()  # type: ignore[no-untyped-call]
-
-
-def has_asserts(device: torch.device | None) -> bool:
-    return device is not None and device.type != "cpu"
-
-
 class IndexCheck(private.DispatchMode):
+    """Checks each op that runs on a device. It `was_needed` if one could have done harm."""
+
+    def __init__(self, device: torch.device | None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._has_asserts = device is not None and device.type != "cpu"
+        self.was_needed = self._has_asserts
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        check_indices(func, args)
+        self.before_op(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
+    def before_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """Raise IndexError if an op would read or write outside a tensor, or fail an assertion."""
+        name = getattr(func, "overloadpacket", func).__name__.strip("_")
+        with private.without_function_modes():
+            holding = preconditions(func, args, kwargs)
+            self.was_needed |= bool(holding)
+            if not all(holding):
+                raise IndexError(f"{name} has indices or sizes that do not fit its tensors")
+            if self._has_asserts:
+                _check_as_the_cpu_does(name, args)
 
-def check_indices(func: Any, args: Any) -> None:
-    """Raise IndexError if an op would read or write outside a tensor, or fail an assertion."""
-    name = getattr(func, "overloadpacket", func).__name__.strip("_")
-    with private.without_function_modes():
-        if name == "assert_async" and not args[0].all():
-            raise IndexError("an assertion on a tensor fails")
-        for indices, lowest, size in _ranges(name, args):
-            if indices.numel() and not (lowest <= indices.min() and indices.max() < size):
-                raise IndexError(f"{name} has an index outside an axis of size {size}")
+
+def _check_as_the_cpu_does(name: str, args: Any) -> None:
+    if name == "assert_async" and not args[0].all():
+        raise IndexError("an assertion on a tensor fails")
+    for indices, lowest, size in _ranges(name, args):
+        if indices.numel() and not (lowest <= indices.min() and indices.max() < size):
+            raise IndexError(f"{name} has an index outside an axis of size {size}")
 
 
 def _ranges(name: str, args: Any) -> Iterator[tuple[torch.Tensor, int, int]]:

@@ -180,6 +180,47 @@ def test_the_longest_of_some_lengths_is_not_taken_for_a_size():
     assert "changes with the values of 'args.1'" in found(*sides).first.explanation
 
 
+class Tagger(nn.Module):
+    def __init__(self, head):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(4, 5, batch_first=True), head
+
+    def forward(self, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True)
+        return self.head(nn.utils.rnn.pad_packed_sequence(self.lstm(packed)[0], True)[0])
+
+
+def tagger(head):
+    example = torch.randn(3, 6, 4), torch.tensor([6, 4, 2])
+    return traced(Tagger(head).eval(), *example, axes=[ROWS, {0: "batch"}])
+
+
+def test_a_mean_over_a_packed_sequence_goes_wrong_once_every_row_is_padded():
+    module, model, example = tagger(lambda states: states.mean(1))
+    report = dv.find_first_divergence(module, model, example, explore=True)
+    assert report.verdict == "diverged" and "padding in every row" in report.explored
+    assert plainly_differs(module, model, list(report.inputs.values()))
+
+
+def test_a_packed_sequence_may_end_at_its_longest_row():
+    report = dv.assert_consistent(*tagger(torch.sigmoid))
+    assert report.caveats == () and not report.notes
+
+
+def test_a_branch_that_a_traced_module_lacks_is_named():
+    def halved(x):
+        if x.shape[1] > 20:
+            x = x / 2
+        return x.softmax(1)
+
+    module, example = Op(halved), torch.randn(1, 6)
+    report = dv.find_first_divergence(
+        module, torch.jit.trace(module, example), example, explore=True
+    )
+    line = halved.__code__.co_firstlineno + 1
+    assert report.explored.endswith(f"another way at test_found_inputs.py:{line}.")
+
+
 def test_a_count_that_python_read_is_named_by_its_line():
     def counted(x, lengths):
         longest = lengths.max().item()

@@ -242,7 +242,7 @@ def test_what_cannot_be_run_again_says_so(tmp_path):
 )
 def test_an_index_is_checked_before_a_gpu_would_assert(run):
     table = torch.randn(4, 3)
-    with IndexCheck():
+    with IndexCheck(torch.device("cuda")):
         assert len(run(table, torch.tensor([0, 3]))) == 2
         with pytest.raises(IndexError, match="outside an axis of size 4"):
             run(table, torch.tensor([0, 4]))

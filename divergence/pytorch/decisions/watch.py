@@ -25,7 +25,7 @@ from divergence.pytorch.decisions import numbers
 from divergence.pytorch.decisions.margins import Comparison, comparison_after
 from divergence.pytorch.decisions.numbers import WatchedNumber, plain, watched
 from divergence.pytorch.decisions.thresholds import thresholds
-from divergence.pytorch.indices import checking_indices
+from divergence.pytorch.indices import IndexCheck
 from divergence.pytorch.module import Module
 from divergence.pytorch.signature import Arguments
 from divergence.pytorch.tracing.frames import is_users
@@ -50,11 +50,13 @@ def watch(module: Module, call: Arguments, *, sizes: bool) -> Watched:
         stack.enter_context(private.running_uncompiled())
         if snapshot.backup.guarded:
             stack.enter_context(snapshot.backup)
-        stack.enter_context(checking_indices(module.device))
+        check = IndexCheck(module.device)
+        stack.enter_context(check)
         watcher = _Watcher(module, fresh, sizes)
         stack.callback(watcher.finish)
         with watcher:
             module.target(*fresh.args, **fresh.kwargs)
+    watcher.seen.needs_checks = check.was_needed
     return watcher.seen
 
 

@@ -23,7 +23,7 @@ from divergence.program.program import Call, Place, Read
 from divergence.progress import tracker
 from divergence.pytorch import private, tree
 from divergence.pytorch.backup import Backup, written
-from divergence.pytorch.indices import check_indices, has_asserts
+from divergence.pytorch.indices import IndexCheck
 from divergence.pytorch.module import Module
 from divergence.pytorch.signature import Arguments
 from divergence.pytorch.tensors import as_exported, fingerprint, is_plain, is_scaled, to_numpy
@@ -106,6 +106,7 @@ class _Recorder(private.DispatchMode):
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._module, self._backup, self._answers = module, backup, answers
+        self._check = IndexCheck(module.device)
         self._ops: list[EagerOp] = []
         self._fingerprints: dict[str, Fingerprint] = {}
         self._constants: dict[str, Any] = {}
@@ -165,8 +166,7 @@ class _Recorder(private.DispatchMode):
             template = mapped((args, kwargs), torch.Tensor, self._slot)
             targets = written(func, args, kwargs)
             changed = frozenset(self._slot(tensor).name for tensor in targets)
-            if has_asserts(self._module.device):  # the sample may be one that we made up
-                check_indices(func, args)
+            self._check.before_op(func, args, kwargs)  # the sample or an answer may be made up
             self._backup.before_op(func, args, kwargs)
             for tensor in targets:
                 self._before_write(tensor)
