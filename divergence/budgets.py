@@ -22,6 +22,7 @@ WATCHED_RUNS, FEWEST_WATCHED_RUNS = 96, 24  # of a module alone, to turn its bra
 WATCHED_BYTES = 32 << 20  # its largest value, times those runs
 SOLVING_STEPS = 4  # towards one threshold, by one size or value
 SCANNED_SIZES = 24  # up to this, every smaller size is tried; beyond it, they are bisected
+LONGER_RUN, SPARE_STEPS = 16, 4096  # times the example's steps, and more: then a loop is endless
 HARMLESS_SEARCHES = 3  # that may end in a tie or rounding, for the sizes and for the branches
 
 # Locating

@@ -13,12 +13,14 @@ class Guard:
     """Tries an input where a failure does no harm, before a side that could come to harm gets it.
 
     A GPU asserts on a wrong index, some of torch's CPU kernels trust theirs, and older ones of
-    ONNX Runtime divide integers by zero unchecked. `watched` is a module's run of the example.
+    ONNX Runtime divide integers by zero unchecked. A `while` loop may never end. `watched` is a
+    module's run of the example.
     """
 
     def __init__(self, side: Variant, watched: Watched | None, *, is_first: bool) -> None:
-        self._side = side
-        self._needs_checks = not side.is_on_cpu or (watched is not None and watched.needs_checks)
+        self._side, self._example = side, watched
+        may_go_wrong = watched is not None and (watched.needs_checks or watched.has_while)
+        self._needs_checks = may_go_wrong or not side.is_on_cpu
         self._runner: Runner | None = None
         self._isolated = None
         # What the first side has taken is a valid input, which the user might give as well.
@@ -32,7 +34,7 @@ class Guard:
         if not side.is_graph and self._needs_checks:
             from divergence.pytorch.decisions.watch import watch
 
-            watch(side.module, given, sizes=False)  # which checks each index
+            watch(side.module, given, self._example, sizes=False)  # which checks each op
         elif side.is_graph and self._isolated:
             self._runner = self._runner or try_loading(side.model, self._isolated)
             try:

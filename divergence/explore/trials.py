@@ -147,7 +147,8 @@ class Trials:
 
         side, binding = self._example.run.variants[at], self._bind(self._maker.make(recipe))
         assert not side.is_graph
-        return watch(side.module, binding.given[at], sizes=self._has_sizes)
+        example = None if recipe == Recipe() else self.watch(at, Recipe())
+        return watch(side.module, binding.given[at], example, sizes=self._has_sizes)
 
     def _bind(self, made: MadeUp) -> Binding:
         return self._screen.bind(self._example.sample(made.changed))

@@ -9,6 +9,8 @@ import numpy as np
 from divergence.explore.recipe import Edit
 from divergence.numerics.dtypes import Array, as_wide, family, is_whole
 
+_COORDINATES = 7  # along a last axis, at most
+
 
 def is_real_float(value: Array) -> bool:
     return family(value.dtype) == "float" and value.dtype.kind != "c"
@@ -58,9 +60,10 @@ def _grown(value: Array, at: int, size: int, other_axis: int | None) -> Array:
 
 
 def _jittered(value: Array, middle: Any, seed: int) -> Array:
-    """Move each float a little towards the middle of them all."""
-    wide = as_wide(value)
-    shares = np.asarray(np.random.default_rng(seed).uniform(0, 0.4, value.shape), wide.dtype)
+    """Move each float a little towards the middle of them all. A box's corners keep their order."""
+    wide, are_coordinates = as_wide(value), value.ndim > 1 and value.shape[-1] <= _COORDINATES
+    shape = (*value.shape[:-1], 1) if are_coordinates else value.shape
+    shares = np.asarray(np.random.default_rng(seed).uniform(0, 0.4, shape), wide.dtype)
     moved = wide + shares * (middle - wide)
     return np.asarray(np.where(np.isfinite(moved), moved, wide)).astype(value.dtype)
 

@@ -37,4 +37,6 @@ class Watched:
     decisions: dict[Site, Decision] = field(default_factory=dict)
     converted: set[str] = field(default_factory=set)  # inputs from which Python took values
     largest: int = 0  # bytes of one result
+    calls: int = 0  # of torch functions
+    has_while: bool = False  # a decision may have been made in such a loop
     needs_checks: bool = False  # it has an op that a wrong index or size would make crash

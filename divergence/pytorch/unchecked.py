@@ -20,7 +20,19 @@ def preconditions(func: Any, args: Sequence[Any], kwargs: _Named) -> list[bool]:
     is_torchs_own = getattr(func, "namespace", "") in ("aten", "torchvision")
     if is_torchs_own and name in _CHECKS:
         found.append(_CHECKS[name](args, kwargs))
+    # Most models have this one, and few can break it: so it is listed only if it does not hold.
+    if name == _ATTENTION and args[1].shape[:-1] != args[2].shape[:-1]:
+        found.append(False)
     return found
+
+
+def check_call(name: str, args: Sequence[Any]) -> None:
+    """Raise for what a torch function lets pass, and its ops cannot show."""
+    is_packed_lstm = name == "lstm" and len(args) == 9 and isinstance(args[1], torch.Tensor)
+    if is_packed_lstm:
+        states, layers, directions = args[2], args[5], 1 + args[8]
+        if any(len(state) != layers * directions for state in states):
+            raise IndexError("lstm has a state that does not fit its layers")
 
 
 def _within(indices: torch.Tensor, size: int) -> bool:
@@ -75,6 +87,7 @@ def _targets_are_classes(args: Sequence[Any], kwargs: _Named) -> bool:
     return _within(targets, scores.shape[-1])
 
 
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _SPARSE = (torch.sparse_coo, torch.sparse_csr)
 _CHECKS: dict[str, Callable[[Sequence[Any], _Named], bool]] = {
     "roi_align": _boxes_name_images,

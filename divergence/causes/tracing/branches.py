@@ -89,7 +89,8 @@ def _other_way_reproduces(case: Case, read: Read, answer: Any) -> bool:
 
     answers = {case.baseline.reads.index(read): answer}
     # The other branch may well raise on this input.
-    other = attempt(partial(trace, variant.module, variant.given, variant.names, answers=answers))
+    run = partial(trace, variant.module, variant.given, variant.names, answers=answers)
+    other = attempt(partial(run, original=case.baseline))
     if other is None or holds_this_path(case, other, case.baseline.live):
         return False
     outputs = list(other.returned.values()), case.result.stage.subject.outputs

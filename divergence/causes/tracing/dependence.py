@@ -98,11 +98,11 @@ def _other_runs(case: Case) -> Iterator[tuple[str, Program]]:
     variant = case.result.stage.baseline
     assert not variant.is_graph
     calls = list(islice(_other_calls(case, variant), affordable_runs(case)))
-    return tee(_traced(variant, calls), 1)[0]
+    return tee(_traced(variant, case.baseline, calls), 1)[0]
 
 
 def _traced(
-    variant: ModuleVariant, calls: list[tuple[str, Arguments]]
+    variant: ModuleVariant, original: Program, calls: list[tuple[str, Arguments]]
 ) -> Iterator[tuple[str, Program]]:
     from divergence.pytorch.tracing.trace import trace
 
@@ -113,7 +113,9 @@ def _traced(
     yield RANDOM_NUMBERS, redrawn
     for what, call in calls:
         # The module may refuse any of them.
-        if program := attempt(partial(trace, variant.module, call, variant.names)):
+        if program := attempt(
+            partial(trace, variant.module, call, variant.names, original=original)
+        ):
             yield what, program
 
 

@@ -142,7 +142,7 @@ def _try(case: Case, sizes: _Sizes) -> _Run | None:
     feeds = resized(subject.given, by_axis)
     call = baseline.given.with_leaves({pairs[name].target: feeds[name] for name, _ in by_axis})
     # The module goes first: where Python refuses to divide by a zero size, the runtime would die.
-    other = attempt(lambda: trace(baseline.module, call, baseline.names))
+    other = attempt(lambda: trace(baseline.module, call, baseline.names, original=case.baseline))
     if other is None:
         return None
     outputs = list(other.returned.values()), subject.varied(given=feeds).outputs

@@ -18,10 +18,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from divergence import budgets
+from divergence.errors import RunError
 from divergence.program.decisions import Decision, Site, Watched
 from divergence.progress import tracker
 from divergence.pytorch import private
 from divergence.pytorch.decisions import numbers
+from divergence.pytorch.decisions.loops import may_be_in_while
 from divergence.pytorch.decisions.margins import Comparison, comparison_after
 from divergence.pytorch.decisions.numbers import WatchedNumber, plain, watched
 from divergence.pytorch.decisions.thresholds import thresholds
@@ -30,6 +33,7 @@ from divergence.pytorch.module import Module
 from divergence.pytorch.signature import Arguments
 from divergence.pytorch.tracing.frames import is_users
 from divergence.pytorch.tracing.ops import flat
+from divergence.pytorch.unchecked import check_call
 from divergence.watching.lines import source_of
 
 _CONDITIONS = ("__bool__", "is_nonzero", "equal", "allclose", "__contains__")
@@ -43,26 +47,32 @@ class _Origin(NamedTuple):
     comparison: Comparison | None = None
 
 
-def watch(module: Module, call: Arguments, *, sizes: bool) -> Watched:
-    """Return the decisions of one run: those made from values, and with `sizes` the others too."""
-    again = partial(watch, module, call, sizes=sizes)
+def watch(module: Module, call: Arguments, example: Watched | None, *, sizes: bool) -> Watched:
+    """Return the decisions of one run: those made from values, and with `sizes` the others too.
+
+    A `while` loop is stopped once it has gone far beyond the run of the `example`.
+    """
+    again = partial(watch, module, call, example, sizes=sizes)
     with module.running(call, again) as (fresh, snapshot), ExitStack() as stack:
         stack.enter_context(private.running_uncompiled())
         if snapshot.backup.guarded:
             stack.enter_context(snapshot.backup)
         check = IndexCheck(module.device)
         stack.enter_context(check)
-        watcher = _Watcher(module, fresh, sizes)
+        watcher = _Watcher(module, fresh, example, sizes)
         stack.callback(watcher.finish)
         with watcher:
             module.target(*fresh.args, **fresh.kwargs)
-    watcher.seen.needs_checks = check.was_needed
+    watcher.seen.needs_checks |= check.was_needed
     return watcher.seen
 
 
 class _Watcher(TorchFunctionMode):
-    def __init__(self, module: Module, call: Arguments, watches_sizes: bool) -> None:
+    def __init__(
+        self, module: Module, call: Arguments, example: Watched | None, watches_sizes: bool
+    ) -> None:
         super().__init__()
+        self._example = example
         self.seen, self._watches_sizes = Watched(), watches_sizes
         self._thread: int | None = threading.get_ident()
         self._turns = Counter[Hashable]()
@@ -85,7 +95,11 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        self._count_call()
+        check_call(name, args)
         result = func(*args, **kwargs)
+        if name == "scaled_dot_product_attention":
+            self._note_attention(dict(zip(("query", "key", "value"), args, strict=False)) | kwargs)
         if func == private.SHAPE_GETTER or name in ("size", "numel", "__len__"):
             return self._size(name, result) if self._watches_sizes else result
         tracker().check_time()
@@ -120,6 +134,19 @@ class _Watcher(TorchFunctionMode):
                 goal = edge - step if level >= edge else edge
                 guess = Decision(level >= edge, source_of(frame), level, goal, inputs, None, False)
                 self._add(frame, guess, (written, edge))
+
+    def _count_call(self) -> None:
+        seen, example = self.seen, self._example
+        seen.calls += 1
+        if example and (example.has_while or seen.has_while):
+            is_long = seen.calls > budgets.LONGER_RUN * example.calls + budgets.SPARE_STEPS
+            if is_long or seen.largest > 2 * max(example.largest, budgets.GROWN_VALUE_BYTES):
+                raise RunError("a loop does not seem to end")
+
+    def _note_attention(self, arguments: dict[str, Any]) -> None:
+        """Keys and values can be given different lengths only if they come from other inputs."""
+        keys, values = (self._origin(arguments[name]).inputs for name in ("key", "value"))
+        self.seen.needs_checks |= keys != values
 
     def _size(self, name: str, result: Any) -> Any:
         sizes = result if isinstance(result, torch.Size) else [result]
@@ -178,6 +205,8 @@ class _Watcher(TorchFunctionMode):
 
     def _add(self, frame: FrameType, decision: Decision, detail: Hashable = None) -> None:
         place = frame.f_code, frame.f_lasti, decision.is_branch, detail
+        if not self._turns[place]:
+            self.seen.has_while |= may_be_in_while(frame, watch.__code__)
         if self._turns[place] < _TURNS:
             self.seen.decisions[Site(place, self._turns[place])] = decision
         self._turns[place] += 1

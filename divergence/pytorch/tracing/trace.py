@@ -17,9 +17,11 @@ import torch
 from torch.nn.modules import module as hooks
 from torch.overrides import TorchFunctionMode
 
+from divergence import budgets
+from divergence.errors import RunError
 from divergence.numerics.dtypes import Array
 from divergence.numerics.fingerprint import Fingerprint
-from divergence.program.program import Call, Place, Read
+from divergence.program.program import Call, Place, Program, Read
 from divergence.progress import tracker
 from divergence.pytorch import private, tree
 from divergence.pytorch.backup import Backup, written
@@ -51,15 +53,17 @@ def trace(
     *,
     fused: bool = False,
     answers: Mapping[int, Any] | None = None,
+    original: Program | None = None,
 ) -> EagerProgram:
     """Record one run, as a program that ends in the `wanted` outputs.
 
     Unless `fused`, attention layers take their plain path, whose ops an export also has.
-    `answers` overrides, by position, what `item()` and `if tensor:` return.
+    `answers` overrides, by position, what `item()` and `if tensor:` return. If those or the input
+    are made up, `original` is the user's run: then each op is checked, and an endless loop ends.
     """
-    again = partial(trace, module, call, wanted, fused=fused, answers=answers)
+    again = partial(trace, module, call, wanted, fused=fused, answers=answers, original=original)
     with module.running(call, again) as (fresh, snapshot), ExitStack() as stack:
-        recorder = _Recorder(module, fresh, snapshot.backup, answers or {})
+        recorder = _Recorder(module, fresh, snapshot.backup, answers or {}, original)
         stack.enter_context(recorder.tracking_modules())
         stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
         stack.enter_context(private.running_uncompiled())
@@ -102,11 +106,16 @@ class _Recorder(private.DispatchMode):
     """Gives each state of each tensor a name of its own, so that in-place ops become pure ones."""
 
     def __init__(
-        self, module: Module, call: Arguments, backup: Backup, answers: Mapping[int, Any]
+        self,
+        module: Module,
+        call: Arguments,
+        backup: Backup,
+        answers: Mapping[int, Any],
+        original: Program | None,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._module, self._backup, self._answers = module, backup, answers
-        self._check = IndexCheck(module.device)
+        self._original, self._check = original, IndexCheck(module.device)
         self._ops: list[EagerOp] = []
         self._fingerprints: dict[str, Fingerprint] = {}
         self._constants: dict[str, Any] = {}
@@ -166,7 +175,7 @@ class _Recorder(private.DispatchMode):
             template = mapped((args, kwargs), torch.Tensor, self._slot)
             targets = written(func, args, kwargs)
             changed = frozenset(self._slot(tensor).name for tensor in targets)
-            self._check.before_op(func, args, kwargs)  # the sample or an answer may be made up
+            self._check_if_made_up(func, args, kwargs)
             self._backup.before_op(func, args, kwargs)
             for tensor in targets:
                 self._before_write(tensor)
@@ -187,6 +196,12 @@ class _Recorder(private.DispatchMode):
             else:
                 self._record(op, flat(result, torch.Tensor), targets)
         return result
+
+    def _check_if_made_up(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if self._original is not None:
+            if len(self._ops) > budgets.LONGER_RUN * len(self._original.ops) + budgets.SPARE_STEPS:
+                raise RunError("a loop does not seem to end")
+            self._check.before_op(func, args, kwargs)
 
     def known(self, tensor: torch.Tensor) -> Slot:
         with (

@@ -1,4 +1,4 @@
-"""A made-up input never reaches a kernel that would read or write outside its tensors."""
+"""A made-up input never crashes or hangs the process, nor reads outside a tensor."""
 
 import copy
 
@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import divergence as dv
+from divergence import budgets
 from divergence.pytorch.indices import IndexCheck
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -96,6 +97,73 @@ def test_a_large_batch_is_not_cut_below_the_images_that_its_boxes_name():
     model = export(Pooling(), example, input_names=["images", "boxes"], dynamic_axes=axes)
     report = dv.find_first_divergence(Pooling(), model, example, explore=True)
     assert report.first.cause == "frozen-value" and "along 'width'" in report.explored
+
+
+def exported(function, example, axes):
+    names = list("abcd")[: len(example)]
+    module = function if isinstance(function, nn.Module) else Op(function)
+    axes = dict(zip(names, axes, strict=True))
+    return module, export(module, example, input_names=names, dynamic_axes=axes), example
+
+
+def test_keys_and_values_keep_one_length_although_the_file_names_two():
+    example = tuple(torch.randn(3, 1, 2, 6, 8))
+    sides = exported(F.scaled_dot_product_attention, example, [[2], [2], [2]])
+    assert dv.assert_consistent(*sides).samples > 5
+
+
+def test_a_packed_lstm_is_not_given_the_state_of_more_layers():
+    example = CASES["state"][1]
+    assert dv.assert_consistent(*exported(Recurrent(), example, [[1], [], [0], [0]])).samples > 2
+
+
+def test_made_up_boxes_keep_their_corners_in_order():
+    nms = pytest.importorskip("torchvision").ops.nms
+    example = torch.rand(30, 4).cumsum(1), torch.randn(30)
+    given = []
+
+    def suppressed(boxes, scores):
+        given.append(boxes)
+        return nms(boxes, scores, 0.5)
+
+    dv.assert_consistent(*exported(suppressed, example, [{0: "n"}, {0: "n"}]))
+    boxes = torch.cat(given)
+    assert len(boxes) > 200 and (boxes.diff() >= 0).all()
+
+
+def halved_to_four(x):
+    while x.shape[1] != 4:
+        x = F.avg_pool1d(x[None], 2, ceil_mode=True)[0]
+    return x
+
+
+def scaled_down(x):
+    x = x * 2 if x.isinf().any() else x
+    while x.abs().max() > 1:
+        x = x / 2
+    return x
+
+
+def doubled_to_64(x):
+    def is_done():
+        return x.shape[1] == 64
+
+    while True:
+        if is_done():
+            return x
+        x = torch.cat([x, x], 1)
+
+
+@pytest.mark.parametrize("function", [halved_to_four, scaled_down, doubled_to_64])
+def test_an_input_on_which_a_loop_never_ends_does_not_count(function, monkeypatch):
+    monkeypatch.setattr(budgets, "SPARE_STEPS", 200)
+    monkeypatch.setattr(budgets, "GROWN_VALUE_BYTES", 1 << 20)
+    assert dv.assert_consistent(Op(function), Op(function), torch.randn(2, 16) * 3).samples > 3
+
+
+def test_a_diagnosis_outlasts_a_loop_that_ends_only_for_some_sizes():
+    module, model, _ = exported(halved_to_four, (torch.randn(2, 8),), [[1]])
+    assert dv.find_first_divergence(module, model, torch.randn(2, 16)).first.cause == "frozen-value"
 
 
 def test_a_module_with_cond_is_watched_under_the_check():
