@@ -39,4 +39,5 @@ class Watched:
     largest: int = 0  # bytes of one result
     calls: int = 0  # of torch functions
     has_while: bool = False  # a decision may have been made in such a loop
-    needs_checks: bool = False  # it has an op that a wrong index or size would make crash
+    needs_checks: bool = False  # it has an op that trusts its indices, sizes or boxes
+    has_inverted_boxes: bool = False  # NMS got corners that are not in order

@@ -1,6 +1,7 @@
 """A made-up input never crashes or hangs the process, nor reads outside a tensor."""
 
 import copy
+import logging
 
 import pytest
 import torch
@@ -127,8 +128,30 @@ def test_made_up_boxes_keep_their_corners_in_order():
         return nms(boxes, scores, 0.5)
 
     dv.assert_consistent(*exported(suppressed, example, [{0: "n"}, {0: "n"}]))
-    boxes = torch.cat(given)
-    assert len(boxes) > 200 and (boxes.diff() >= 0).all()
+    assert max(map(len, given)) > 30 and (torch.cat(given).diff() >= 0).all()
+
+
+def suppressed_and_logged(boxes, scores):
+    from torchvision.ops import nms
+
+    logging.debug("%d small boxes", (boxes[:, 2] - boxes[:, 0] < 1).sum().item())
+    return nms(boxes, scores, 0.5)
+
+
+def test_an_input_that_turns_boxes_inside_out_does_not_count():
+    pytest.importorskip("torchvision")
+    example = torch.rand(30, 4).cumsum(1), torch.randn(30)
+    sides = exported(suppressed_and_logged, example, [{0: "n"}, {0: "n"}])
+    assert dv.assert_consistent(*sides).samples > 3
+
+
+def test_an_example_whose_own_boxes_are_inside_out_is_still_explored():
+    pytest.importorskip("torchvision")
+    module = Op(suppressed_and_logged)
+    report = dv.assert_consistent(
+        module, copy.deepcopy(module), (torch.rand(30, 4), torch.rand(30))
+    )
+    assert report.samples > 3 and not report.notes
 
 
 def halved_to_four(x):

@@ -97,6 +97,8 @@ class _Watcher(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         self._count_call()
         check_call(name, args)
+        if name == "nms" and str(func) == "torchvision.nms":
+            self._check_boxes(args[0])
         result = func(*args, **kwargs)
         if name == "scaled_dot_product_attention":
             self._note_attention(dict(zip(("query", "key", "value"), args, strict=False)) | kwargs)
@@ -142,6 +144,14 @@ class _Watcher(TorchFunctionMode):
             is_long = seen.calls > budgets.LONGER_RUN * example.calls + budgets.SPARE_STEPS
             if is_long or seen.largest > 2 * max(example.largest, budgets.GROWN_VALUE_BYTES):
                 raise RunError("a loop does not seem to end")
+
+    def _check_boxes(self, boxes: torch.Tensor) -> None:
+        """Refuse boxes that are inside out, which NMS does not define, unless the user's are."""
+        self.seen.needs_checks = True
+        if (boxes[:, :2] > boxes[:, 2:]).any():
+            if self._example and not self._example.has_inverted_boxes:
+                raise RunError("nms has a box whose corners are not in order")
+            self.seen.has_inverted_boxes = True
 
     def _note_attention(self, arguments: dict[str, Any]) -> None:
         """Keys and values can be given different lengths only if they come from other inputs."""
