@@ -25,12 +25,13 @@ NEEDS = {
     ("torch", "2.9", "it has no such switch, opset, default exporter or way to watch cond"): """
         test_every_way_to_set_tf32_is_put_back test_clipping_is_named_where_the_setting_does_not
         test_branch_that_the_dynamo_exporter_refuses
-        test_fault_inside_a_higher_order_op_is_located[cond]""",
+        test_fault_inside_a_higher_order_op_is_located[cond]
+        test_a_module_with_cond_is_watched_under_the_check""",
     ("torch", "2.9", "it runs or exports other ops than the test expects"): """
         test_unrolled_cell_does_not_blame_the_head[5 test_fused_transformer_encoder[True]
         test_lost_half_of_the_attention_scale test_attributes_that_only_work_together
         test_untrained_batch_norm_is_blamed_at_the_conv_that_absorbed_it[True]
-        test_complex_values_are_pairs""",
+        test_complex_values_are_pairs test_what_a_kernel_takes_for_granted_is_checked[state]""",
 }
 
 
