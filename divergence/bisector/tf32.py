@@ -48,8 +48,9 @@ def search_tf32(result: StageResult) -> StageResult:
     if subject.is_graph and not _is_due_to_tf32(result, subject):
         return result.noting(subject.unlike_rebuilt)
     is_far = not result.agreement.is_within_rounding(TF32_TOLERANCE)
-    may_be_fault = is_far or _passes_tolerance(result.run)
-    if may_be_fault and (race := _search_race(result)):
+    # Rounding may add up beyond one product's, but so may a race, and a second run tells which.
+    may_be_race = result.agreement.error > TF32_TOLERANCE or _passes_tolerance(result.run)
+    if may_be_race and (race := _search_race(result)):
         return race
     programs = cache(partial(_programs, result.stage, notes))
     search = _search_choices(result, programs)

@@ -16,8 +16,9 @@ def check_credit(report):
 
 
 @pytest.mark.parametrize("race", ["Tanh", "Tanh:tf32"], ids=["always", "lucky without TF32"])
-def test_racing_kernel(device, race):
-    device.set(race=race)
+@pytest.mark.parametrize("size", [0.04, 0.3], ids=["as small as rounding", "large"])
+def test_racing_kernel(device, race, size):
+    device.set(race=race, wrong_kernel=f":{size}")
     report = against_cuda(*small_network())
     assert blamed(report) == [("active", "nondeterministic")]
     check_credit(report)
