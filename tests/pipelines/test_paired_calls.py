@@ -43,7 +43,7 @@ def test_two_models_in_another_order():
 def detect_and_classify(detect, classify, margin=0):
     def program(image):
         corner = np.abs(detect(normalised(cropped(image)))[0, :2])
-        left, top = (corner / corner.max() * 40).astype(int) + margin
+        left, top = (int(each) + margin for each in corner / corner.max() * 40)
         return classify(normalised(image.crop((left, top, left + 80, top + 80)).resize((40, 40))))
 
     return program
