@@ -62,6 +62,7 @@ FOLLOWING_FINDINGS = 200  # which get the causes that the leading ones had
 EDITS = 48  # that one cause may propose; each costs a run of the region
 ATTRIBUTE_EDITS = 200  # for attributes and arguments, whose legal values are many
 FEWEST_EDITS, EDITED_BYTES = 16, 1 << 31  # a large region gets fewer edits, down to this many
+RECHECKS = 16  # other inputs for an edit that agrees, where each result has only a few elements
 MODULE_RERUNS = 4  # for each kind of change to the whole module
 OTHER_CALLS = 8  # of the module, with other values for the arguments that the graph lacks
 OTHER_INPUTS, OTHER_INPUT_ELEMENTS = 12, 1 << 28  # traces on other samples, and all their values

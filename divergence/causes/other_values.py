@@ -1,5 +1,6 @@
 """Makes other inputs for a region, to tell what holds for any input from what suits this one."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,21 +24,24 @@ class OtherInputs(NamedTuple):
     subject: dict[str, Any]
 
 
-def other_inputs(case: Case, also_read: Mapping[str, Any] | None = None) -> Iterator[OtherInputs]:
+def other_inputs(
+    case: Case, also_read: Mapping[str, Any] | None = None, draw: int = 0
+) -> Iterator[OtherInputs]:
     """Yield other inputs, the most different first. `also_read` are inputs that an edit adds.
 
-    Elements move by their flat position, which two forms of one value have in common.
+    Each `draw` gives other values. Elements move by their flat position, which two forms of one
+    value have in common.
     """
     ours = _data(case.subject.input_dependent, case.tensors.subject_inputs | dict(also_read or {}))
     theirs = _data(case.baseline.input_dependent, case.tensors.baseline_inputs)
-    changes: list[_Change] = [_rotated]
+    changes = [_rotated]
     if any(map(is_float, [*ours.values(), *theirs.values()])):
         # A quantised region clips whatever leaves the range that it was calibrated on.
         changes = [_shrunk, _rotated] if case.is_quantised else [_shifted, _shrunk, _rotated]
     if any(node.op_type == "NonMaxSuppression" for node in case.region.nodes):
-        changes = [partial(_rotated, places=_BOX)]  # any other would turn boxes inside out
+        changes = [_crowded]  # any other would turn boxes inside out
     for change in changes:
-        yield _changed_alike(case, ours, theirs, change)
+        yield _changed_alike(case, ours, theirs, partial(change, draw=draw))
 
 
 def is_usable(result: Any) -> bool:
@@ -75,27 +79,45 @@ def _each(change: _Change, values: dict[str, Array]) -> dict[str, Array]:
     return {name: change(value) for name, value in values.items()}
 
 
-def _wave(value: Array) -> Array:
+def _wave(shape: tuple[int, ...], draw: int) -> Array:
     # A step near the golden angle spreads the values evenly.
-    wave = np.sin(2.4 * np.arange(1, min(value.size, _PERIOD) + 1), dtype=np.float32)
-    return np.resize(wave, value.shape)
+    steps = np.arange(1, min(math.prod(shape), _PERIOD) + 1)
+    return np.resize(np.sin(2.4 * (draw + 1) * steps, dtype=np.float32), shape)
 
 
-def _shifted(value: Array) -> Array:
-    """Move floats by up to twice their typical size, which changes signs too."""
+def _shifted(value: Array, draw: int) -> Array:
+    """Move floats by up to twice their typical size, which changes signs too.
+
+    Every second draw takes that size to be at least one: near zero, many functions are alike.
+    """
     if not is_float(value):
         return value
-    step = np.float32(2 * (scale_of(value) or 1))
-    return np.asarray(as_wide(value) + _wave(value) * step).astype(value.dtype, copy=False)
+    typical = max(scale_of(value) or 1, draw % 2)
+    moves = _wave(value.shape, draw) * np.float32(2 * typical)
+    return np.asarray(as_wide(value) + moves).astype(value.dtype, copy=False)
 
 
-def _shrunk(value: Array) -> Array:
+def _shrunk(value: Array, draw: int) -> Array:
     """Shrink floats by up to 30%, which keeps their signs, their zeros and their range."""
     if not is_float(value):
         return value
-    return np.asarray(as_wide(value) * (0.85 + 0.15 * _wave(value))).astype(value.dtype, copy=False)
+    factors = 0.85 + 0.15 * _wave(value.shape, draw)
+    return np.asarray(as_wide(value) * factors).astype(value.dtype, copy=False)
 
 
-def _rotated(value: Array, places: int = 1) -> Array:
+def _rotated(value: Array, draw: int) -> Array:
     """Move each element on, which keeps indices and masks valid."""
-    return np.roll(value, places)
+    return np.roll(value, draw + 1)
+
+
+def _crowded(value: Array, draw: int) -> Array:
+    """Move boxes part of the way towards one of them, so that they overlap by many amounts.
+
+    That keeps their corners in order, and any other floats within their range.
+    """
+    if not is_float(value) or value.size < _BOX:
+        return value
+    flat, boxes = as_wide(value).ravel(), math.ceil(value.size / _BOX)
+    centre = np.resize(np.roll(flat, -_BOX * draw)[:_BOX], flat.size)
+    kept = np.repeat(0.02 + 0.98 * _wave((boxes,), draw) ** 4, _BOX)[: flat.size]
+    return np.asarray(centre + kept * (flat - centre)).astype(value.dtype).reshape(value.shape)

@@ -17,17 +17,21 @@ from enum import Enum, auto
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from divergence import budgets
 from divergence.causes.case import Case, Side
 from divergence.causes.other_values import is_usable, other_inputs
 from divergence.comparison.agreement import Agreement
 from divergence.comparison.variants import Change
 from divergence.numerics.compare import Failure, compare, is_close
+from divergence.numerics.dtypes import Array
 from divergence.numerics.tolerances import INT8_RMS
 from divergence.numerics.values import size_of
 from divergence.program.program import Op
 
 _T = TypeVar("_T", covariant=True)
+_TELLING = 32  # elements, which a wrong edit does not all get right by luck
 
 
 class Answer(Enum):
@@ -102,17 +106,42 @@ def _run(case: Case, edit: Edit[Any], inputs: Mapping[str, Any]) -> Any:
 
 
 def _holds_elsewhere(case: Case, edit: Edit[Any]) -> bool:
-    """Recheck an edit on the first other inputs that the other side takes, if it takes any."""
+    """Recheck an edit on other inputs. A few elements may agree by luck, so they get more draws.
+
+    The draws are judged together, since one that comes out near zero has no scale of its own.
+    """
+    size = size_of(list(case.tensors.subject_inputs.values()))
+    wanted, got = list[Array](), list[Array]()
+    for draw in range(budgets.affordable(budgets.EDITED_BYTES, size, 1, budgets.RECHECKS)):
+        if (results := _on_other_inputs(case, edit, draw)) is None:
+            break
+        expected, result = results
+        are_tensors = isinstance(expected, np.ndarray) and isinstance(result, np.ndarray)
+        if not are_tensors or expected.shape != result.shape or expected.size >= _TELLING:
+            return _is_same(case, expected, result)
+        wanted.append(expected.ravel())
+        got.append(result.ravel())
+        if not _is_same(case, np.concatenate(wanted), np.concatenate(got)):
+            return False
+        if sum(map(len, wanted)) >= _TELLING:
+            break
+    return True
+
+
+def _on_other_inputs(case: Case, edit: Edit[Any], draw: int) -> tuple[Any, Any] | None:
+    """Return the other side's result and the edit's, for the first inputs that the former takes."""
     is_subjects = edit.side is Side.SUBJECT
-    for inputs in other_inputs(case, edit.values if is_subjects else None):
+    for inputs in other_inputs(case, edit.values if is_subjects else None, draw):
         if is_subjects:
             own, expected = inputs.subject, case.run_baseline(given=inputs.baseline)
         else:
             own, expected = inputs.baseline, case.run_subject(given=inputs.subject)
-        if not is_usable(expected):
-            continue
-        result = case.local.aligned(_run(case, edit, own), expected)
-        if case.is_quantised:
-            return compare(expected, result).relative_rms <= INT8_RMS
-        return is_close(expected, result)
-    return True
+        if is_usable(expected):
+            return expected, case.local.aligned(_run(case, edit, own), expected)
+    return None
+
+
+def _is_same(case: Case, expected: Any, result: Any) -> bool:
+    if case.is_quantised:
+        return compare(expected, result).relative_rms <= INT8_RMS
+    return is_close(expected, result)

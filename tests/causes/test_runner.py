@@ -4,7 +4,7 @@ from itertools import count
 
 import numpy as np
 import pytest
-from graphs import normal, parse
+from graphs import normal, parse, run
 from onnx import helper
 
 import divergence as dv
@@ -32,12 +32,12 @@ def becomes(case, op_type, **attributes):
 def diagnose(monkeypatch):
     """Compares two ops, with the given function as the only cause."""
 
-    def run(propose, right="Relu", wrong="Tanh", x=normal(1, 2, 8)):  # noqa: B008
+    def compare(propose, right="Relu", wrong="Tanh", x=normal(1, 2, 8)):  # noqa: B008
         monkeypatch.setattr(registry, "CAUSES", (proposes(topic="my idea")(propose),))
         sides = [parse(ONE_OP.format(op)) for op in (right, wrong)]
         return dv.find_first_divergence(*sides, x).first
 
-    return run
+    return compare
 
 
 def test_first_edit_to_agree_wins(diagnose):
@@ -53,6 +53,19 @@ def test_edit_that_suits_only_these_values_is_passed_over(diagnose):
         yield from (becomes(case, op_type) for op_type in ("Identity", "Abs", "Relu"))
 
     assert diagnose(propose, x=np.abs(normal(1, 2, 8))).explanation == "It is Relu."
+
+
+@pytest.mark.parametrize("x", [-1.1, -2.3, -0.3, -0.007])
+def test_one_number_does_not_bear_out_an_edit_by_luck(x):
+    """Round gives what truncation gives for each of these, and for half of all other numbers."""
+    header = "g (float[1] x) => (float[1] y) "
+    right = parse(header + "{ whole = Cast<to=7>(x)  y = Cast<to=1>(whole) }")
+    first = dv.find_first_divergence(
+        right, parse(header + "{ y = Floor(x) }"), np.float32([x])
+    ).first
+    assert first.op_type == "Floor" and "Round" not in first.explanation
+    for other in np.float32([[-1.7], [-0.2], [0.7], [2.6]]):
+        assert run(first.fix.model, {"x": other})[0] == np.trunc(other)
 
 
 def test_edit_that_could_not_run_has_not_failed(diagnose):

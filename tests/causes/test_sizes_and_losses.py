@@ -184,6 +184,16 @@ def test_threshold_of_nms():
     assert "is 0.45, and PyTorch uses 0.7" in first.explanation
 
 
+def test_few_boxes_do_not_bear_out_another_box_format_by_luck():
+    """ONNX puts a box's corners in order, and torchvision does not. No attribute changes that."""
+    module = Op(lambda boxes, scores: torchvision.ops.nms(boxes, scores, 0.5))
+    boxes = torch.tensor([[0.9, 0.1, 0.1, 0.9], [0.1, 0.1, 0.9, 0.9], [0.0, 0.0, 0.1, 0.2]])
+    inputs = boxes, torch.tensor([0.9, 0.8, 0.7])
+    first = dv.find_first_divergence(module, export(module, inputs), inputs).first
+    assert first.op_type == "NonMaxSuppression"
+    assert first.cause != "attribute" and first.fix is None
+
+
 @pytest.mark.parametrize(
     ("right", "fused", "words"),
     [
