@@ -67,7 +67,7 @@ class ModuleVariant(_Variant):
         self.is_on_cpu = not module.device or module.device.type == "cpu"
         self.may_use_fewer_threads = self.is_on_cpu and module.threads > 1
         self.inputs = given.arrays()
-        self.nbytes = _bytes_of([*self.inputs.values(), *self._results.values()])
+        self.nbytes = size_of([*self.inputs.values(), *self._results.values()])
         self.is_fused = False  # only its fused attention path gives these results
         # Why the ops of its trace are not those that gave these results, if they are not.
         self.why_not_traced = "compiled ops are not searched" if module.is_compiled else ""
@@ -87,7 +87,7 @@ class ModuleVariant(_Variant):
         """Return this variant as if it had been run on another sample, with those results."""
         other = copy(self)
         other.given, other.inputs, other._results = given, given.arrays(), results
-        other.nbytes = _bytes_of([*other.inputs.values(), *results.values()])
+        other.nbytes = size_of([*other.inputs.values(), *results.values()])
         return other
 
     def rerun(self, change: Change) -> list[Any]:
@@ -151,7 +151,7 @@ class GraphVariant(_Variant):
         self.is_on_cpu = backend.is_on_cpu
         self.may_use_fewer_threads = backend.may_use_fewer_threads
         self.inputs = given
-        self.nbytes = _bytes_of([*given.values(), *(results or {}).values()])
+        self.nbytes = size_of([*given.values(), *(results or {}).values()])
         self.unlike_rebuilt = ""  # why the search's own sessions may give other results
         self.twin_results: list[Any] | None = None  # those results, if they are at hand
         self._fingerprints: dict[str, Fingerprint] = {}
@@ -220,7 +220,3 @@ class GraphVariant(_Variant):
 
 
 Variant = ModuleVariant | GraphVariant
-
-
-def _bytes_of(values: list[Any]) -> int:
-    return sum(getattr(value, "nbytes", 0) or size_of(value) for value in values)

@@ -155,6 +155,15 @@ def test_no_kind_of_output_is_passed_over(wrap):
     assert dv.find_first_divergence(one, other, x).verdict != "match"
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_sparse_input_of_two_modules(layout):
+    one, other = Op(lambda a, x: (a @ x).tanh()), Op(lambda a, x: (a @ x).sin())
+    inputs = torch.ones(3, 3).tril().to_sparse(layout=layout), torch.randn(3, 4)
+    assert dv.assert_consistent(one, Op(lambda a, x: torch.tanh(a @ x)), inputs).verdict == "match"
+    assert dv.find_first_divergence(one, other, inputs).first.op_type == "sin"
+
+
 def test_misshapen_output_is_paired_although_the_counts_differ():
     one, other = Op(lambda x: (x, x.sum(0))), Op(lambda x: (x, x.sum(1), x[0, 0]))
     assert dv.find_first_divergence(one, other, torch.randn(3, 4)).verdict == "diverged"
