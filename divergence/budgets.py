@@ -107,6 +107,11 @@ REMOVED_NODES = 512  # that are tried for removal from a grown graph
 REMOVAL_WORK = 30_000  # nodes that all those tries together may run
 
 
+def seems_endless(steps: int, examples_steps: int) -> bool:
+    """Tell whether a run on a made-up input has gone far beyond the run on the user's own."""
+    return steps > LONGER_RUN * examples_steps + SPARE_STEPS
+
+
 def affordable(work: int, each: int, fewest: int, most: int) -> int:
     """Return how many trials of some cost fit into an amount of work, within two bounds."""
     return min(max(work // (each + 1), fewest), most)

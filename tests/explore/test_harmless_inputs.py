@@ -13,6 +13,8 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import divergence as dv
 from divergence import budgets
 from divergence.pytorch.indices import IndexCheck
+from divergence.pytorch.module import Module
+from divergence.pytorch.tracing.trace import trace
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -116,6 +118,14 @@ def test_keys_and_values_keep_one_length_although_the_file_names_two():
 def test_a_packed_lstm_is_not_given_the_state_of_more_layers():
     example = CASES["state"][1]
     assert dv.assert_consistent(*exported(Recurrent(), example, [[1], [], [0], [0]])).samples > 2
+
+
+def test_nor_is_it_in_a_trace_that_a_cause_makes():
+    module, (x, lengths, hidden, cell) = Module(Recurrent().eval()), CASES["state"][1]
+    call = module.bind((x, lengths, hidden, cell), [])
+    deeper = module.bind((x, lengths, hidden.repeat(2, 1, 1), cell.repeat(2, 1, 1)), [])
+    with pytest.raises(IndexError, match="does not fit its layers"):
+        trace(module, deeper, [], original=trace(module, call, []))
 
 
 def test_made_up_boxes_keep_their_corners_in_order():

@@ -141,7 +141,7 @@ class _Watcher(TorchFunctionMode):
         seen, example = self.seen, self._example
         seen.calls += 1
         if example and (example.has_while or seen.has_while):
-            is_long = seen.calls > budgets.LONGER_RUN * example.calls + budgets.SPARE_STEPS
+            is_long = budgets.seems_endless(seen.calls, example.calls)
             if is_long or seen.largest > 2 * max(example.largest, budgets.GROWN_VALUE_BYTES):
                 raise RunError("a loop does not seem to end")
 

@@ -33,6 +33,7 @@ from divergence.pytorch.tracing.frames import user_line
 from divergence.pytorch.tracing.ops import EagerOp, Geometry, Slot, flat, mapped, own_generators
 from divergence.pytorch.tracing.program import EagerProgram
 from divergence.pytorch.tracing.rerun import write_through_view
+from divergence.pytorch.unchecked import check_call
 from divergence.random_state import RandomStates, torch_generators
 from divergence.safety import ignoring_warnings, users_code
 
@@ -197,9 +198,13 @@ class _Recorder(private.DispatchMode):
                 self._record(op, flat(result, torch.Tensor), targets)
         return result
 
+    def check_call_if_made_up(self, name: str, args: Any) -> None:
+        if self._original is not None:
+            check_call(name, args)
+
     def _check_if_made_up(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if self._original is not None:
-            if len(self._ops) > budgets.LONGER_RUN * len(self._original.ops) + budgets.SPARE_STEPS:
+            if budgets.seems_endless(len(self._ops), len(self._original.ops)):
                 raise RunError("a loop does not seem to end")
             self._check.before_op(func, args, kwargs)
 
@@ -338,6 +343,7 @@ class _Calls(TorchFunctionMode):
         recorder.reads_data |= name in _DATA
         if name in _QUERIES:
             return func(*args, **kwargs)
+        recorder.check_call_if_made_up(name, args)
         recorder.call = call = Call(
             name, func, mapped((args, kwargs), torch.Tensor, recorder.known)
         )
