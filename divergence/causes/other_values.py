@@ -113,11 +113,14 @@ def _rotated(value: Array, draw: int) -> Array:
 def _crowded(value: Array, draw: int) -> Array:
     """Move boxes part of the way towards one of them, so that they overlap by many amounts.
 
-    That keeps their corners in order, and any other floats within their range.
+    That keeps their corners in order, and any other floats within their range. A masked score
+    stays infinite, and draws no other score towards itself.
     """
     if not is_float(value) or value.size < _BOX:
         return value
     flat, boxes = as_wide(value).ravel(), math.ceil(value.size / _BOX)
     centre = np.resize(np.roll(flat, -_BOX * draw)[:_BOX], flat.size)
     kept = np.repeat(0.02 + 0.98 * _wave((boxes,), draw) ** 4, _BOX)[: flat.size]
-    return np.asarray(centre + kept * (flat - centre)).astype(value.dtype).reshape(value.shape)
+    with np.errstate(all="ignore"):
+        moved = centre + kept * (flat - centre)
+    return np.where(np.isfinite(moved), moved, flat).astype(value.dtype).reshape(value.shape)

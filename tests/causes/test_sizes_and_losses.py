@@ -174,12 +174,14 @@ def test_scale_of_attention_is_given_as_the_user_wrote_it(dynamo):
     assert first.cause == "attribute" and "scale=0.5" in first.explanation
 
 
-def test_threshold_of_nms():
+@pytest.mark.parametrize("first_score", [0.5, -1e9, -torch.inf])
+def test_threshold_of_nms(first_score):
     def keeping(threshold):
         return Op(lambda boxes, scores: boxes[torchvision.ops.nms(boxes, scores, threshold)])
 
     corners = 20 * torch.rand(60, 2)
     inputs = torch.cat([corners, corners + 30], 1), torch.rand(60)
+    inputs[1][0] = first_score
     first = against_export(keeping(0.7), export(keeping(0.45), inputs), *inputs)
     assert "is 0.45, and PyTorch uses 0.7" in first.explanation
 
