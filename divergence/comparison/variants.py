@@ -67,7 +67,7 @@ class ModuleVariant(_Variant):
         self.is_on_cpu = not module.device or module.device.type == "cpu"
         self.may_use_fewer_threads = self.is_on_cpu and module.threads > 1
         self.inputs = given.arrays()
-        self.nbytes = size_of([*self.inputs.values(), *self._results.values()])
+        self.nbytes = given.nbytes + size_of(list(self._results.values()))
         self.is_fused = False  # only its fused attention path gives these results
         # Why the ops of its trace are not those that gave these results, if they are not.
         self.why_not_traced = "compiled ops are not searched" if module.is_compiled else ""
@@ -87,7 +87,7 @@ class ModuleVariant(_Variant):
         """Return this variant as if it had been run on another sample, with those results."""
         other = copy(self)
         other.given, other.inputs, other._results = given, given.arrays(), results
-        other.nbytes = size_of([*other.inputs.values(), *results.values()])
+        other.nbytes = given.nbytes + size_of(list(results.values()))
         return other
 
     def rerun(self, change: Change) -> list[Any]:

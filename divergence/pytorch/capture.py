@@ -8,7 +8,6 @@ import torch
 
 from divergence.pytorch.calls import ModuleCall
 from divergence.pytorch.private import is_wrapped, uncompiled
-from divergence.pytorch.tensors import is_plain
 from divergence.pytorch.watching import watching_modules
 
 Add = Callable[[Callable[[], int], Callable[[], Any]], None]
@@ -20,20 +19,12 @@ def calls_of_module(module: torch.nn.Module, add: Add) -> AbstractContextManager
     def copying(call: ModuleCall) -> Any:
         if call.model is module or uncompiled(call.model) is module:
             add(
-                lambda: sum(map(_bytes, call.arguments.leaves().values())),
+                lambda: call.arguments.nbytes,
                 lambda: call.arguments.rebuilt(_copied).as_sample(),
             )
         return call.run()
 
     return watching_modules(copying)
-
-
-def _bytes(leaf: Any) -> int:
-    if not torch.is_tensor(leaf) or is_plain(leaf):
-        return getattr(leaf, "nbytes", 0)
-    is_sparse = leaf.layout not in (torch.strided, torch.jagged)
-    stored = leaf.detach().to_sparse_coo().coalesce().values() if is_sparse else leaf
-    return stored.numel() * stored.element_size()
 
 
 def _copied(leaf: Any) -> Any:

@@ -15,7 +15,7 @@ from divergence.errors import DivergenceError
 from divergence.numerics.dtypes import Array
 from divergence.pytorch import tree
 from divergence.pytorch.private import uncompiled
-from divergence.pytorch.tensors import to_numpy, to_torch
+from divergence.pytorch.tensors import bytes_of, to_numpy, to_torch
 
 _Parameter = inspect.Parameter
 _POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
@@ -29,6 +29,10 @@ class Arguments:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     names: tuple[str, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(bytes_of, self.leaves().values()))
 
     def rebuilt(self, convert: Callable[[Any], Any]) -> Arguments:
         args, kwargs = tree.rebuild((self.args, self.kwargs), convert)

@@ -28,6 +28,15 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not special and not is_wrapped(tensor)
 
 
+def bytes_of(leaf: Any) -> int:
+    """Return the size of the values that an array or a tensor of any layout stores."""
+    if not torch.is_tensor(leaf) or is_plain(leaf):
+        return getattr(leaf, "nbytes", 0)
+    is_sparse = leaf.layout not in (torch.strided, torch.jagged)
+    stored = leaf.detach().to_sparse_coo().coalesce().values() if is_sparse else leaf
+    return stored.numel() * stored.element_size()
+
+
 def to_numpy(tensor: Any) -> Any:
     """Tensors that no array can stand for are passed through."""
     if not isinstance(tensor, torch.Tensor) or not is_plain(tensor):
