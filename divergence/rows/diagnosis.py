@@ -106,9 +106,9 @@ def _figure(batch: Program, op: Op, error: float) -> Row:
 
 
 def _suspect(batch: Program, mixing: Mixing, row: int, is_flipped: bool) -> Suspect:
-    working = batch.computing(mixing.ops) or list(mixing.ops)
-    op = working[0]
+    op = mixing.ops[0]
     if mixing.is_one_step:
+        working = batch.computing(mixing.ops) or mixing.ops
         op = max(working, key=lambda each: prominence(each.op_type))
     is_random = any(map(batch.draws, mixing.ops))
     reason, advice = _reason(op, mixing, is_random)
@@ -147,6 +147,9 @@ def _reason(op: Op, mixing: Mixing, is_random: bool) -> tuple[str, str]:
             f"select, count or branch, and could not be told apart. {shown}"
         )
         return reason, "Make that choice for each row by itself."
+    if mixing.has_two_orders:
+        reason = f"Its inputs have the batch's rows in different orders along one axis. {shown}"
+        return reason, "Merge the batch into that axis alike in both; see repeat_interleave()."
     if quantises(op.op_type) or op.op_type.endswith("_dynamic"):
         reason = f"It takes one scale from all rows, so they decide how each is rounded. {shown}"
         return reason, "Quantise statically, or only the weights; or run one row at a time."

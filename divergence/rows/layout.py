@@ -36,6 +36,10 @@ class Layout:
             value = value.take(positions + (row - self._owners(len(positions))) * run, axis)
         return value
 
+    def owners_of(self, value: Array) -> list[Array]:
+        """Return, for each of the axes, the row that each position belongs to."""
+        return [self._owners(value.shape[axis]) for axis in self.axes]
+
     def _run(self, size: int) -> int:
         return self.run or size // self.rows
 

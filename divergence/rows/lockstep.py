@@ -35,6 +35,7 @@ class Mixing:
     inputs: dict[str, Any] = field(default_factory=dict)
     pins: dict[str, Any] = field(default_factory=dict)  # the batch's results, by the row's names
     is_one_step: bool = True
+    has_two_orders: bool = False  # two inputs have other rows at the same places of an axis
 
 
 class Lockstep:
@@ -133,8 +134,16 @@ class Lockstep:
                 continue
             if origin:
                 return Mixing(self._since(origin, their), made[our], part, seen, is_one_step=False)
-            return Mixing(theirs, made[our], part, seen)
+            return Mixing(theirs, made[our], part, seen, has_two_orders=self._clash(theirs))
         return None
+
+    def _clash(self, step: Step) -> bool:
+        """Tell whether two inputs of a step order the rows differently on axes of one length."""
+        orders = defaultdict(set)
+        for name in self._layouts.keys() & boundary(step):
+            for owners in self._layouts[name].owners_of(self._theirs.get(name)):
+                orders[len(owners)].add(owners.tobytes())
+        return any(len(each) > 1 for each in orders.values())
 
     def _part(self, our: str, their: str, step: Step = ()) -> Array | None:
         """Return the row's part of a value of the batch, if that can be told."""

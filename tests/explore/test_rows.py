@@ -80,6 +80,27 @@ def test_rows_that_only_meet_are_not_blamed(function):
     assert [each.module for each in against_its_rows(broken, x).suspects] == ["1"]
 
 
+def test_a_length_that_the_batch_decides_is_named_where_it_is_used():
+    def pooled(x, lengths):
+        cut = x[:, : int(lengths.max())]
+        return cut.mean(1)
+
+    batch = torch.randn(3, 8, 4), torch.tensor([8, 3, 5])
+    assert against_its_rows(Op(pooled), batch).first.source.text.startswith("cut =")
+
+
+@pytest.mark.parametrize("is_right", [False, True])
+def test_a_mask_that_is_repeated_for_the_heads_in_another_order(is_right):
+    def masked(scores, mask):
+        mask = mask.repeat_interleave(2, 0) if is_right else mask.repeat(2, 1)
+        return scores.flatten(0, 1).masked_fill(mask, 0).view_as(scores)
+
+    mask = torch.arange(5) >= torch.tensor([[5], [2], [3]])
+    report = against_its_rows(Op(masked), (torch.randn(3, 2, 5), mask))
+    assert report.verdict == ("match" if is_right else "diverged")
+    assert is_right or "in different orders" in report.first.explanation
+
+
 def test_a_dynamic_quantiser():
     text = "g (float[n,16] x) => (float[n,16] y) { h = MatMul(x, w) y = Tanh(h) }"
     int8 = narrow("dynamic", parse(text, w=normal(16, 16, scale=0.2)))
