@@ -17,7 +17,6 @@ from divergence.explore.values import is_real_float
 from divergence.numerics.dtypes import Array, family
 from divergence.numerics.values import scale_of
 from divergence.program.decisions import Decision, Site, Watched
-from divergence.program.program import Source
 
 _OVERSHOOT = 1.2
 _LARGEST_FACTOR, _LARGEST_COUNT = 1e6, 4096
@@ -92,21 +91,21 @@ class Branches:
     def _attempts(self, site: Site) -> Iterator[Recipe]:
         """Yield recipes that may turn a decision, each from what those before it showed."""
         home, decision = self._first[site]
-        if not decision.inputs:
-            for dimension in self._dimensions:
-                yield from self._solve_size(site, dimension)
-            return
+        seen = self._watched[home]
+        may_be_count = bool(seen and seen.reads_counts)  # which values and sizes both move
         if not decision.inputs.isdisjoint(self._roles) and self._paddings:
             yield from (replace(home, padding=each) for each in (*self._paddings, "none"))
         names = [name for name in _editable(self._arrays, self._roles) if name in decision.inputs]
         names.sort(key=lambda name: self._arrays[name].size)
         for name in names:
             value = self._arrays[name]
-            if decision.token is None and is_real_float(value):
+            if is_real_float(value):
                 yield from self._solve_value(site, name, "scale")
-            if decision.token is None and (is_real_float(value) or family(value.dtype) == "int"):
+            if is_real_float(value) or (decision.token is None and family(value.dtype) == "int"):
                 yield from self._solve_value(site, name, "shift")
-        for name in names if decision.is_branch else ():
+        for dimension in self._dimensions if may_be_count or not decision.inputs else ():
+            yield from self._solve_size(site, dimension)
+        for name in names if decision.is_branch or may_be_count else ():
             yield from map(home.with_edit, _guesses(name, self._arrays[name], decision))
 
     def _solve_size(self, site: Site, dimension: Dimension) -> Iterator[Recipe]:
@@ -159,12 +158,12 @@ def for_read_values(
         yield from _other_values(name, arrays[name])
 
 
-def turned_line(one: Watched | None, other: Watched | None) -> Source | None:
+def turned_branch(one: Watched | None, other: Watched | None) -> Decision | None:
     """Return the first branch that two runs take differently."""
     theirs = other.decisions if other else {}
     for site, decision in one.decisions.items() if one else ():
         if decision.is_branch and site in theirs and theirs[site].outcome != decision.outcome:
-            return decision.line
+            return decision
     return None
 
 

@@ -10,13 +10,13 @@ from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.screen import Screen
 from divergence.comparison.stages import narrowness
 from divergence.explore import words
-from divergence.explore.branches import turned_line
+from divergence.explore.branches import turned_branch
 from divergence.explore.dimensions import Dimensions
 from divergence.explore.recipe import Recipe
 from divergence.explore.shrinking import Failing, Shrinker
 from divergence.explore.trials import Outcome, Trial, Trials
 from divergence.inquiry import inquire_about
-from divergence.program.program import Source
+from divergence.program.decisions import Decision
 from divergence.progress import tracker
 from divergence.report.report import Report
 
@@ -156,10 +156,12 @@ class Examiner:
         sentences = [words.how_it_fails(failing, self._trials, users)]
         may_be_branch = is_frozen or _cause(report) in _OTHER_OPS
         has_time = not tracker().is_out_of_time
-        line = self._turning_line(failing) if may_be_branch and has_time else None
+        branch = self._turned_branch(failing) if may_be_branch and has_time else None
+        line = branch and branch.line
         if line and report.first and not (is_frozen and line == report.first.source):
             sentences.append(f"For it, Python takes another way at {line}.")
-        if failing.needs.sizes and not (is_frozen or line or run.candidate.raised):
+        is_about_sizes = is_frozen or line or run.candidate.raised
+        if failing.needs.sizes and (not is_about_sizes or self._follows_values(branch)):
             sentences.append("A size may matter only through the values that it brings.")
         position = {each.recipe: users + at for at, each in enumerate(self._trials.counted)}
         differing = tuple(sorted(position[each.recipe] for each in self.unexplained()))
@@ -173,12 +175,18 @@ class Examiner:
             score=None,
         )
 
-    def _turning_line(self, failing: Failing) -> Source | None:
+    def _follows_values(self, branch: Decision | None) -> bool:
+        """Tell whether values may decide the way that Python takes, or a size that it reads."""
+        if branch:
+            return bool(branch.inputs)
+        return any(each.reads_counts for each in self._trials.watch_example().values())
+
+    def _turned_branch(self, failing: Failing) -> Decision | None:
         """Return where Python parts ways for an input that fails and one that passes."""
         watch, control = self._trials.watch, [*self._controls(failing), Recipe()][0]
         for at in self._trials.watch_example():
-            if line := turned_line(watch(at, failing.recipe), watch(at, control)):
-                return line
+            if branch := turned_branch(watch(at, failing.recipe), watch(at, control)):
+                return branch
         return None
 
 

@@ -66,7 +66,22 @@ class Shrinker:
             recipe, needs = recipe.with_size(dimension, size), needs.with_size(dimension, size)
         for dimension in needs.resized:  # tells a threshold from a single size
             self._fails(recipe.with_size(dimension, recipe.size_of(dimension) + 1))
+            if least == 1:
+                self._find_end(recipe, dimension)
         return Failing(recipe, needs, control)
+
+    def _find_end(self, recipe: Recipe, dimension: Dimension) -> None:
+        """Try the sizes that show where a fault of small inputs ends, unless larger ones fail."""
+        low, high = recipe.size_of(dimension), dimension.size
+        sizes = {
+            each.recipe.size_of(dimension)
+            for each in self._trials.counted
+            if each.differs and each.recipe.resized == [dimension]
+        }
+        while high - low > 1 and max(sizes, default=0) <= dimension.size:
+            middle = (low + high) // 2
+            is_wrong = self._trials.run(recipe.with_size(dimension, middle)).differs
+            low, high = (middle, high) if is_wrong else (low, middle)
 
     def _is_open(self, dimension: Dimension) -> bool:
         """A width that the model fixes may still take a size of one, which it broadcasts."""

@@ -1,6 +1,7 @@
 """Says what exploring found, or what it covered."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from divergence.explore.branches import Branches
 from divergence.explore.dimensions import Dimension
@@ -31,7 +32,7 @@ def how_it_fails(failing: Failing, trials: Trials, users: int) -> str:
     sizes = [_along(each, failing, trials) for each in failing.needs.resized]
     form = "{} ({})" if sizes[1:] else "{}; {}"
     parts = [form.format(wrong, right) if right else wrong for wrong, right in sizes]
-    if others := _other_changes(failing.needs):
+    if others := _other_changes(failing.needs, _padding_that_fails(failing.needs, trials)):
         parts.insert(0, f"with {_joined(others)}")
     start = "Your sample agrees" if users == 1 else f"Your {users} samples agree"
     used = f", with {_joined(_sizes(failing.needs))}" if failing.needs.sizes else ""
@@ -63,9 +64,16 @@ def what_only_the_candidate_refused(errors: Mapping[Recipe, str]) -> str:
     )
 
 
-def _other_changes(recipe: Recipe) -> list[str]:
-    padding = [_PADDING[recipe.padding]] if recipe.padding in _PADDING else []
-    return [*padding, *map(str, recipe.edits)]
+def _other_changes(recipe: Recipe, padding: str | None = None) -> list[str]:
+    padding = padding or _PADDING.get(recipe.padding)
+    return [*([padding] if padding else []), *map(str, recipe.edits)]
+
+
+def _padding_that_fails(recipe: Recipe, trials: Trials) -> str | None:
+    """Name both sides if padding fails on either, so that one does not seem to be the reason."""
+    sides = {replace(recipe, padding=side) for side in ("left", "right")}
+    failed = {each.recipe for each in trials.counted if each.differs}
+    return "padding on the left or the right" if recipe in sides and sides <= failed else None
 
 
 def _along(dimension: Dimension, failing: Failing, trials: Trials) -> tuple[str, str]:
@@ -81,6 +89,8 @@ def _along(dimension: Dimension, failing: Failing, trials: Trials) -> tuple[str,
     right -= wrong
     if len(wrong) > 1 and right and size == min(wrong) > max(right):
         return f"from {size} along {dimension}", f"right up to {max(right)}"
+    if len(wrong) > 1 and len(right) > 1 and max(wrong) + 1 == min(right):
+        return f"up to {max(wrong)} along {dimension}", f"right from {min(right)}"
     which = (
         f"all {len(wrong)} other sizes tried" if len(right) == 1 < len(wrong) else _numbers(wrong)
     )
@@ -124,7 +134,7 @@ def what_it_missed(
             "finite result."
         )
     if lines := list(dict.fromkeys(_lines(branches, recipes, are_turned=False))):
-        yield f"No input was found that takes the other way at {listed(lines, 3)}."
+        yield f"No usable input was found that takes the other way at {listed(lines, 3)}."
     for each in branches:
         decisions, turns = each.decisions, {}
         for site, recipe in each.too_large.items():

@@ -36,6 +36,7 @@ class Watched:
 
     decisions: dict[Site, Decision] = field(default_factory=dict)
     converted: set[str] = field(default_factory=set)  # inputs from which Python took values
+    reads_counts: bool = False  # Python asked for a size that values decide
     largest: int = 0  # bytes of one result
     calls: int = 0  # of torch functions
     has_while: bool = False  # a decision may have been made in such a loop

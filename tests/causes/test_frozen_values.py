@@ -113,7 +113,7 @@ def test_length_inside_stock_attention():
     model = export(layer, torch.randn(8, 2, 16), **LENGTH)
     first = dv.find_first_divergence(layer, model, torch.randn(11, 2, 16)).first
     assert (first.op_type, first.cause) == ("Reshape", "frozen-value")
-    assert "size 8" in first.explanation and "has 11" in first.explanation
+    assert "size 8" in first.explanation and "works out 11" in first.explanation
 
 
 class Routed(nn.Module):

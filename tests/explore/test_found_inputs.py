@@ -74,8 +74,8 @@ def found(module, model, example):
         ("length", "other sizes tried along 'length'; right at 6", (1, 1, 4)),
         ("batch", "from 2 along 'batch'; right up to 1", (2, 1, 4)),
         ("long", "from 21 along 'length'; right up to 20", (1, 21, 4)),
-        ("padding", "with padding on the", (1, 2, 4)),
-        ("left", "with padding on the left", (1, 2, 4)),
+        ("padding", "with padding on the left or the right.", (1, 2, 4)),
+        ("left", "with padding on the left.", (1, 2, 4)),
         ("loud", "with 'x' multiplied by", None),
     ],
 )
@@ -243,12 +243,50 @@ def test_explore_takes_no_sizes():
         dv.assert_consistent(*encoder(None), explore={"length": 9})
 
 
-def test_a_token_that_the_code_looks_for_is_put_in():
+@pytest.mark.parametrize(
+    "has_it",
+    [
+        lambda ids: (ids == 41).any(),
+        lambda ids: 41 in ids,
+        lambda ids: (ids == 41).sum() > 0,
+        lambda ids: (~(ids != 41))[0].any(),
+    ],
+)
+def test_a_token_that_the_code_looks_for_is_put_in(has_it):
     table = torch.randn(50, 4)
-    sides = traced(
-        lambda ids: table[ids] * (2 if (ids == 41).any() else 1), torch.tensor([[3, 9, 5]])
-    )
+    sides = traced(lambda ids: table[ids] * (2 if has_it(ids) else 1), torch.tensor([[3, 9, 5]]))
     assert 41 in found(*sides).inputs[0]
+
+
+def test_a_lost_guard_is_named_where_the_graph_raises_without_it():
+    table = torch.randn(50, 4)
+
+    def looked_up(ids):
+        if (ids >= 50).any():
+            ids = torch.where(ids >= 50, 0, ids)
+        return F.embedding(ids, table)
+
+    report = found(*traced(looked_up, torch.tensor([[3, 9, 5]])))
+    assert report.first.source.text.startswith("if ") and report.inputs[0].max() >= 50
+
+
+def test_a_number_in_a_lost_branch_is_not_matched_with_an_unrelated_constant():
+    class Attention(nn.Module):
+        def forward(self, x, mask):
+            steps, kept = torch.arange(x.shape[1]), mask[:, None, None].bool()
+            if x.shape[1] > 32:
+                kept = kept & ((steps[:, None] - steps).abs() < 32)
+            return F.scaled_dot_product_attention(*[x[:, None]] * 3, kept)
+
+    example = torch.randn(2, 10, 8) / 4, torch.ones(2, 10, dtype=torch.long)
+    module, axes = Attention().eval(), {1: torch.export.Dim.AUTO}
+    report = found(module, export(module, example, True, dynamic_shapes=(axes, axes)), example)
+    assert "A size decides what PyTorch runs" in report.first.explanation
+
+
+def test_a_fault_of_small_inputs_is_followed_to_its_end():
+    sides = traced(lambda x: x.topk(min(10, x.shape[0]))[0], torch.randn(30), axes=[{0: "n"}])
+    assert "up to 9 along 'n'; right from 10" in found(*sides).explored
 
 
 def test_an_example_of_zeros_is_given_values():

@@ -23,7 +23,7 @@ from divergence.causes.cause import (
 from divergence.causes.messages import Evidence, call_name, show
 from divergence.causes.runner import Edit
 from divergence.causes.stored.patch import first_reader, weight_patch
-from divergence.causes.tracing.dependence import decider, right_only_for, same_op
+from divergence.causes.tracing.dependence import changes_with, decider, same_op
 from divergence.numerics.dtypes import Array, family
 from divergence.program.program import Program
 
@@ -144,7 +144,7 @@ def _diagnosis(case: Case, given: _Given, values: Constants) -> Diagnosis:
     facts = {"name": name, "now": now, "right": right.squeeze(), "given": given}
     words = Evidence(template, call=call_name(given.op), **facts)
     if source := decider(case, partial(_as_given_in, case, given, right != case.constants[name])):
-        words = Evidence("{words} {only}", words=words, only=right_only_for(source))
+        words = Evidence("{words} {only}", words=words, only=changes_with(source))
         advice = "Compute it from tensors (no int(), float() or len()), and export again."
         return Diagnosis("frozen-value", words, advice=advice, place=given.op.place, node=node)
     patch, gist = weight_patch(case, values, private=True), f"to {show(right.squeeze())}"

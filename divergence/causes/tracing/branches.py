@@ -1,7 +1,10 @@
 """`frozen-value`: tracing kept one branch, or one count of a loop's turns."""
 
+from __future__ import annotations
+
+import traceback
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from divergence import budgets
 from divergence.causes.case import Case
@@ -9,16 +12,22 @@ from divergence.causes.cause import AN_EXPORT, Diagnosis, cause
 from divergence.causes.messages import Evidence, call_name
 from divergence.causes.tracing.dependence import decider, holds_this_path, same_ops
 from divergence.comparison.agreement import Agreement
+from divergence.errors import MachineError
+from divergence.numerics.compare import Failure
 from divergence.numerics.fingerprint import Fingerprint
-from divergence.program.program import Op, Program, Read
+from divergence.program.program import Op, Program, Read, Source
 from divergence.safety import attempt
 
+if TYPE_CHECKING:
+    from divergence.pytorch.tracing.program import EagerProgram
+
 _FAR = 1e9
+_AS_TENSOR_OPS = "Write the branch with torch.where or torch.cond, and export again."
 
 
 @cause(AN_EXPORT)
 def frozen_branch(case: Case) -> Diagnosis | None:
-    return _branch(case, bool) or _loop(case) or _routed(case)
+    return _branch(case, bool) or _guard(case) or _loop(case) or _routed(case)
 
 
 @cause(AN_EXPORT)
@@ -39,17 +48,17 @@ def _branch(case: Case, kind: type) -> Diagnosis | None:
                 "branch, the one that the export's example took: PyTorch gives the graph's result "
                 "when it is made to take it. The graph is right only for inputs that take it."
             )
-            advice = "Write the branch with torch.where or torch.cond, and export again."
+            advice = _AS_TENSOR_OPS
         elif isinstance(answer, float):
             template = (
                 "Python reads {value:show} from a tensor at {line}, and that decides what runs. "
                 "With {answer:show} instead, PyTorch takes the branch that the graph holds."
             )
-            advice = "Write the branch with torch.where or torch.cond, and export again."
+            advice = _AS_TENSOR_OPS
         else:
             template = (
                 "Python reads {value} from a tensor at {line}, and that decides what runs. With "
-                "{answer} instead, PyTorch gives the graph's result: the export's example had that."
+                "{answer} instead, PyTorch gives the graph's result, so tracing froze that."
             )
             advice = "Keep the value a tensor (no item() or int()), and export again."
         words = Evidence(
@@ -72,9 +81,6 @@ def _other_answers(case: Case, value: Any) -> list[Any]:
 
 
 def _other_way_reproduces(case: Case, read: Read, answer: Any) -> bool:
-    """Run the module again with one `if tensor:` or `item()` answered otherwise."""
-    from divergence.pytorch.tracing.trace import trace
-
     variant, found = case.result.stage.baseline, Fingerprint.of(case.tensors.actual)
     if found is None or variant.is_graph:
         return False
@@ -87,15 +93,55 @@ def _other_way_reproduces(case: Case, read: Read, answer: Any) -> bool:
         fingerprints = filter(None, map(program.fingerprints.get, [*program.outputs, *later]))
         return any(each.distance(found) <= 2 * case.local.tolerance for each in fingerprints)
 
-    answers = {case.baseline.reads.index(read): answer}
-    # The other branch may well raise on this input.
-    run = partial(trace, variant.module, variant.given, variant.names, answers=answers)
-    other = attempt(partial(run, original=case.baseline))
+    other = attempt(partial(_answered, case, read, answer))  # it may well raise on this input
     if other is None or holds_this_path(case, other, case.baseline.live):
         return False
     outputs = list(other.returned.values()), case.result.stage.subject.outputs
     after = Agreement(*outputs, case.result.run.acceptance.default)
     return case.is_removed_in(after) or (computes_it(other) and not computes_it(case.baseline))
+
+
+def _guard(case: Case) -> Diagnosis | None:
+    """The graph raises, and so does PyTorch on the same line, once a branch no longer guards it."""
+    if not (isinstance(case.tensors.actual, Failure) and case.region.op):
+        return None
+    program, line = case.baseline, case.baseline.place(case.region.op).source
+    # Where the graph has only the node that raises, it lacks the ops of any other line.
+    lacked = [op for op in program.computing(case.region.ops) if program.place(op).source != line]
+    if not (line and lacked) or len(case.subject.computing(case.region.nodes)) > 1:
+        return None
+    conditions = [it for it in case.reads if type(it.value) is bool]
+    for read in conditions[: budgets.MODULE_RERUNS]:
+        if read.position <= lacked[-1].index and _other_way_raises_at(case, read, line):
+            template = (
+                "The condition at {condition} is {value} for this input. When PyTorch is made to "
+                "take the other branch, it raises at {line}, as the graph does. Tracing keeps only "
+                "the branch that the export's example took."
+            )
+            words = Evidence(template, condition=read.place.source, value=read.value, line=line)
+            return Diagnosis("frozen-value", words, advice=_AS_TENSOR_OPS, place=read.place)
+    return None
+
+
+def _other_way_raises_at(case: Case, read: Read, line: Source) -> bool:
+    try:
+        _answered(case, read, not read.value)
+    except (MachineError, MemoryError):
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        return any((each.filename, each.lineno) == (line.file, line.line) for each in frames)
+    return False
+
+
+def _answered(case: Case, read: Read, answer: Any) -> EagerProgram:
+    """Run the module again with one `if tensor:` or `item()` answered otherwise."""
+    from divergence.pytorch.tracing.trace import trace
+
+    variant, answers = case.result.stage.baseline, {case.baseline.reads.index(read): answer}
+    assert not variant.is_graph
+    call, names = variant.given, variant.names
+    return trace(variant.module, call, names, answers=answers, original=case.baseline)
 
 
 def _loop(case: Case) -> Diagnosis | None:
@@ -116,8 +162,8 @@ def _loop(case: Case) -> Diagnosis | None:
         return None
     template = (
         "{call} runs {count} times here for this input. Tracing unrolled the loop for the export's "
-        "example: without the later turns, PyTorch gives the graph's result. The graph is right "
-        "only for inputs that take as many turns as that example."
+        "example: without the later turns, PyTorch gives the graph's result. The graph cannot "
+        "take more turns than that example did."
     )
     words = Evidence(template, call=call_name(op), count=count)
     advice = "Use a tensor op over the whole axis, or a scripted loop, and export again."

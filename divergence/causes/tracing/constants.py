@@ -12,11 +12,12 @@ from divergence.causes.case import Case, Side, torch_ops_of
 from divergence.causes.cause import AN_EXPORT, Diagnosis, Proposals, proposes
 from divergence.causes.messages import Evidence, call_name
 from divergence.causes.runner import Edit
-from divergence.causes.tracing.dependence import decider, right_only_for, same_ops
+from divergence.causes.stored.patch import first_reader
+from divergence.causes.tracing.dependence import changes_with, decider, same_ops
 from divergence.numerics.dtypes import family, is_float
 from divergence.numerics.fingerprint import Fingerprint
 from divergence.numerics.values import shaped_like
-from divergence.program.op_types import MATMUL_LIKE
+from divergence.program.op_types import MATMUL_LIKE, kind_of
 from divergence.program.program import Op, Program, Read
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ def _read_of(case: Case, argument: Argument) -> Read | None:
 
 
 def _if_it_varies(case: Case, op: EagerOp, argument: Argument, constant: float) -> Diagnosis | None:
+    if (holder := _holder(case, op, argument, constant)) is None:
+        return None
     read = _read_of(case, argument)
     source = None if read else decider(case, partial(_numbers, case, op, argument.name))
     if not (read or source):
@@ -58,17 +61,33 @@ def _if_it_varies(case: Case, op: EagerOp, argument: Argument, constant: float) 
         call=call_name(op),
         now=argument.value,
         origin=f", read from a tensor at {read.place.source}" if read else None,
-        name=next(n for n, v in case.constants.items() if v.size == 1 and v.item() == constant),
+        name=holder,
         was=constant,
-        only=right_only_for(source) if source else _ONLY_THAT,
+        only=changes_with(source) if source else _ONLY_THAT,
     )
     return Diagnosis("frozen-value", words, advice=_KEEP if read else _AS_A_TENSOR, place=op.place)
 
 
+def _holder(case: Case, op: EagerOp, argument: Argument, constant: float) -> str | None:
+    """Name the constant that has an argument's role in the graph.
+
+    An unrelated number may only switch off an op that the graph does not have at all.
+    """
+    for name, value in case.constants.items():
+        if value.size == 1 and value.item() == constant:
+            reader = first_reader(case, name)
+            if reader and kind_of(reader.op_type) == kind_of(op.op_type):
+                return name
+            own = np.asarray(argument.value).astype(value.dtype).reshape(value.shape)
+            if case.agrees(case.run_subject(given={name: own})):
+                return name
+    return None
+
+
 def _numbers(case: Case, op: EagerOp, name: str, program: Program) -> object:
-    return {
-        repr(each.argument(name)) for each in torch_ops_of(program, same_ops(case, program, op))
-    }
+    """Return an argument's values in some run. A run that skips the line has not changed them."""
+    ops = same_ops(case, program, op) or same_ops(case, case.baseline, op)
+    return {repr(each.argument(name)) for each in torch_ops_of(program, ops)}
 
 
 def _trials(case: Case) -> Iterator[tuple[EagerOp, Argument, float]]:

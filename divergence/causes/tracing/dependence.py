@@ -44,10 +44,8 @@ def is_fixed(case: Case, look_at: Callable[[Program], object]) -> bool:
     return not decider(case, look_at) and resizings <= dict(copy(_other_runs(case))).keys()
 
 
-def right_only_for(decider: str) -> Evidence:
-    template = (
-        "It changes with {what}, so the graph is right only if that is as in the export's example."
-    )
+def changes_with(decider: str) -> Evidence:
+    template = "It changes with {what}, and the graph keeps the one that it had at export."
     return Evidence(template, what=decider)
 
 

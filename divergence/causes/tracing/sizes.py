@@ -21,6 +21,14 @@ Sizes = tuple[int, ...]
 
 _RANK = 8  # a longer list of integers is no shape
 _NOT_SIZES = ("dim", "dims", "axis", "axes", "perm")
+_KEEP_SIZES = (
+    "Keep sizes away from Python's int(), len(), min() and max(), or use dynamic_shapes, and "
+    "export again."
+)
+_FIXED_WINDOW = (
+    "An adaptive pool is exported with a fixed window. Resize its input to one size first, or "
+    "export it for one size."
+)
 
 
 _SIZES_VARY = Need(
@@ -47,14 +55,10 @@ def _diagnosis(case: Case, op: Op, old: Sizes, new: Sizes, holder: str | None) -
         return None  # it is only another size, which a later cause can patch
     was, now = (sizes if len(sizes) > 1 else sizes[0] for sizes in (old, new))
     template = (
-        "The graph holds the size {was:show} of the export's example{where}, and this "
-        "input has {now:show}. With that size it agrees. The graph is right only for "
-        "inputs that give {was:show}."
+        "The graph holds the size {was:show}{where}, where PyTorch works out {now:show} for this "
+        "input. With that size it agrees. The graph is right only for inputs that give {was:show}."
     )
-    advice = (
-        "Do not turn sizes into Python ints (no int() or len()); use an adaptive op, or "
-        "dynamic_shapes, and export again."
-    )
+    advice = _FIXED_WINDOW if "adaptive" in op.op_type else _KEEP_SIZES
     words = Evidence(template, was=was, now=now, where=holder and f" in {holder!r}")
     return Diagnosis("frozen-value", words, advice=advice, place=case.baseline.place(op))
 

@@ -6,7 +6,7 @@ from divergence.causes.messages import Evidence
 from divergence.causes.stored.differences import how_it_differs
 from divergence.causes.stored.patch import first_reader
 from divergence.causes.stored.substitution import substitution
-from divergence.causes.tracing.dependence import RANDOM_NUMBERS, decider, right_only_for, same_ops
+from divergence.causes.tracing.dependence import RANDOM_NUMBERS, changes_with, decider, same_ops
 from divergence.numerics.fingerprint import Fingerprint
 from divergence.program.program import Program
 
@@ -51,7 +51,7 @@ def frozen_tensor(case: Case) -> Diagnosis | None:
         "With that one it agrees. {only}"
     )
     at = f", at {line}" if line else None
-    words = Evidence(template, name=name, line=at, how=how, only=right_only_for(source))
+    words = Evidence(template, name=name, line=at, how=how, only=changes_with(source))
     advice = "Build it with tensor ops from the inputs and their sizes, and export again."
     place = case.baseline.place(option.maker) if option.maker else None
     return Diagnosis("frozen-value", words, (), advice, place, node)

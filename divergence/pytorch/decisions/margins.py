@@ -50,6 +50,11 @@ def comparison_after(name: str, args: Any, before: Comparison | None) -> Compari
     return None
 
 
+def comparison_in(name: str, args: Any) -> Comparison | None:
+    """Return the comparison that a condition makes by itself, as `0 in ids` does."""
+    return comparison_after("eq", args, None) if name == "__contains__" else None
+
+
 def _is_real(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return not (value.is_complex() or value.is_quantized)

@@ -17,14 +17,16 @@ _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 
 
 class Listener(Protocol):
+    """Each method that hears a result returns the one that Python is to go on with."""
+
     @property
     def is_done(self) -> bool: ...
 
     def decided(
         self, outcome: bool | int, level: float, goal: float, inputs: frozenset[str]
-    ) -> None: ...
+    ) -> bool | int: ...
 
-    def converted(self, value: float, inputs: frozenset[str]) -> None: ...
+    def converted(self, value: float, inputs: frozenset[str]) -> float: ...
 
 
 class WatchedNumber:
@@ -71,7 +73,9 @@ def _comparison(compare: Operation) -> Operation:
         outcome = compare(left, right)
         if isinstance(right, int | float):
             goal = _flipping_level(compare, left, right)
-            number.listener.decided(bool(outcome), left - right, goal, _inputs(number, other))
+            return number.listener.decided(
+                bool(outcome), left - right, goal, _inputs(number, other)
+            )
         return outcome
 
     return method
@@ -119,8 +123,7 @@ def _conversion(kind: type) -> Operation:
     """`int()` and `float()` must give a plain number, whose comparisons are then not heard."""
 
     def method(number: WatchedNumber) -> Any:
-        number.listener.converted(plain(number), number.inputs)
-        return kind(plain(number))
+        return kind(number.listener.converted(plain(number), number.inputs))
 
     return method
 

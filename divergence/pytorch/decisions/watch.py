@@ -24,14 +24,15 @@ from divergence.program.decisions import Decision, Site, Watched
 from divergence.progress import tracker
 from divergence.pytorch import private
 from divergence.pytorch.decisions import numbers
+from divergence.pytorch.decisions.counts import Counts, is_size_query
 from divergence.pytorch.decisions.loops import may_be_in_while
-from divergence.pytorch.decisions.margins import Comparison, comparison_after
+from divergence.pytorch.decisions.margins import Comparison, comparison_after, comparison_in
 from divergence.pytorch.decisions.numbers import WatchedNumber, plain, watched
 from divergence.pytorch.decisions.thresholds import thresholds
 from divergence.pytorch.indices import IndexCheck
 from divergence.pytorch.module import Module
 from divergence.pytorch.signature import Arguments
-from divergence.pytorch.tracing.frames import is_users
+from divergence.pytorch.tracing.frames import frame_outside, is_users, loses_sizes
 from divergence.pytorch.tracing.ops import flat
 from divergence.pytorch.unchecked import check_call
 from divergence.watching.lines import source_of
@@ -45,6 +46,7 @@ _TURNS = 32  # of one place in the code; later ones seldom decide anything new
 class _Origin(NamedTuple):
     inputs: frozenset[str]
     comparison: Comparison | None = None
+    token: int | None = None  # an integer that was looked for on the way to it
 
 
 def watch(module: Module, call: Arguments, example: Watched | None, *, sizes: bool) -> Watched:
@@ -76,7 +78,7 @@ class _Watcher(TorchFunctionMode):
         self.seen, self._watches_sizes = Watched(), watches_sizes
         self._thread: int | None = threading.get_ident()
         self._turns = Counter[Hashable]()
-        self._origins = WeakIdKeyDictionary()
+        self._origins, self._counts = WeakIdKeyDictionary(), Counts()
         for tensor in [*module.root.parameters(), *module.root.buffers()]:
             self._origins[tensor] = _Origin(frozenset())
         tensors = {path: leaf for path, leaf in call.leaves().items() if torch.is_tensor(leaf)}
@@ -102,40 +104,45 @@ class _Watcher(TorchFunctionMode):
         result = func(*args, **kwargs)
         if name == "scaled_dot_product_attention":
             self._note_attention(dict(zip(("query", "key", "value"), args, strict=False)) | kwargs)
-        if func == private.SHAPE_GETTER or name in ("size", "numel", "__len__"):
-            return self._size(name, result) if self._watches_sizes else result
+        if is_size_query(func, name):
+            return self._size(name, flat((args, kwargs), torch.Tensor)[0], result)
         tracker().check_time()
         if tensors := flat(result, torch.Tensor) or (name == "__setitem__" and [args[0]]):
             self._note_results(name, args, kwargs, tensors)
         elif name in _CONDITIONS:
-            self._note_condition(args, result)
+            self._note_condition(comparison_in(name, args), args, result)
         elif name in ("item", *_CONVERSIONS, *_WHOLE_CONVERSIONS):
             return self._value(name, args[0], result)
         return result
 
     def decided(
         self, outcome: bool | int, level: float, goal: float, inputs: frozenset[str]
-    ) -> None:
+    ) -> bool | int:
         """Hear a watched number's comparison. Torch's own checks of a size decide nothing."""
-        frame = _frame_outside(numbers.__file__, __file__)
+        frame = frame_outside(numbers.__file__, __file__)
         if not self.is_done and is_users(frame):
             is_branch = isinstance(outcome, bool)
             self._add(
                 frame, Decision(outcome, source_of(frame), level, goal, inputs, None, is_branch)
             )
+        return outcome
 
-    def converted(self, value: float, inputs: frozenset[str]) -> None:
+    def converted(self, value: float, inputs: frozenset[str], *, is_count: bool = False) -> float:
         """Take it that a number which is now a plain one meets each threshold of its function."""
         frame = _users_frame()
         if self.is_done or not math.isfinite(value):
-            return
-        step = 1 if isinstance(value, int) else 0
-        for written, threshold in thresholds(frame).items():
+            return value
+        self.seen.converted |= inputs
+        step, limits = int(isinstance(value, int)), thresholds(frame)
+        if is_count:
+            limits[0] = 0  # `if len(boxes):` holds no number
+        for written, threshold in limits.items():
             level = value - threshold
             for edge in dict.fromkeys((0, step)):  # as `>=` has it, and as `>` has
                 goal = edge - step if level >= edge else edge
                 guess = Decision(level >= edge, source_of(frame), level, goal, inputs, None, False)
                 self._add(frame, guess, (written, edge))
+        return value
 
     def _count_call(self) -> None:
         seen, example = self.seen, self._example
@@ -158,20 +165,25 @@ class _Watcher(TorchFunctionMode):
         keys, values = (self._origin(arguments[name]).inputs for name in ("key", "value"))
         self.seen.needs_checks |= keys != values
 
-    def _size(self, name: str, result: Any) -> Any:
-        sizes = result if isinstance(result, torch.Size) else [result]
-        # Python turns what `len()` and `range()` get into plain numbers, without asking them.
-        if name == "__len__" or "range" in _users_frame().f_code.co_names:
-            for size in sizes:
-                self.converted(size, frozenset())
+    def _size(self, query: str, tensor: torch.Tensor, result: Any) -> Any:
+        """Return a tensor's size, watched. One that values decide comes from their inputs."""
+        if not (self._watches_sizes or self._counts.of(tensor)):
+            return result
         if isinstance(result, torch.Size):
-            return torch.Size([watched(size, self) for size in result])
-        return watched(result, self)
+            return torch.Size([self._size(query, tensor, size) for size in result])
+        is_count = self._counts.is_count(query, tensor, result)
+        inputs = self._origin(tensor).inputs if is_count else frozenset()
+        if not (self._watches_sizes or inputs):
+            return result
+        self.seen.reads_counts |= bool(inputs)
+        if loses_sizes(query):
+            self.converted(result, inputs, is_count=bool(inputs))
+        return watched(result, self, inputs)
 
     def _value(self, name: str, tensor: torch.Tensor, result: Any) -> Any:
         origin = self._origin(tensor)
         if isinstance(result, bool):
-            self._note_condition([tensor], result)
+            self._note_condition(None, [tensor], result)
             return result
         self.seen.converted |= origin.inputs
         if name in _CONVERSIONS:
@@ -179,16 +191,28 @@ class _Watcher(TorchFunctionMode):
             return result
         return watched(result, self, origin.inputs)
 
-    def _note_condition(self, args: Any, outcome: bool) -> None:
-        comparison = self._origin(args[0]).comparison if len(args) == 1 else None
-        level, token = (comparison.margin(), comparison.token) if comparison else (None, None)
+    def _note_condition(self, comparison: Comparison | None, args: Any, outcome: bool) -> None:
+        if len(args) == 1:
+            comparison = self._origin(args[0]).comparison
+        level, token = comparison.margin() if comparison else None, self._token(comparison, args)
         frame, inputs = _users_frame(), self._inputs_of(args)
         self._add(frame, Decision(bool(outcome), source_of(frame), level, 0.0, inputs, token))
+
+    def _token(self, comparison: Comparison | None, arguments: Any) -> int | None:
+        """Return the first integer that was looked for on the way to a call, or in it."""
+        earlier = (self._origin(each).token for each in flat(arguments, torch.Tensor))
+        tokens = [*earlier, comparison.token if comparison else None]
+        return next((each for each in tokens if each is not None), None)
 
     def _note_results(self, name: str, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> None:
         inputs = self._inputs_of((args, kwargs))
         before = self._origin(args[0]).comparison if args and torch.is_tensor(args[0]) else None
-        origin = _Origin(inputs, comparison_after(name, args, before))
+        comparison = comparison_after(name, args, before)
+        token = None if tensors[0].is_floating_point() else self._token(comparison, args)
+        origin = _Origin(inputs, comparison, token)
+        if name == "unbind" and args and len(tensors) in self._counts.of(args[0]):
+            self.converted(len(tensors), inputs)  # as a loop over the tensor has it
+        self._counts.note_call(name, args, kwargs, tensors)
         for tensor in tensors:
             self._origins[tensor] = origin
             base = private.base_of(tensor)
@@ -222,18 +246,9 @@ class _Watcher(TorchFunctionMode):
         self._turns[place] += 1
 
 
-def _frame_outside(*files: str) -> FrameType:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename in files:
-        frame = frame.f_back
-    return frame
-
-
 def _users_frame() -> FrameType:
     """Return the innermost frame that is neither torch's nor ours, or else the run's outermost."""
-    frame = _frame_outside(numbers.__file__, __file__)
-    while frame.f_back and frame.f_code is not watch.__code__:
-        if is_users(frame) and frame.f_code.co_filename not in (numbers.__file__, __file__):
-            break
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code is not watch.__code__ and not is_users(frame):
         frame = frame.f_back
     return frame

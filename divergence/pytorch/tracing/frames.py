@@ -8,13 +8,14 @@ from types import CodeType, FrameType
 import torch
 
 from divergence.program.program import Source
-from divergence.pytorch import adapted, backup, calls, capture, watching
+from divergence.pytorch import adapted, backup, calls, capture, decisions, watching
 from divergence.pytorch.private import MODULE_CALL
 from divergence.watching.lines import source_of
 
 _NOT_THEIRS = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(__file__) + os.sep,
+    os.path.dirname(decisions.__file__) + os.sep,
     adapted.__file__,
     backup.__file__,
     calls.__file__,
@@ -44,3 +45,19 @@ def user_line(outermost: CodeType) -> Source | None:
 
 def is_users(frame: FrameType) -> bool:
     return not frame.f_code.co_filename.startswith(_NOT_THEIRS)
+
+
+def frame_outside(*files: str) -> FrameType:
+    """Return the innermost frame that is in none of these files."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename in files:
+        frame = frame.f_back
+    return frame
+
+
+def loses_sizes(query: str) -> bool:
+    """Tell whether a size is about to become a plain number, as `len()` and `range()` make it."""
+    frame = sys._getframe(1)
+    while frame.f_back and not is_users(frame):
+        frame = frame.f_back
+    return query == "__len__" or "range" in frame.f_code.co_names

@@ -25,10 +25,13 @@ from divergence.program.program import Call, Place, Program, Read
 from divergence.progress import tracker
 from divergence.pytorch import private, tree
 from divergence.pytorch.backup import Backup, written
+from divergence.pytorch.decisions.counts import is_size_query
+from divergence.pytorch.decisions.numbers import WatchedNumber, plain
 from divergence.pytorch.indices import IndexCheck
 from divergence.pytorch.module import Module
 from divergence.pytorch.signature import Arguments
 from divergence.pytorch.tensors import as_exported, fingerprint, is_plain, is_scaled, to_numpy
+from divergence.pytorch.tracing.counted import CountReads
 from divergence.pytorch.tracing.frames import user_line
 from divergence.pytorch.tracing.ops import EagerOp, Geometry, Slot, flat, mapped, own_generators
 from divergence.pytorch.tracing.program import EagerProgram
@@ -39,9 +42,9 @@ from divergence.safety import ignoring_warnings, users_code
 
 _READS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
 _CONVERSIONS = ("item", "__int__", "__float__", "__bool__", "__index__")
-_SIZES = frozenset({"size", "numel", "__len__", "__iter__", "unbind"})
+_LOOPS = frozenset({"__iter__", "unbind"})
 _DATA = frozenset({"tolist", "numpy", "__array__"})
-_QUERIES = frozenset({"__get__", "size", "dim", "numel", "__len__", "is_contiguous"})
+_QUERIES = frozenset({"__get__", "dim", "is_contiguous"})
 # An op that torch tags as random draws nothing if one of these arguments is False or zero.
 _RANDOM_SWITCHES = ("train", "training", "dropout", "dropout_p", "p")
 _TAGGED_BUT_FIXED = ("_nested_tensor_softmax_with_shape",)  # has the tag, and never draws
@@ -70,7 +73,9 @@ def trace(
         stack.enter_context(private.running_uncompiled())
         with ExitStack() as modes:
             if not fused:
-                modes.enter_context(_Calls(recorder))
+                counted = CountReads(partial(recorder.read, is_count=True))
+                modes.callback(counted.finish)
+                modes.enter_context(_Calls(recorder, counted))
             modes.enter_context(recorder)
             with users_code():
                 result = module.target(*fresh.args, **fresh.kwargs)
@@ -191,12 +196,17 @@ class _Recorder(private.DispatchMode):
                 op.is_random |= op.random_state.have_moved
             is_read = isinstance(result, bool | int | float) and op.op_type in _READS
             if is_read and not self._is_of_parameters(op):  # which no input can change
-                result = self._answers.get(len(self._reads), result)
-                explicit = self.call is not None and self.call.name in _CONVERSIONS
-                self._reads.append(Read(len(self._ops), result, op.place, explicit))
+                result = self.read(result)
             else:
                 self._record(op, flat(result, torch.Tensor), targets)
         return result
+
+    def read(self, value: Any, *, is_count: bool = False) -> Any:
+        """Record a value that Python took from a tensor, and return it or its override."""
+        value = self._answers.get(len(self._reads), value)
+        explicit = self.call is not None and self.call.name in _CONVERSIONS
+        self._reads.append(Read(len(self._ops), value, self._place(), explicit or is_count))
+        return value
 
     def check_call_if_made_up(self, name: str, args: Any) -> None:
         if self._original is not None:
@@ -240,10 +250,13 @@ class _Recorder(private.DispatchMode):
 
     def _new_op(self, kind: str, func: Any, template: Any, changed: frozenset[str]) -> EagerOp:
         inputs = tuple(dict.fromkeys(slot.name for slot in flat(template, Slot)))
-        place = Place(self._stack[-1] if self._stack else "", user_line(trace.__code__))
+        place = self._place()
         return EagerOp(
             len(self._ops), kind, inputs, (), func, template, changed, place, call=self.call
         )
+
+    def _place(self) -> Place:
+        return Place(self._stack[-1] if self._stack else "", user_line(trace.__code__))
 
     def _record(self, op: EagerOp, results: list[Any], targets: list[torch.Tensor]) -> None:
         if not results:
@@ -331,25 +344,29 @@ class _Recorder(private.DispatchMode):
 class _Calls(TorchFunctionMode):
     """Tells the recorder which torch function the ops that it sees belong to."""
 
-    def __init__(self, recorder: _Recorder) -> None:
+    def __init__(self, recorder: _Recorder, counted: CountReads) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._recorder, self._counted = recorder, counted
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         recorder = self._recorder
-        recorder.reads_sizes |= name in _SIZES or func == private.SHAPE_GETTER
+        recorder.reads_sizes |= name in _LOOPS or is_size_query(func, name)
         recorder.reads_data |= name in _DATA
+        if is_size_query(func, name):
+            result = func(*args, **kwargs)
+            return self._counted.sizes(name, flat((args, kwargs), torch.Tensor)[0], result)
         if name in _QUERIES:
             return func(*args, **kwargs)
         recorder.check_call_if_made_up(name, args)
-        recorder.call = call = Call(
-            name, func, mapped((args, kwargs), torch.Tensor, recorder.known)
-        )
+        template = mapped((args, kwargs), torch.Tensor, recorder.known)
+        recorder.call = call = Call(name, func, mapped(template, WatchedNumber, plain))
         try:
             result = func(*args, **kwargs)
         finally:
             recorder.call = None
-        call.results = tuple(recorder.known(tensor).name for tensor in flat(result, torch.Tensor))
+        results = flat(result, torch.Tensor)
+        call.results = tuple(recorder.known(tensor).name for tensor in results)
+        self._counted.note_call(name, args, kwargs, results)
         return result
