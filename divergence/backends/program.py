@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 
 from divergence.backends.backend import Backend, Runner
-from divergence.backends.validation import is_safe
+from divergence.backends.validation import has_usual_ranks, is_safe
 from divergence.errors import LoadError, MachineError, RunError
 from divergence.graph.arrays import array_of
 from divergence.graph.dataflow import Node, subgraphs
@@ -110,6 +110,8 @@ class OnnxProgram(Program):
         if op.op_type == "Constant" and op.proto.attribute[0].name == "value":
             return [array_of(op.proto.attribute[0].t)]
         if self._is_guarded and not is_safe(self, op, self.ops[op.index], inputs):
+            return self._run_isolated(op, inputs)
+        if not has_usual_ranks(self, op, inputs) and self.backend.switched("isolated"):
             return self._run_isolated(op, inputs)
         if op.index not in self._need_shapes and not self.backend.compiles:
             with suppress(LoadError):

@@ -40,6 +40,18 @@ def is_safe(program: Program, node: Node, original: Node, inputs: Sequence[Any])
     return all(_is_as_recorded(program, name, value) for name, value in tensors.items())
 
 
+def has_usual_ranks(program: Program, node: Node, inputs: Sequence[Any]) -> bool:
+    """Tell whether a node gets as many axes as in its model, or checks that.
+
+    A value that is put in another's place may have fewer, and RoiAlign then aborts the process.
+    """
+    for name, value in zip(node.inputs, inputs, strict=True):
+        usual = program.fingerprints.get(name)
+        if usual and isinstance(value, np.ndarray) and value.ndim != len(usual.shape):
+            return node.op_type in (*_CAREFUL, *_DIVIDING) and not is_foreign(node)
+    return True
+
+
 def divides_by_a_size(program: Any) -> bool:
     """Tell whether an ONNX program divides integers by a number that another input could make 0."""
     for node in (each for each in program.ops if each.op_type in _DIVIDING):

@@ -266,7 +266,9 @@ class Resync:
         forced = self._forced({name: pair})
         unchanged = Fingerprint.of(forced[name])
         weighted = set() if self._proposer.skips_layers(name, pair) else {name}
-        for op, later, value in subject.stream(ahead, walk.values.get, forced):
+        # Nothing tells what the nodes behind one that raised expect, so a guess could crash them.
+        runner = subject.guarded() if name in walk.failed else subject
+        for op, later, value in runner.stream(ahead, walk.values.get, forced):
             if isinstance(value, Failure) and later not in walk.failed:
                 return False
             if has_weights(subject, op) or not weighted.isdisjoint(op.inputs):
