@@ -19,7 +19,8 @@ from divergence.numerics.values import scale_of
 from divergence.program.decisions import Decision, Site, Watched
 
 _OVERSHOOT = 1.2
-_LARGEST_FACTOR, _LARGEST_COUNT = 1e6, 4096
+_FURTHER_DRAWS = range(2, 8)
+_LARGEST_FACTOR, _PLAUSIBLE_FACTOR, _LARGEST_COUNT = 1e6, 8, 4096
 _SCALES, _SHIFTS = (4, 1 / 4, -1, 0, 32, 1 / 64, 1024), (1, -1, 8, -8)
 
 
@@ -91,8 +92,6 @@ class Branches:
     def _attempts(self, site: Site) -> Iterator[Recipe]:
         """Yield recipes that may turn a decision, each from what those before it showed."""
         home, decision = self._first[site]
-        seen = self._watched[home]
-        may_be_count = bool(seen and seen.reads_counts)  # which values and sizes both move
         if not decision.inputs.isdisjoint(self._roles) and self._paddings:
             yield from (replace(home, padding=each) for each in (*self._paddings, "none"))
         names = [name for name in _editable(self._arrays, self._roles) if name in decision.inputs]
@@ -103,9 +102,9 @@ class Branches:
                 yield from self._solve_value(site, name, "scale")
             if is_real_float(value) or (decision.token is None and family(value.dtype) == "int"):
                 yield from self._solve_value(site, name, "shift")
-        for dimension in self._dimensions if may_be_count or not decision.inputs else ():
+        for dimension in self._dimensions if decision.is_count or not decision.inputs else ():
             yield from self._solve_size(site, dimension)
-        for name in names if decision.is_branch or may_be_count else ():
+        for name in names if decision.is_branch or decision.is_count else ():
             yield from map(home.with_edit, _guesses(name, self._arrays[name], decision))
 
     def _solve_size(self, site: Site, dimension: Dimension) -> Iterator[Recipe]:
@@ -136,16 +135,16 @@ class Branches:
         home, decision = self._first[site]
         if (level := decision.level) is None or not math.isfinite(level):
             return
-        is_count = family(self._arrays[name].dtype) == "int"
-        unit = 1.0 if kind == "scale" or is_count else scale_of(self._arrays[name]) or 1.0
+        is_whole = family(self._arrays[name].dtype) == "int"
+        unit = 1.0 if kind == "scale" or is_whole else scale_of(self._arrays[name]) or 1.0
         amount, other = (1.0, 2.0) if kind == "scale" else (0.0, -unit)
-        limit = _LARGEST_COUNT if is_count else _LARGEST_FACTOR * unit
+        limit = _LARGEST_COUNT if is_whole else _largest_factor(decision) * unit
         for _ in range(1 + budgets.SOLVING_STEPS):
             yield (recipe := home.with_edit(Edit(name, kind, other)))
             if (moved := self._level(site, recipe)) is None or moved == level:
                 return
             root = other + (decision.goal - moved) * (other - amount) / (moved - level)
-            amount, level, other = other, moved, _just_past(root, kind, is_count)
+            amount, level, other = other, moved, _just_past(root, kind, is_whole)
             if other == amount or abs(other) > limit:
                 return
 
@@ -180,9 +179,14 @@ def _further(home: Recipe, decision: Decision, turned: Recipe) -> Iterator[Recip
             yield turned.with_size(dimension, size + size // 4 + 1)
 
 
-def _just_past(root: float, kind: EditKind, is_count: bool) -> float:
+def _largest_factor(decision: Decision) -> float:
+    """No code names a threshold for the values behind a count, so they stay near the example's."""
+    return _PLAUSIBLE_FACTOR if decision.is_count else _LARGEST_FACTOR
+
+
+def _just_past(root: float, kind: EditKind, is_whole: bool) -> float:
     """Return a round number beyond a threshold, so that rounding cannot decide the outcome."""
-    if is_count:
+    if is_whole:
         return math.copysign(math.floor(abs(root)) + 1, root)
     is_shrinking = kind == "scale" and 0 < root < 1
     return float(f"{root / _OVERSHOOT if is_shrinking else root * _OVERSHOOT:.2g}")
@@ -205,7 +209,10 @@ def _guesses(name: str, value: Array, decision: Decision) -> Iterator[Edit]:
         yield from (
             Edit(name, "shift", float(f"{each * (scale_of(value) or 1):.2g}")) for each in _SHIFTS
         )
-        yield from (Edit(name, "scale", each) for each in _SCALES)
+        yield from (
+            Edit(name, "scale", each) for each in _SCALES if each <= _largest_factor(decision)
+        )
+        yield from (Edit(name, "draw", seed) for seed in _FURTHER_DRAWS if decision.is_count)
         if decision.level is None:
             yield from (Edit(name, "put", math.nan), Edit(name, "put", math.inf))
 

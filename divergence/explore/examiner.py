@@ -179,7 +179,8 @@ class Examiner:
         """Tell whether values may decide the way that Python takes, or a size that it reads."""
         if branch:
             return bool(branch.inputs)
-        return any(each.reads_counts for each in self._trials.watch_example().values())
+        runs = self._trials.watch_example().values()
+        return any(each.is_count for seen in runs for each in seen.decisions.values())
 
     def _turned_branch(self, failing: Failing) -> Decision | None:
         """Return where Python parts ways for an input that fails and one that passes."""

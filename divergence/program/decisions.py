@@ -28,6 +28,7 @@ class Decision:
     inputs: frozenset[str] = frozenset()  # whose values it depends on
     token: int | None = None  # the integer that it looks for in a tensor
     is_branch: bool = True  # or else it may or may not decide anything
+    is_count: bool = False  # it is about a count or an index that values decide
 
 
 @dataclass
@@ -36,7 +37,6 @@ class Watched:
 
     decisions: dict[Site, Decision] = field(default_factory=dict)
     converted: set[str] = field(default_factory=set)  # inputs from which Python took values
-    reads_counts: bool = False  # Python asked for a size that values decide
     largest: int = 0  # bytes of one result
     calls: int = 0  # of torch functions
     has_while: bool = False  # a decision may have been made in such a loop

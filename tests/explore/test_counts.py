@@ -42,6 +42,7 @@ def detector(step, select=SELECTIONS["mask"], rows=48, **options):
         or_a_blank(lambda kept: not len(kept)),
         at_most_30,
         lambda kept: kept.sum(0) / max(len(kept), 1),
+        lambda kept: torch.stack([box.tanh() for box in kept]),
     ],
 )
 def test_a_count_that_tracing_froze_is_found_from_the_example(step):
@@ -59,6 +60,15 @@ def test_a_users_sample_with_nothing_selected_is_no_wrong_translation(selection)
     assert first.cause == "frozen-value" and "kept.size(0) == 0" in first.source.text
 
 
+def test_a_loop_over_more_boxes_than_the_example_had():
+    def each_box(kept):
+        rows = kept[:, 4].argsort()
+        return torch.stack([kept[rows[at]].tanh() for at in range(len(rows))])
+
+    module, model, example = detector(each_box)
+    assert dv.find_first_divergence(module, model, example + 0.5).first.cause == "frozen-value"
+
+
 def test_a_count_that_stays_in_tensor_ops_is_not_explored():
     report = dv.assert_consistent(*detector(lambda kept: kept.view(kept.shape[0], 1, 5).tanh()))
     assert report.samples == 1 and not report.notes
@@ -69,3 +79,22 @@ def test_a_limit_on_a_size_is_not_taken_for_fixed_where_values_move_it():
     report = dv.find_first_divergence(*sides, explore=True)
     assert report.first.cause == "frozen-value"
     assert "along 'n'" in report.explored and "only through the values" in report.explored
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_an_index_that_most_changes_leave_alone_is_moved(seed):
+    def trimmed(frames):
+        loud = (frames.pow(2).mean(1) > 0.8).nonzero()[:, 0]
+        return frames[int(loud[0]) : int(loud[-1]) + 1].tanh()
+
+    torch.manual_seed(seed)
+    module, example = Op(trimmed), torch.randn(30, 16)
+    report = dv.find_first_divergence(module, export(module, example), example, explore=True)
+    assert report.verdict == "diverged" and report.first.cause in ("frozen-value", "unknown")
+
+
+def test_a_count_is_not_turned_by_values_that_no_user_has():
+    module = Op(lambda x: or_a_blank(lambda kept: kept.numel() == 0)(x[x[:, 4] < 500]))
+    example = torch.rand(8, 5)
+    report = dv.assert_consistent(module, export(module, example), example)
+    assert "takes the other way" in report.notes[0]

@@ -284,6 +284,39 @@ def test_a_number_in_a_lost_branch_is_not_matched_with_an_unrelated_constant():
     assert "A size decides what PyTorch runs" in report.first.explanation
 
 
+class EarlyExit(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.quick, self.slow = nn.Linear(16, 5), nn.Linear(16, 5)
+
+    def forward(self, x):
+        scores = self.quick(x).softmax(-1)
+        if scores.max() > 0.9:
+            return scores
+        return self.slow(x).softmax(-1)
+
+
+class FastPath(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(4, 3)
+
+    def forward(self, x, mask):
+        if mask.all():
+            return self.head(x.mean(1))
+        return self.head((x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
+
+
+def test_an_early_exit_is_no_wrong_weight():
+    report = found(*traced(EarlyExit().eval(), torch.randn(1, 16)))
+    assert report.first.source.text == "if scores.max() > 0.9:"
+
+
+def test_a_branch_is_named_although_both_ways_call_one_layer():
+    sides = traced(FastPath().eval(), torch.randn(2, 6, 4), torch.ones(2, 6), axes=[ROWS, ROWS])
+    assert found(*sides).first.source.text == "if mask.all():"
+
+
 def test_a_fault_of_small_inputs_is_followed_to_its_end():
     sides = traced(lambda x: x.topk(min(10, x.shape[0]))[0], torch.randn(30), axes=[{0: "n"}])
     assert "up to 9 along 'n'; right from 10" in found(*sides).explored

@@ -11,6 +11,7 @@ from divergence.causes.clauses import example, magnified_later
 from divergence.causes.messages import Evidence
 from divergence.causes.runner import CouldNotRunError
 from divergence.causes.second_runtime import is_affordable, reference_program, reference_result
+from divergence.causes.trace_guards import cannot_be_frozen
 from divergence.graph.dataflow import Node
 from divergence.graph.model import Model
 from divergence.graph.products import is_foreign
@@ -30,6 +31,11 @@ def _has_second_runtime(case: Case) -> bool:
 
 _MAGNIFIED = Need(lambda case: case.finding.amplifier, "nothing magnifies it")
 _COMPARABLE = Need(_has_second_runtime, "onnx.reference cannot judge these nodes")
+# onnx.reference lets much pass that a runtime rightly refuses, such as sizes that do not add up.
+_NO_FROZEN_SIZE = Need(
+    lambda case: not isinstance(case.tensors.actual, Failure) or cannot_be_frozen(case),
+    "it may have raised on a size that tracing froze",
+)
 
 
 @cause(AN_EXPORT, _MAGNIFIED, _COMPARABLE)
@@ -37,7 +43,7 @@ def inexact_kernel(case: Case) -> Diagnosis | None:
     return _on_the_reference(case, magnified_later(case))
 
 
-@cause(AN_EXPORT, _COMPARABLE, topic="the runtime's kernel")
+@cause(AN_EXPORT, _COMPARABLE, _NO_FROZEN_SIZE, topic="the runtime's kernel")
 def cpu_kernel(case: Case) -> Diagnosis | None:
     return _on_the_reference(case, None)
 

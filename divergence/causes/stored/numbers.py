@@ -134,7 +134,7 @@ def _with_number(constants: Constants, given: Any, others: list[_Given]) -> Iter
             yield {name: np.full_like(value, new**0.5) for name, value in changed.items()}
 
 
-def _diagnosis(case: Case, given: _Given, values: Constants) -> Diagnosis:
+def _diagnosis(case: Case, given: _Given, values: Constants) -> Diagnosis | None:
     name, right = next(iter(values.items()))
     template = (
         "The constant {name!r} is {now:show}, and {call} has {given.name}={given.value:show}. "
@@ -147,10 +147,18 @@ def _diagnosis(case: Case, given: _Given, values: Constants) -> Diagnosis:
         words = Evidence("{words} {only}", words=words, only=changes_with(source))
         advice = "Compute it from tensors (no int(), float() or len()), and export again."
         return Diagnosis("frozen-value", words, advice=advice, place=given.op.place, node=node)
+    if _may_have_been_read(case, given):
+        return None
     patch, gist = weight_patch(case, values, private=True), f"to {show(right.squeeze())}"
     names = " and ".join(map(repr, values))
     remedies = (Remedy(f"set {names} {gist}", patch, gist=f"set it {gist}"),) if patch else ()
     return Diagnosis("attribute", words, remedies, node=node)
+
+
+def _may_have_been_read(case: Case, given: _Given) -> bool:
+    """Tell whether Python read this integer from a tensor, or one next to it, as for an end."""
+    read = [each.value for each in case.reads if each.explicit and type(each.value) is int]
+    return type(given.value) is int and any(abs(given.value - each) <= 1 for each in read)
 
 
 def _as_given_in(case: Case, given: _Given, is_wrong: Array, program: Program) -> object:

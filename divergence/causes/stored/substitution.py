@@ -33,7 +33,7 @@ def _as_edit(given: Substitution) -> Edit[Substitution]:
 def _is_another_layer(case: Case, given: Substitution) -> bool:
     """Tell whether the graph holds other weights of the module, which Python may have chosen."""
     baseline = case.result.stage.baseline
-    may_have_chosen = case.reads or case.may_hold_sizes
+    may_have_chosen = case.baseline.reads or case.may_hold_sizes
     if baseline.is_graph or not may_have_chosen or not case.graph:
         return False
     return all(baseline.module.has_weight(case.constants[name]) for name in given)

@@ -22,12 +22,13 @@ if TYPE_CHECKING:
     from divergence.pytorch.tracing.program import EagerProgram
 
 _FAR = 1e9
+_NO_LOOP = "Use a tensor op over the whole axis, or a scripted loop, and export again."
 _AS_TENSOR_OPS = "Write the branch with torch.where or torch.cond, and export again."
 
 
 @cause(AN_EXPORT)
 def frozen_branch(case: Case) -> Diagnosis | None:
-    return _branch(case, bool) or _guard(case) or _loop(case) or _routed(case)
+    return _branch(case, bool) or _guard(case) or _loop(case) or _split(case) or _routed(case)
 
 
 @cause(AN_EXPORT)
@@ -37,7 +38,10 @@ def frozen_index(case: Case) -> Diagnosis | None:
 
 def _branch(case: Case, kind: type) -> Diagnosis | None:
     reads = [read for read in case.reads if type(read.value) is kind]
-    latest = reads[: budgets.MODULE_RERUNS]
+    reads.sort(key=lambda read: not read.explicit)
+    # A later condition may choose between results that are already there, as an early exit does.
+    later = [it for it in case.baseline.reads if type(it.value) is bool and it not in case.reads]
+    latest = reads[: budgets.MODULE_RERUNS] + (later[:2] if kind is bool else [])
     trials = [(read, answer) for read in latest for answer in _other_answers(case, read.value)]
     for read, answer in trials[: 2 * budgets.MODULE_RERUNS]:
         if not _other_way_reproduces(case, read, answer):
@@ -166,8 +170,7 @@ def _loop(case: Case) -> Diagnosis | None:
         "take more turns than that example did."
     )
     words = Evidence(template, call=call_name(op), count=count)
-    advice = "Use a tensor op over the whole axis, or a scripted loop, and export again."
-    return Diagnosis("frozen-value", words, advice=advice)
+    return Diagnosis("frozen-value", words, advice=_NO_LOOP)
 
 
 def _decides_turns(read: Read, turns: list[Op], count: int) -> bool:
@@ -175,6 +178,26 @@ def _decides_turns(read: Read, turns: list[Op], count: int) -> bool:
     if type(read.value) is int:
         return read.value == count
     return turns[0].index < read.position <= turns[-1].index
+
+
+def _split(case: Case) -> Diagnosis | None:
+    """Python loops over a tensor whose length values decide, and the graph splits it otherwise."""
+    splits = [node for node in case.nodes if node.op_type == "Split"]
+    unbinds = [op for op in case.region.ops if op.op_type == "unbind"]
+    if len(splits) != 1 or len(unbinds) != 1:
+        return None
+    now, was, place = (
+        len(unbinds[0].outputs),
+        len(splits[0].outputs),
+        case.baseline.place(unbinds[0]),
+    )
+    if now == was or not any((it.value, it.place) == (now, place) for it in case.baseline.reads):
+        return None
+    template = (
+        "Python takes {now} parts from a tensor whose length depends on the input's values. The "
+        "graph always splits it into {was}."
+    )
+    return Diagnosis("frozen-value", Evidence(template, now=now, was=was), (), _NO_LOOP, place)
 
 
 def _routed(case: Case) -> Diagnosis | None:

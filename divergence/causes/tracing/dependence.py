@@ -6,6 +6,7 @@ Without that, a constant which differs from the module's is only wrong, and not 
 from __future__ import annotations
 
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator
 from copy import copy
 from functools import partial
@@ -75,9 +76,11 @@ def holds_this_path(case: Case, other: Program, ops: list[Op]) -> bool:
         return True
     lines = {program.place(op) for op in program.computing(ops)} - set(map(other.place, other.live))
     faulty = {op for each in case.search.findings for op in each.region.ops}
-    return any(
-        program.place(op) in lines for op in program.computing(program.live) if op not in faulty
-    )
+    right = [op for op in program.computing(program.live) if program.place(op) in lines]
+    # The graph also gets an op right that both branches have, each on a line of its own.
+    shared = set(map(program.place, program.live))
+    instead = Counter(op.op_type for op in other.live if other.place(op) not in shared)
+    return bool(Counter(op.op_type for op in right if op not in faulty) - instead)
 
 
 def affordable_runs(case: Case) -> int:

@@ -84,6 +84,7 @@ class _Watcher(TorchFunctionMode):
         tensors = {path: leaf for path, leaf in call.leaves().items() if torch.is_tensor(leaf)}
         for path, tensor in tensors.items():
             self._origins[tensor] = _Origin(frozenset([path]))
+        self._floats = {path for path, tensor in tensors.items() if tensor.is_floating_point()}
         # What a scripted function returns was made out of sight, and may come from any input.
         self._unknown = _Origin(frozenset(tensors))
 
@@ -116,14 +117,20 @@ class _Watcher(TorchFunctionMode):
         return result
 
     def decided(
-        self, outcome: bool | int, level: float, goal: float, inputs: frozenset[str]
+        self,
+        outcome: bool | int,
+        level: float,
+        goal: float,
+        inputs: frozenset[str],
+        *,
+        is_count: bool = False,
     ) -> bool | int:
         """Hear a watched number's comparison. Torch's own checks of a size decide nothing."""
         frame = frame_outside(numbers.__file__, __file__)
         if not self.is_done and is_users(frame):
-            is_branch = isinstance(outcome, bool)
+            line, is_branch = source_of(frame), isinstance(outcome, bool)
             self._add(
-                frame, Decision(outcome, source_of(frame), level, goal, inputs, None, is_branch)
+                frame, Decision(outcome, line, level, goal, inputs, None, is_branch, is_count)
             )
         return outcome
 
@@ -140,7 +147,8 @@ class _Watcher(TorchFunctionMode):
             level = value - threshold
             for edge in dict.fromkeys((0, step)):  # as `>=` has it, and as `>` has
                 goal = edge - step if level >= edge else edge
-                guess = Decision(level >= edge, source_of(frame), level, goal, inputs, None, False)
+                line = source_of(frame)
+                guess = Decision(level >= edge, line, level, goal, inputs, None, False, is_count)
                 self._add(frame, guess, (written, edge))
         return value
 
@@ -175,10 +183,9 @@ class _Watcher(TorchFunctionMode):
         inputs = self._origin(tensor).inputs if is_count else frozenset()
         if not (self._watches_sizes or inputs):
             return result
-        self.seen.reads_counts |= bool(inputs)
         if loses_sizes(query):
             self.converted(result, inputs, is_count=bool(inputs))
-        return watched(result, self, inputs)
+        return watched(result, _OfCounts(self) if inputs else self, inputs)
 
     def _value(self, name: str, tensor: torch.Tensor, result: Any) -> Any:
         origin = self._origin(tensor)
@@ -186,6 +193,12 @@ class _Watcher(TorchFunctionMode):
             self._note_condition(None, [tensor], result)
             return result
         self.seen.converted |= origin.inputs
+        if isinstance(result, int) and (floats := origin.inputs & self._floats):
+            frame = _users_frame()  # an index or a count, which most changes leave as it is
+            read = Decision(
+                result, source_of(frame), result, result + 1, floats, is_branch=False, is_count=True
+            )
+            self._add(frame, read, name)
         if name in _CONVERSIONS:
             self.converted(result, origin.inputs)
             return result
@@ -211,7 +224,7 @@ class _Watcher(TorchFunctionMode):
         token = None if tensors[0].is_floating_point() else self._token(comparison, args)
         origin = _Origin(inputs, comparison, token)
         if name == "unbind" and args and len(tensors) in self._counts.of(args[0]):
-            self.converted(len(tensors), inputs)  # as a loop over the tensor has it
+            self.converted(len(tensors), inputs, is_count=True)  # as a loop over the tensor has it
         self._counts.note_call(name, args, kwargs, tensors)
         for tensor in tensors:
             self._origins[tensor] = origin
@@ -244,6 +257,23 @@ class _Watcher(TorchFunctionMode):
         if self._turns[place] < _TURNS:
             self.seen.decisions[Site(place, self._turns[place])] = decision
         self._turns[place] += 1
+
+
+class _OfCounts:
+    """Passes on what Python does with a size that values decide."""
+
+    def __init__(self, watcher: _Watcher) -> None:
+        self._watcher = watcher
+
+    @property
+    def is_done(self) -> bool:
+        return self._watcher.is_done
+
+    def decided(self, outcome: bool | int, level: float, goal: float, inputs: Any) -> bool | int:
+        return self._watcher.decided(outcome, level, goal, inputs, is_count=True)
+
+    def converted(self, value: float, inputs: frozenset[str]) -> float:
+        return self._watcher.converted(value, inputs, is_count=True)
 
 
 def _users_frame() -> FrameType:
