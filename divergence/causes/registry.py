@@ -49,6 +49,7 @@ _ORDER = (
     # A frozen value looks like a wrong weight or attribute, whose patch would suit one input only.
     "tracing.arguments:dropped_argument",
     "tracing.branches:frozen_branch",
+    "tracing.loops:frozen_loop",
     "tracing.constants:frozen_number",
     "tracing.constants:frozen_result",
     "stored.extents:other_extent",  # it rules that out by axis, where two sizes may be equal
