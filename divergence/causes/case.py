@@ -191,6 +191,21 @@ class Case:
         return [read for read in reversed(self.baseline.reads) if read.position <= last]
 
     @cached_property
+    def later_conditions(self) -> list[Read]:
+        """The conditions after the region, in the modules around it.
+
+        One may choose between results that are already there, as an early exit does.
+        """
+        inner = self.baseline.place(self.region.op).module if self.region.op else None
+        earlier, found = set(self.reads), []
+        for read in self.baseline.reads:
+            outer = read.place.module
+            is_around = not outer or f"{inner}.".startswith(f"{outer}.")
+            if type(read.value) is bool and is_around and read not in earlier:
+                found.append(read)
+        return found
+
+    @cached_property
     def has_dynamic_axes(self) -> bool:
         """Tell whether the sample's sizes can differ from those that the export saw."""
         return self.graph is not None and bool(dynamic_axes(self.graph.model))

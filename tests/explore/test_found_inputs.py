@@ -312,6 +312,22 @@ def test_an_early_exit_is_no_wrong_weight():
     assert report.first.source.text == "if scores.max() > 0.9:"
 
 
+def test_a_layers_own_weights_that_are_swapped_are_no_other_branch():
+    class Checked(nn.LayerNorm):
+        def forward(self, x):
+            assert x.isfinite().all()
+            return super().forward(x)
+
+    module, example = Checked(8).eval(), torch.randn(2, 8)
+    for weight in module.parameters():
+        nn.init.normal_(weight)
+    model = export(module, example, opset_version=17)
+    inputs = model.graph.node[-1].input
+    inputs[1], inputs[2] = inputs[2], inputs[1]
+    first = dv.find_first_divergence(module, model, example).first
+    assert first.cause == "weights" and first.fix.model
+
+
 def test_a_branch_is_named_although_both_ways_call_one_layer():
     sides = traced(FastPath().eval(), torch.randn(2, 6, 4), torch.ones(2, 6), axes=[ROWS, ROWS])
     assert found(*sides).first.source.text == "if mask.all():"

@@ -1,8 +1,10 @@
 """The experiment that gives the subject the baseline's stored values in place of its own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain, islice, product
+
+import numpy as np
 
 from divergence import budgets
 from divergence.causes.case import Case, once_per_case
@@ -33,10 +35,20 @@ def _as_edit(given: Substitution) -> Edit[Substitution]:
 def _is_another_layer(case: Case, given: Substitution) -> bool:
     """Tell whether the graph holds other weights of the module, which Python may have chosen."""
     baseline = case.result.stage.baseline
-    may_have_chosen = case.baseline.reads or case.may_hold_sizes
+    may_have_chosen = case.reads or case.later_conditions or case.may_hold_sizes
     if baseline.is_graph or not may_have_chosen or not case.graph:
         return False
-    return all(baseline.module.has_weight(case.constants[name]) for name in given)
+    are_the_modules = all(baseline.module.has_weight(case.constants[name]) for name in given)
+    return are_the_modules and not are_intact(case, given)
+
+
+def are_intact(case: Case, names: Iterable[str]) -> bool:
+    """Tell whether the baseline's region holds each of these constants just as it is stored."""
+    values = [each.value for each in weight_candidates(case)]
+    for name in names:
+        if not any(np.array_equal(value, case.constants[name]) for value in values):
+            return False
+    return True
 
 
 def _by_likeness(

@@ -1,6 +1,5 @@
 """`weights`: a stored tensor differs from the baseline's, and with that one the region agrees."""
 
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from divergence.causes.messages import Evidence, Wording
 from divergence.causes.stored.candidates import WeightCandidate, fitting, weight_candidates
 from divergence.causes.stored.differences import how_it_differs, origin_of, was_never_loaded
 from divergence.causes.stored.patch import first_reader, weight_patch
-from divergence.causes.stored.substitution import substitution
+from divergence.causes.stored.substitution import are_intact, substitution
 from divergence.numerics.compare import agree
 from divergence.numerics.dtypes import Array, as_wide, is_float
 from divergence.program.program import Place
@@ -20,7 +19,7 @@ from divergence.report.data import CauseName
 @cause(TWO_PROGRAMS, NOTHING_MISSING, cheap=True, topic="weights")
 def weights(case: Case) -> Diagnosis | None:
     given = substitution(case)
-    return _diagnosis(case, given) if given and not _are_intact(case, given) else None
+    return _diagnosis(case, given) if given and not are_intact(case, given) else None
 
 
 @cause(TWO_PROGRAMS, NOTHING_MISSING, cheap=True)
@@ -28,15 +27,6 @@ def misplaced_weights(case: Case) -> Diagnosis | None:
     """The subject stores the baseline's own values, and needs them transposed or swapped."""
     given = substitution(case)
     return _diagnosis(case, given) if given else None
-
-
-def _are_intact(case: Case, names: Iterable[str]) -> bool:
-    """Tell whether the baseline's region holds each of these constants just as it is stored."""
-    values = [each.value for each in weight_candidates(case)]
-    for name in names:
-        if not any(np.array_equal(value, case.constants[name]) for value in values):
-            return False
-    return True
 
 
 def _diagnosis(case: Case, given: dict[str, WeightCandidate]) -> Diagnosis:

@@ -38,9 +38,8 @@ def frozen_index(case: Case) -> Diagnosis | None:
 def _branch(case: Case, kind: type) -> Diagnosis | None:
     reads = [read for read in case.reads if type(read.value) is kind]
     reads.sort(key=lambda read: not read.explicit)
-    # A later condition may choose between results that are already there, as an early exit does.
-    later = [it for it in case.baseline.reads if type(it.value) is bool and it not in case.reads]
-    latest = reads[: budgets.MODULE_RERUNS] + (later[:2] if kind is bool else [])
+    later = case.later_conditions if kind is bool else []
+    latest = reads[: budgets.MODULE_RERUNS] + later[: budgets.MODULE_RERUNS]
     trials = [(read, answer) for read in latest for answer in _other_answers(case, read.value)]
     for read, answer in trials[: 2 * budgets.MODULE_RERUNS]:
         if not _other_way_reproduces(case, read, answer):
