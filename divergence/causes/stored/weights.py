@@ -1,6 +1,5 @@
 """`weights`: a stored tensor differs from the baseline's, and with that one the region agrees."""
 
-
 import numpy as np
 
 from divergence.causes.case import Case
