@@ -15,10 +15,10 @@ import numpy as np
 
 from divergence.errors import HangError, LoadError, RunError
 from divergence.numerics.dtypes import Array, as_wide, family
+from divergence.numerics.gaps import Gaps, NonFiniteError, on_scales, on_whole_scale, scale_for
 from divergence.numerics.parts import offsets, part_scales
 from divergence.numerics.structure import UnlikeError, tensor_pairs
-from divergence.numerics.tolerances import SMALLEST_SCALE, accumulated_rounding, tolerance_of
-from divergence.numerics.values import CHUNK, scale_of
+from divergence.numerics.tolerances import accumulated_rounding, tolerance_of
 
 
 @dataclass(frozen=True)
@@ -139,13 +139,9 @@ def errors(expected: Array, actual: Array) -> Array:
         return np.asarray(expected != actual, np.float32)
     left, right = as_wide(expected), as_wide(actual)
     with np.errstate(all="ignore"):
-        ratio = np.abs(left - right) / (np.abs(left) + _scale(expected, actual))
+        ratio = np.abs(left - right) / (np.abs(left) + scale_for(expected, actual))
         same = (left == right) | (np.isnan(left) & np.isnan(right))
         return np.where(same, 0, np.where(np.isnan(ratio), np.inf, ratio))
-
-
-def _scale(expected: Array, actual: Array) -> float:
-    return max(scale_of(expected) or scale_of(actual), SMALLEST_SCALE)
 
 
 def _unlike(kind: str, detail: str) -> Difference:
@@ -165,21 +161,31 @@ def _compare_tensors(
         return _compare_exactly(expected, actual)
     if tolerance is None:
         tolerance = tolerance_of(expected, actual)
+    try:
+        gaps, scale = on_whole_scale(expected, actual, tolerance)
+    except NonFiniteError:
+        return _non_finite(expected, actual)
+    seen = _of_gaps(gaps, expected.size)
+    if not (by_parts and 0 < seen.error < math.inf):
+        return seen
+    found = [gaps]
     with np.errstate(all="ignore"):
-        scale = _scale(expected, actual)
-        seen = _compare_floats(expected, actual, tolerance, scale)
-        if not (by_parts and 0 < seen.error < math.inf):
-            return seen
-        found = [seen]
-        scales = part_scales(expected, scale)
-        if scales is not None:
-            found.append(_compare_floats(expected, actual, tolerance, scales))
+        if scales := part_scales(expected, scale):
+            found.append(on_scales(expected, actual, tolerance, scales))
         if shifted := offsets(expected, scale):
-            offset, scales = shifted
+            offset, spread = shifted
             left, right = as_wide(expected) - offset, as_wide(actual) - offset
-            found.append(_compare_floats(left, right, tolerance, scales))
+            found.append(on_scales(left, right, tolerance, [spread]))
     worst = max(found, key=lambda each: each.error)
-    return worst if worst is seen else replace(worst, worst=seen.worst, whole_error=seen.error)
+    if worst is gaps:
+        return seen
+    return replace(_of_gaps(worst, expected.size), worst=seen.worst, whole_error=seen.error)
+
+
+def _of_gaps(gaps: Gaps, size: int) -> Difference:
+    # A mask's last bit is huge beside the scale, and the cap keeps it from counting as an error.
+    relative_rms = min(math.sqrt(gaps.squares / size), 2 * gaps.error)
+    return Difference("values", gaps.error, gaps.worst, relative_rms, gaps.differing, size, gaps.at)
 
 
 def _compare_exactly(expected: Array, actual: Array) -> Difference:
@@ -203,43 +209,6 @@ def _integer_gaps(left: Array, right: Array) -> Array:
         larger, smaller = np.maximum(left, right), np.minimum(left, right)
         return np.asarray(np.subtract(larger, smaller, dtype=np.uint64, casting="unsafe"))
     return np.asarray(np.maximum(np.abs(as_wide(left) - as_wide(right)), left != right))
-
-
-def _compare_floats(
-    expected: Array, actual: Array, tolerance: float, scales: float | Array
-) -> Difference:
-    left, right = expected.reshape(-1), actual.reshape(-1)
-    scales = scales if isinstance(scales, float) else scales.reshape(-1)
-    error = worst = squares = 0.0
-    count = position = 0
-    for start in range(0, left.size, CHUNK):
-        a, b = as_wide(left[start : start + CHUNK]), as_wide(right[start : start + CHUNK])
-        gap = np.abs(a - b)
-        peak = float(gap.max())
-        if not math.isfinite(peak):
-            finite = np.isfinite(a) & np.isfinite(b)
-            if not (finite | (a == b) | (np.isnan(a) & np.isnan(b))).all():
-                return _non_finite(expected, actual)
-            a, gap = np.where(finite, a, 0), np.where(finite, gap, 0)
-            peak = float(gap.max())
-        if not peak:
-            continue
-        worst = max(worst, peak)
-        scale = scales if isinstance(scales, float) else scales[start : start + CHUNK]
-        ratio = np.abs(a)
-        ratio += scale
-        np.divide(gap, ratio, out=ratio)
-        gap /= scale
-        squares += float(np.einsum("i,i->", gap, gap))
-        at = int(ratio.argmax())
-        if ratio[at] > error:
-            error, position = float(ratio[at]), start + at
-        if ratio[at] > tolerance:
-            count += int(np.count_nonzero(ratio > tolerance))
-    # A mask's last bit is huge beside the scale, and the cap keeps it from counting as an error.
-    relative_rms = min(math.sqrt(squares / left.size), 2 * error)
-    index = _where(position, expected.shape)
-    return Difference("values", error, worst, relative_rms, count, left.size, index)
 
 
 def _non_finite(expected: Array, actual: Array) -> Difference:

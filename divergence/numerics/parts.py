@@ -5,10 +5,10 @@ Values on a large offset, such as pressures or coordinates, are judged on how mu
 """
 
 from collections.abc import Iterator
-from functools import reduce
 
 import numpy as np
 
+from divergence.numerics.blocks import blocks_of, for_each
 from divergence.numerics.dtypes import Array, as_wide
 
 _MARGIN = 4  # times a part's rms; so parts that are only somewhat smaller keep the whole's scale
@@ -19,32 +19,33 @@ _SMALLEST = 0.02
 _APART = 16  # the ratio between two groups, with no value between them
 _SHARE = 0.01  # of the values; fewer small ones are only the tail of the large ones
 _SAMPLES = 4096
-_BLOCK = 1 << 18  # elements
 _OFFSET_SHARE = 1 / 8  # of an offset; with this scale, its own rounding is within any tolerance
 _OFFSET_ELEMENTS = 1 << 20  # larger outputs are images or logits, and not worth the passes
 _OUTLIER = 100  # times the whole's scale; such a value is a fill, and sets no slice's scale
 
 
-def part_scales(values: Array, whole: float) -> Array | None:
-    """Return each element's scale, or None if none is below `whole`, the scale of them all."""
+def part_scales(values: Array, whole: float) -> list[Array]:
+    """Return scales that broadcast to the values; each element has the least of them.
+
+    There are none if no part's is below `whole`, the scale of them all.
+    """
     if whole <= _SMALLEST:
-        return None
+        return []
     scales = [*_of_slices(values, whole), *_of_groups(values)]
-    scales = [each for each in scales if each.min() < whole]
-    if not scales:
-        return None
-    return np.broadcast_to(reduce(np.minimum, scales).clip(_SMALLEST, whole), values.shape)
+    return [each.clip(_SMALLEST, whole) for each in scales if each.min() < whole]
 
 
 def _of_slices(values: Array, whole: float) -> Iterator[Array]:
     axes = [axis for axis, extent in enumerate(values.shape) if 1 < extent <= values.size / _FEWEST]
     if not axes:
         return
-    # In blocks, as a large output must not be copied whole, let alone several times.
-    first, count = axes[0], min(values.shape[axes[0]], 1 + values.size // _BLOCK)
-    blocks = [_slice_sums(each, whole, axes) for each in np.array_split(values, count, first)]
-    for axis, sums in zip(axes, zip(*blocks, strict=True), strict=True):
-        squares, counts = np.concatenate(sums, 1 + axis) if axis == first else np.sum(sums, 0)
+    blocks = blocks_of(values)
+    sums = for_each(lambda block: _slice_sums(values[block], whole, axes), blocks)
+    for at, axis in enumerate(axes):
+        totals = np.zeros((2, values.shape[axis]), sums[0][at].dtype)
+        for block, each in zip(blocks, sums, strict=True):
+            totals[:, block[axis]] += each[at]
+        squares, counts = totals.reshape(2, -1, *[1] * (values.ndim - 1 - axis))
         rms = whole * np.sqrt(squares / np.maximum(counts, 1))
         yield np.where(counts >= _FEWEST, _MARGIN * rms, whole).astype(squares.dtype)
 
@@ -53,17 +54,19 @@ def _slice_sums(block: Array, whole: float, axes: list[int]) -> list[Array]:
     """Return, for each axis, its slices' sums of squares and how many values are in them."""
     sizes = np.abs(as_wide(block))
     sizes /= whole
-    counted = (sizes > 0) & (sizes < _OUTLIER)
-    if is_partial := not counted.all():
-        sizes[~counted] = 0
+    counted = None
+    if not (sizes.min() > 0 and sizes.max() < _OUTLIER):
+        counted = (sizes > 0) & (sizes < _OUTLIER)
+        sizes = np.where(counted, sizes, 0)
     sizes *= sizes
     found = []
     for axis in axes:
         others = tuple(each for each in range(block.ndim) if each != axis)
-        squares = sizes.sum(others, keepdims=True)
-        counts = np.full_like(squares, block.size // block.shape[axis])
-        if is_partial:
-            counts = counted.sum(others, dtype=squares.dtype, keepdims=True)
+        squares = sizes.sum(others)
+        if counted is None:
+            counts = np.full_like(squares, block.size // block.shape[axis])
+        else:
+            counts = counted.sum(others, dtype=squares.dtype)
         found.append(np.stack([squares, counts]))
     return found
 
@@ -94,7 +97,5 @@ def offsets(values: Array, whole: float) -> tuple[Array, Array] | None:
             scale = np.maximum(
                 spread, np.maximum(_OFFSET_SHARE * np.abs(mean), min(_SMALLEST, whole))
             )
-            return np.where(is_offset, mean, 0), np.broadcast_to(
-                np.where(is_offset, scale, whole), values.shape
-            )
+            return np.where(is_offset, mean, 0), np.where(is_offset, scale, whole)
     return None

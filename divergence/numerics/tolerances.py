@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from divergence.numerics.blocks import BLOCK, Block, blocks_of, for_each
 from divergence.numerics.dtypes import Array, as_wide, epsilon, is_float
 from divergence.numerics.values import arrays
 
@@ -36,6 +37,7 @@ SMALLEST_SCALE = 1e-37  # just inside float32's normal range, so that dividing b
 _ACCUMULATED = 100 * FLOAT32_TOLERANCE  # deep healthy models, such as detectors, come near this
 FLOAT64_ACCUMULATED = _ACCUMULATED * 2.0**-29  # the same, with that many more bits
 _ULPS = 8  # in the tolerance of a 16-bit type
+_PERIOD = 4099  # of a perturbation's signs; a prime keeps them from lining up with any axis
 _STORAGE_EPSILON = 0.1  # of types with 8 bits or fewer
 
 
@@ -92,14 +94,16 @@ def perturb_one_ulp(
     """Move each float up or down by one ulp, or by a larger share of itself. Zeros stay."""
     if not is_float(value) or not value.size:
         return value
-    wide = as_wide(value)
-    if upward:
-        signs = np.where(wide.real < 0, np.int8(-1), np.int8(1))
-    else:  # a prime period keeps the signs from lining up with any axis
-        signs = np.random.default_rng(seed).integers(0, 2, min(value.size, 4099)) * 2 - 1
-    factors = np.resize(
-        (1 + signs * max(epsilon(value.dtype), at_least)).astype(wide.dtype), value.shape
-    )
-    with np.errstate(all="ignore"):
-        moved = np.asarray(wide * factors).astype(value.dtype, copy=False)
-        return np.where(np.isfinite(moved), moved, value)
+    flat, step = value.reshape(-1), max(epsilon(value.dtype), at_least)
+    signs = np.random.default_rng(seed).integers(0, 2, min(value.size, _PERIOD)) * 2 - 1
+    factors = np.resize(1 + signs * step, min(value.size, BLOCK) + _PERIOD)
+    result = np.empty_like(flat)
+
+    def move(block: Block) -> None:
+        wide, start = as_wide(flat[block]), block[0].start % _PERIOD
+        by = np.where(wide.real < 0, 1 - step, 1 + step) if upward else factors[start:][: wide.size]
+        moved = (wide * by.astype(wide.dtype)).astype(value.dtype, copy=False)
+        result[block] = np.where(np.isfinite(moved), moved, flat[block])
+
+    for_each(move, blocks_of(result))
+    return result.reshape(value.shape)

@@ -1,14 +1,15 @@
 """Small facts about one value: its tensors, its size and its magnitude."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from divergence.numerics.blocks import blocks_of, flat_block, for_each
 from divergence.numerics.dtypes import Array, as_wide, is_float
 from divergence.numerics.structure import tensor_pairs
 
-CHUNK = 1 << 16  # small enough that the temporaries stay in the processor's cache
 FILL = 9e3  # masks and fills run from 1e4 to the type's largest value, with either sign
 _HUGE = 1e30  # no data is this large
 _APART = 100  # a fill is this many times the rms of the data beside it
@@ -47,21 +48,26 @@ def peak(value: Any) -> float:
 
 def scale_of(values: Array) -> float:
     """Return the rms of the finite values, leaving out a mask's or a fill's huge ones."""
-    flat = values.reshape(-1)
-    if not flat.size:
-        return 0.0
+    squares = for_each(lambda block: plain_squares(flat_block(values, block)), blocks_of(values))
+    return scale_from(squares, values)
+
+
+def plain_squares(vector: Array) -> float | None:
+    """Return the sum of squares, or None if a value may be a fill or is not finite."""
+    real = _real(vector)
+    squares = float(np.einsum("i,i->", real, real))
+    is_plain = squares < FILL**2 or max(-float(real.min()), float(real.max())) < FILL
+    return squares if is_plain and squares < math.inf else None
+
+
+def scale_from(squares: Sequence[float | None], values: Array) -> float:
+    """Return `scale_of(values)`, given the `plain_squares` of each of its blocks."""
+    total = sum(math.inf if each is None else each for each in squares)
+    if 1 / _HUGE < total < math.inf:
+        return math.sqrt(total / values.size)
     with np.errstate(all="ignore"):
-        squares, largest = 0.0, 0.0
-        for start in range(0, flat.size, CHUNK):
-            part = _real(flat[start : start + CHUNK])
-            more = float(np.einsum("i,i->", part, part))
-            squares += more
-            if more >= FILL**2:  # else no value in it can be that large
-                largest = max(largest, -float(part.min()), float(part.max()))
-        if 1 / _HUGE < squares < math.inf and largest < FILL:
-            return math.sqrt(squares / flat.size)
-        finite = _real(flat)
-        return _rms(_without_fills(finite[np.isfinite(finite)]))
+        real = _real(values.reshape(-1))
+        return _rms(_without_fills(real[np.isfinite(real)])) if real.any() else 0.0
 
 
 def _without_fills(values: Array) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 
 from divergence.errors import CrashError
 from divergence.graph.products import is_foreign
+from divergence.numerics.blocks import converted
 from divergence.numerics.compare import Difference
 from divergence.numerics.dtypes import Array, as_real_pairs
 from divergence.numerics.fingerprint import Fingerprint
@@ -39,8 +40,7 @@ class Pair:
             value = as_real_pairs(value)
         if self.shape is not None and value.shape != self.shape:
             value = value.reshape(self.shape)
-        with np.errstate(all="ignore"):
-            return value if self.dtype is None else value.astype(self.dtype, copy=False)
+        return value if self.dtype is None else converted(value, self.dtype)
 
 
 @dataclass(frozen=True, eq=False)
