@@ -12,6 +12,10 @@ READINGS = 12  # ways to pair the inputs by order; each costs a run
 CROSSINGS = 6  # other orders of inputs that look alike; each costs a run
 WITNESSES = 4  # earlier samples that are kept, to try rival pairings on
 
+# Values that are kept, so as not to compute or read them again
+KEPT_TRACE_BYTES = 256 << 20  # of the results of a module's traced run
+KEPT_WEIGHT_BYTES = 512 << 20  # of the weights that a search reads from a file again and again
+
 # Exploring
 GROWN_VALUE_BYTES = 256 << 20  # that a made-up input may make of the model's largest value
 CHEAP_VALUE_BYTES = 2 << 20  # up to this, far larger sizes are tried without a reason

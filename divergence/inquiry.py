@@ -206,6 +206,7 @@ class _Inquiry:
             # If a lone finding's fix works, ranking it would cost a run and tell nothing.
             lone = list(filter(has_lone_finding, results))
             diagnoses = explain(lone, known=diagnoses)
+            _release(lone)
             fixes = verify_fixes(lone, run, self._all, diagnoses, known=fixes)
         return Searched(run, rank(plan, results, fixes.checked), diagnoses, fixes, mismatch)
 
@@ -217,8 +218,7 @@ class _Inquiry:
         self._faults[index] = [places for _, places in searched.faults()]
         for result in searched.results:
             self._tolerance = max(self._tolerance, result.tolerance)
-            if result.search:
-                result.search.release()
+        _release(searched.results)
         is_new = any(_is_new(places, known) for places in self._faults[index])
         is_decided = self._has_fault or searched.run.acceptance.target is not None
         if lead and is_decided and not (is_new or self._may_be_rounding(searched.run)):
@@ -269,6 +269,13 @@ class _Inquiry:
                 f"These samples differ too, and were not searched: {listed(unsearched, 8)}. Pass "
                 "one alone to search it."
             )
+
+
+def _release(results: Iterable[StageResult]) -> None:
+    """Make room for whole runs. A search can compute again whatever it is asked for later."""
+    for result in results:
+        if result.search:
+            result.search.release()
 
 
 def _places(result: StageResult, finding: Finding) -> Places:

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar, cast
 
+from divergence.collector import fewer_full_collections
 from divergence.errors import DivergenceError, MachineError, OutOfTime, first_line
 from divergence.interrupts import hearing_interrupts
 
@@ -28,7 +29,7 @@ def public_call() -> Iterator[None]:
     pending: list[Undo] = []
     token = _pending.set(pending)
     try:
-        with hearing_interrupts():
+        with hearing_interrupts(), fewer_full_collections():
             yield
     except OutOfTime:
         raise DivergenceError(

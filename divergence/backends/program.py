@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
@@ -13,6 +14,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import onnx
 
+from divergence import budgets
 from divergence.backends.backend import Backend, Runner
 from divergence.backends.validation import has_usual_ranks, is_safe
 from divergence.errors import LoadError, MachineError, RunError
@@ -31,6 +33,7 @@ from divergence.rewriter.patch import Patch, apply, edited, with_attributes
 
 _KEPT_SESSIONS = 128  # a model seldom has more kinds of node
 _KEPT_ON_DEVICE = 8  # each has its own streams, library handles and memory arena there
+_USUAL_READS = 2  # of a weight, in a search that finds one fault; after them it is kept
 _THREADED_BYTES = 1 << 17  # under this, starting threads costs more than the op
 
 
@@ -58,6 +61,9 @@ class OnnxProgram(Program):
         self.runs_together = backend.on_device
         self._sessions: dict[Any, Runner] = {}
         self._weights: WeakValueDictionary[str, Any] = WeakValueDictionary()  # those in use
+        self._reads: Counter[str] = Counter()
+        self._read_often: dict[str, Any] = {}
+        self._room = budgets.KEPT_WEIGHT_BYTES
         self._constant: set[Op] = set()
         self._need_shapes: set[int] = set()
         self._is_guarded = False
@@ -86,7 +92,12 @@ class OnnxProgram(Program):
         return None
 
     def stored(self, name: str) -> Any:
+        if name in self._read_often:
+            return self._read_often[name]
         value = self.model.array(name)
+        self._reads[name] += 1
+        if self._reads[name] > _USUAL_READS and value.nbytes <= self._room:
+            self._read_often[name], self._room = value, self._room - value.nbytes
         if self.backend.on_device and name in self.model.weights:
             value = self._weights.setdefault(name, value)
         return value
@@ -105,6 +116,8 @@ class OnnxProgram(Program):
 
     def release(self) -> None:
         self._sessions.clear()
+        self._read_often.clear()
+        self._room = budgets.KEPT_WEIGHT_BYTES
 
     def execute(self, op: Node, inputs: Sequence[Any]) -> list[Any]:
         if op.op_type == "Constant" and op.proto.attribute[0].name == "value":

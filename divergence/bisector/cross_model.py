@@ -23,6 +23,7 @@ def search_cross_model(result: StageResult, *, thorough: bool) -> StageResult:
     tracker().begin("Recording both sides")
     notes: list[str] = []
     baseline, subject = result.stage.baseline.program(notes), result.stage.subject.program(notes)
+    subject.release()  # only the baseline's own values are ever asked for
     result = result.noting(*notes, tolerance=max(baseline.coarsest(), subject.coarsest()))
     is_narrower = subject.narrowest() > baseline.narrowest()
     reduced_precision = is_narrower or is_quantised(subject) > is_quantised(baseline)

@@ -100,7 +100,7 @@ class ModuleVariant(_Variant):
         """Trace the module, and make sure that tracing it did not change what it computes."""
         from divergence.pytorch.tracing.trace import trace
 
-        program = trace(self.module, self.given, self.names)
+        program = trace(self.module, self.given, self.names, keeps=True)
         if not self._reproduces(program):
             fused = trace(self.module, self.given, self.names, fused=True)
             if self._reproduces(fused):

@@ -38,6 +38,7 @@ def align(search: Search, inputs: Mapping[str, str], *, thorough: bool = False) 
     if log.isEnabledFor(logging.DEBUG):
         _log_unmatched(walk)
     if search.reduced_precision:
+        search.values.rewind()
         rounding = filter(None, (own_rounding(search, each) for each in search.findings))
         search.findings = [held_to_its_type(search, each) for each in rounding]
     find_missing(search)
@@ -58,8 +59,8 @@ def _walk_on(walk: LockStep, thorough: bool) -> None:
         for name in op.outputs:
             depth = walk.depth.get(name)
             if depth is not None and depth > horizon:
-                is_in_step = _resync(walk, name)
-                horizon = _HORIZON if is_in_step else 2 * horizon
+                if not walk.go_back(name):
+                    horizon = _HORIZON if _resync(walk, name) else 2 * horizon
                 break
             if depth == 0 and horizon > _HORIZON and _closes_deep_group(walk, op, horizon):
                 horizon = _HORIZON
@@ -100,7 +101,8 @@ def _settle_output(walk: LockStep, name: str, target: str) -> bool:
     if paired or name not in search.subject.producer or agree(expected, actual):
         walk.force(name, pair)
         return name in search.pairs
-    _resync(walk, name, last_resort=pair)
+    if not walk.go_back(name):
+        _resync(walk, name, last_resort=pair)
     return False
 
 

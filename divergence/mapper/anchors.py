@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from divergence import budgets
-from divergence.numerics.dtypes import is_float
+from divergence.numerics.dtypes import family
+from divergence.numerics.handle import is_tensor
 from divergence.program.op_types import MATMUL_LIKE
 from divergence.program.program import Op, Program, boundary, has_weights
 
@@ -49,17 +50,19 @@ class WeightSignatures:
 
     def _cached(self, program: Program, name: str) -> Signature | None:
         if (program, name) not in self._known:
-            self._known[program, name] = _signature(program.source(name))
+            self._known[program, name] = _signature(program.handle(name))
         return self._known[program, name]
 
 
 def _signature(value: Any) -> Signature | None:
     """Summarise a matrix or a kernel by figures that transposing or folding leaves unchanged."""
-    if not is_float(value) or value.ndim < 2 or not value.size:
+    is_float = is_tensor(value) and family(value.dtype) == "float"
+    if not is_float or len(value.shape) < 2 or not value.size:
         return None
-    if value.ndim == 2:
+    if len(value.shape) == 2:
         return value.size, float(value.min()), float(value.max())
     # Folding scales each filter, which leaves its proportions.
-    sizes = np.abs(value[0].astype(np.float64))
+    first_filter = value.take(np.arange(value.size // value.shape[0]))
+    sizes = np.abs(first_filter.astype(np.float64))
     sizes /= sizes.max() or 1
     return value.size, round(float(sizes.mean()), 4), round(float(sizes.std()), 4)

@@ -2,6 +2,10 @@
 
 Each subject value that equals a baseline value is replaced by it, so every region between
 such pairs is judged on identical inputs, and an inherited error is never blamed.
+
+If the baseline's values are on a device and the subject's are not, that would copy them all to the
+host. So there the subject goes on with its own for as long as they match. Where they stop, it goes
+back to the last pairs, and runs that stretch again on the baseline's values.
 """
 
 import heapq
@@ -23,11 +27,12 @@ from divergence.mapper.structural_diff import no_op_counterpart, with_extra
 from divergence.numerics.compare import Failure, compare
 from divergence.numerics.dtypes import family, is_float
 from divergence.numerics.fingerprint import Fingerprint
+from divergence.numerics.handle import Handle
 from divergence.numerics.tolerances import FLOAT32_TOLERANCE, tolerance_of, ulp_of
 from divergence.numerics.values import arrays, shaped_like
 from divergence.program.evaluator import Evaluator
 from divergence.program.op_types import ALIAS, CASTS, LAYOUT, QDQ, RECURRENT
-from divergence.program.program import Op, boundary, in_order, is_quantised, products
+from divergence.program.program import Op, boundary, in_order, is_quantised, products, results_of
 from divergence.progress import log
 from divergence.search.finding import Finding, Kind, LocalError, Pair, Region, Tensors
 from divergence.search.local_error import is_fault, measure_region
@@ -66,6 +71,7 @@ class LockStep:
         self._reshapes: dict[str, str] = {}  # subject value -> the baseline class that it is in
         self.proved: set[str] = set()  # unpaired, but what was computed from them has matched
         self.reassigned: set[str] = set()  # these equalled one value, and stand for another
+        self._drifted: set[str] = set()  # the subject's own matches, and what comes from them
         self._partners: dict[Pair, set[str]] = defaultdict(set)
         self._queue = [op.index for op in program.live]
         for name, target in inputs.items():
@@ -78,7 +84,7 @@ class LockStep:
             op = self.program.ops[heapq.heappop(self._queue)]
             if op not in self.visited:
                 self.visited.add(op)
-                for name, value in self.values.step(op).items():
+                for name, value in self.values.advance(op).items():
                     if name not in self.search.pairs:
                         self._visit(op, name, value)
                 return op
@@ -89,6 +95,9 @@ class LockStep:
         is_dynamic = name in self.program.input_dependent
         if is_dynamic:
             self._note_distance(op, name)
+        self._drifted.discard(name)
+        if is_dynamic and not self._drifted.isdisjoint(op.inputs):
+            self._drifted.add(name)
         self.failed.discard(name)
         self.fingerprints.pop(name, None)
         if isinstance(value, Failure):
@@ -119,7 +128,7 @@ class LockStep:
             return
         pair = Pair.like(target, value)
         if self.rounds:  # unpacking integers counts as a reshape, and shows their rounding
-            value = pair.convert(self.search.values.get(target))
+            value = pair.convert(self.search.values.handle(target))
         self._pair(name, pair, value)
         self.search.local_errors[op] = 0.0
         self.search.log_pair("matched as a reshape", name, target)
@@ -177,7 +186,7 @@ class LockStep:
         best, least = name, compare(expected, shaped_like(value, expected)).relative_rms
         while op := self.bias_add(name, kinds):
             given, name = {name: value}, op.outputs[0]
-            value = self.program.run_ops([op], self.values.get, [name], given)[name]
+            value = self.program.run_ops([op], self.values.handle, [name], given)[name]
             if op.op_type not in _ON_THE_WAY:
                 rms = compare(expected, shaped_like(value, expected)).relative_rms
                 if rms < least:
@@ -212,8 +221,41 @@ class LockStep:
         for earlier in self.unpaired_behind(name):
             self.proved.update(earlier.inputs)
         pair = Pair.like(match.target, value)
-        self._pair(name, pair, pair.convert(match.expected))
+        self._drifted.discard(name)
+        if not self._goes_on_with_its_own(name, value, match):
+            value = pair.convert(match.expected)
+        elif error:
+            self._drifted.add(name)
+        self._pair(name, pair, value)
         search.local_errors[op] = max(search.local_errors.get(op, 0.0), error)
+
+    def _goes_on_with_its_own(self, name: str, value: Any, match: Match) -> bool:
+        """Tell whether to leave a match on its device. Rounding is judged on identical inputs."""
+        is_apart = isinstance(match.expected, Handle) and not self.program.takes_handles
+        may_drift = name in self.program.input_dependent and not self.rounds
+        is_same = not match.difference.error and value.dtype == match.expected.dtype
+        return is_apart and (may_drift or is_same)
+
+    def go_back(self, end: str) -> bool:
+        """Queue the ops behind a value again, unless they ran on the baseline's values.
+
+        Return whether they were queued.
+        """
+        behind = self.unpaired_behind(end)
+        names = [name for name in results_of(behind) if name not in self.search.pairs]
+        if self._drifted.isdisjoint(names):
+            return False
+        log.debug("going back before %r, to run on the baseline's values", end)
+        self._forget_own_matches()
+        ahead = {op for name in names for op in self.unpaired_ahead(name)}
+        self._queue_again(in_order(ahead.union(behind)))
+        return True
+
+    def _forget_own_matches(self) -> None:
+        """A paired value that is not held is fetched from the baseline."""
+        for name in self._drifted.intersection(self.search.pairs):
+            self._drifted.remove(name)
+            self.values.forget(name)
 
     def force(self, name: str, pair: Pair) -> None:
         """Judge the region that ends in a pair, then make the two sides equal there and go on."""
@@ -223,6 +265,8 @@ class LockStep:
             pair, region = replace(pair, target=target), search.region(name, target)
         if region.nodes and self.reshapes_right_value(region.nodes[-1]):
             region = replace(region, node=region.nodes[-1])
+        self._forget_own_matches()
+        self._drifted.discard(name)
         self._note_pair(name, pair)
         tensors = search.run_region(region, self.values)
         if isinstance(tensors.actual, Failure):
@@ -238,7 +282,7 @@ class LockStep:
         search.log_pair(
             "forced", name, pair.target, ", error %.1e, tolerance %.0e", error, local.tolerance
         )
-        if not self._replays_faithfully(pair.target, search.values.get(pair.target)):
+        if not self._replays_faithfully(region, tensors, faulty=faulty):
             reason = "PyTorch's result here depends on something that no torch op did"
             search.unchecked.update(dict.fromkeys(region.nodes, reason))
         elif self._is_finding(error, tensors, faulty=faulty):
@@ -298,12 +342,23 @@ class LockStep:
             search.log_pair("equal to another value, but stands for this", name, pair.target)
             self.force(name, pair)
 
-    def _replays_faithfully(self, target: str, expected: Any) -> bool:
-        """Tell whether replaying the baseline's torch ops gave the value that was recorded."""
-        recorded, found = self.search.baseline.fingerprints.get(target), Fingerprint.of(expected)
-        if recorded is None or found is None or not self.search.baseline.has_calls:
+    def _replays_faithfully(self, region: Region, tensors: Tensors, *, faulty: bool) -> bool:
+        """Tell whether the baseline's torch ops give the value that was recorded.
+
+        A result that was kept from the traced run proves nothing, so before a region is blamed its
+        ops are run.
+        """
+        baseline, target = self.search.baseline, region.target
+        if not baseline.has_calls or target not in baseline.fingerprints:
             return True
-        return recorded.distance(found) <= _REPLAY_SLACK * self.matcher.tolerance(target, found)
+        results = [self.search.values.handle(target)]
+        if faulty and baseline.kept and region.ops:
+            results.append(baseline.result(region.ops, tensors.baseline_inputs, target))
+        for found in filter(None, map(Fingerprint.of, results)):
+            allowed = _REPLAY_SLACK * self.matcher.tolerance(target, found)
+            if baseline.fingerprints[target].distance(found) > allowed:
+                return False
+        return True
 
     def _input_overflowed(self, tensors: Tensors) -> bool:
         """Tell whether a correct input overflowed on its way into the subject's narrower type."""

@@ -5,11 +5,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from divergence import budgets
 from divergence.numerics.compare import Difference, compare
 from divergence.numerics.fingerprint import Fingerprint, Index
+from divergence.numerics.handle import is_tensor
 from divergence.numerics.tolerances import FLOAT32_TOLERANCE, type_tolerance
 from divergence.program.op_types import LAYOUT
 from divergence.program.program import Op, in_order
@@ -95,8 +94,8 @@ class Matcher:
             extra = max(extra, self._of_narrow_inputs(op))
         for target in self._proposals(found, frontier, dynamic, extra):
             tolerance = max(self.tolerance(target, found), extra)
-            expected = self._search.values.get(target)
-            if isinstance(expected, np.ndarray) and expected.size == value.size:
+            expected = self._search.values.handle(target)
+            if is_tensor(expected) and expected.size == value.size:
                 expected = expected.reshape(value.shape)
                 difference = compare(expected, value, tolerance)
                 if difference.error <= tolerance:

@@ -212,7 +212,7 @@ class Resync:
         frontier = [walk.matcher.root(pair.target)]
         ahead = walk.unpaired_ahead(name)[:REACH]
         ahead = list(takewhile(lambda op: op.op_type not in MATMUL_LIKE, ahead))
-        for op, later, value in subject.stream(ahead, walk.values.get, forced):
+        for op, later, value in subject.stream(ahead, walk.values.handle, forced):
             found = Fingerprint.of(value)
             if found and walk.matcher.find(op, value, found, frontier, dynamic=True):
                 break
@@ -241,7 +241,7 @@ class Resync:
     def _forced(self, proposals: Mapping[str, Pair]) -> dict[str, Any]:
         """Return the baseline's value for each proposal, in the subject's shape and type."""
         return {
-            name: pair.convert(self._search.values.get(pair.target))
+            name: pair.convert(self._search.values.handle(pair.target))
             for name, pair in proposals.items()
         }
 
@@ -268,7 +268,7 @@ class Resync:
         weighted = set() if self._proposer.skips_layers(name, pair) else {name}
         # Nothing tells what the nodes behind one that raised expect, so a guess could crash them.
         runner = subject.guarded() if name in walk.failed else subject
-        for op, later, value in runner.stream(ahead, walk.values.get, forced):
+        for op, later, value in runner.stream(ahead, walk.values.handle, forced):
             if isinstance(value, Failure) and later not in walk.failed:
                 return False
             if has_weights(subject, op) or not weighted.isdisjoint(op.inputs):
@@ -300,7 +300,9 @@ class Resync:
     def _resolves(self, proposals: Proposals, nodes: list[Op], name: str, pair: Pair) -> bool:
         """Tell whether forcing the proposals makes `nodes` give the right value for `name`."""
         ahead = self._subject.descendants(proposals, set(nodes))
-        after = self._subject.run_ops(ahead, self._walk.values.get, [name], self._forced(proposals))
+        after = self._subject.run_ops(
+            ahead, self._walk.values.handle, [name], self._forced(proposals)
+        )
         right, result = self._forced({name: pair})[name], after[name]
         return agree(right, shaped_like(result, right))  # a fixed Reshape changes the shape too
 

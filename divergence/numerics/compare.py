@@ -16,6 +16,7 @@ import numpy as np
 from divergence.errors import HangError, LoadError, RunError
 from divergence.numerics.dtypes import Array, as_wide, family
 from divergence.numerics.gaps import Gaps, NonFiniteError, on_scales, on_whole_scale, scale_for
+from divergence.numerics.handle import Handle, is_tensor, on_host
 from divergence.numerics.parts import offsets, part_scales
 from divergence.numerics.structure import UnlikeError, tensor_pairs
 from divergence.numerics.tolerances import accumulated_rounding, tolerance_of
@@ -82,8 +83,10 @@ def compare(
     for value in (actual, expected):
         if isinstance(value, Failure):
             return replace(_unlike("raised", f"it {value.verb}: {value.message}"), failure=value)
+    if mask is None and (on_device := _compare_on_device(expected, actual, tolerance, by_parts)):
+        return on_device
     try:
-        pairs = tensor_pairs(expected, actual, mask)
+        pairs = tensor_pairs(on_host(expected), on_host(actual), mask)
     except UnlikeError as unlike:
         return _unlike(unlike.kind, unlike.detail)
     found = [_compare_tensors(*pair.counted(), tolerance, by_parts) for pair in pairs]
@@ -150,6 +153,22 @@ def _unlike(kind: str, detail: str) -> Difference:
 
 def _where(position: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(int(i) for i in np.unravel_index(position, shape))
+
+
+def _compare_on_device(
+    expected: Any, actual: Any, tolerance: float | None, by_parts: bool
+) -> Difference | None:
+    """Have the device that holds either tensor compare them, if there is one and it can."""
+    holder = expected if isinstance(expected, Handle) else actual
+    if not (isinstance(holder, Handle) and is_tensor(expected) and is_tensor(actual)):
+        return None
+    is_alike = expected.shape == actual.shape and family(expected.dtype) == family(actual.dtype)
+    if not (is_alike and expected.size):
+        return None
+    if tolerance is None:
+        tolerance = tolerance_of(expected, actual)
+    gaps = holder.measure(expected, actual, tolerance, by_parts=by_parts)
+    return None if gaps is None else _of_gaps(gaps, expected.size)
 
 
 def _compare_tensors(

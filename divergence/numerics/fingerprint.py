@@ -12,6 +12,7 @@ import numpy as np
 
 from divergence.numerics import heap
 from divergence.numerics.dtypes import Array, family
+from divergence.numerics.handle import Handle
 from divergence.numerics.values import scale_of
 
 SAMPLES = 256
@@ -39,6 +40,8 @@ class Fingerprint:
     @classmethod
     def of(cls, value: Any) -> Fingerprint | None:
         """Sample a numeric tensor; anything else has no fingerprint."""
+        if isinstance(value, Handle):
+            return cls.from_sample(value.shape, value.size, value.take(positions(value.size)))
         if not isinstance(value, np.ndarray) or family(value.dtype) == "text":
             return None
         heap.allocated(value.nbytes)

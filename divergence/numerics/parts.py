@@ -4,6 +4,7 @@ A part is a slice along one axis, or a group of values that are all far smaller 
 Values on a large offset, such as pressures or coordinates, are judged on how much they vary.
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -21,7 +22,7 @@ _SHARE = 0.01  # of the values; fewer small ones are only the tail of the large 
 _SAMPLES = 4096
 _OFFSET_SHARE = 1 / 8  # of an offset; with this scale, its own rounding is within any tolerance
 _OFFSET_ELEMENTS = 1 << 20  # larger outputs are images or logits, and not worth the passes
-_OUTLIER = 100  # times the whole's scale; such a value is a fill, and sets no slice's scale
+OUTLIER = 100  # times the whole's scale; such a value is a fill, and sets no slice's scale
 
 
 def part_scales(values: Array, whole: float) -> list[Array]:
@@ -32,12 +33,26 @@ def part_scales(values: Array, whole: float) -> list[Array]:
     if whole <= _SMALLEST:
         return []
     scales = [*_of_slices(values, whole), *_of_groups(values)]
-    return [each.clip(_SMALLEST, whole) for each in scales if each.min() < whole]
+    return [within_bounds(each, whole) for each in scales if each.min() < whole]
+
+
+def within_bounds(scales: Array, whole: float) -> Array:
+    return np.minimum(np.maximum(scales, _SMALLEST), whole)
+
+
+def sliced_axes(shape: tuple[int, ...]) -> list[int]:
+    """Return the axes whose slices are large enough to be parts."""
+    return [axis for axis, extent in enumerate(shape) if 1 < extent <= math.prod(shape) / _FEWEST]
+
+
+def slice_scales(squares: Array, counts: Array, whole: float) -> Array:
+    """Return each slice's scale, from the squares of its values over `whole`, and their count."""
+    rms = whole * np.sqrt(squares / np.maximum(counts, 1))
+    return np.where(counts >= _FEWEST, _MARGIN * rms, whole).astype(squares.dtype)
 
 
 def _of_slices(values: Array, whole: float) -> Iterator[Array]:
-    axes = [axis for axis, extent in enumerate(values.shape) if 1 < extent <= values.size / _FEWEST]
-    if not axes:
+    if not (axes := sliced_axes(values.shape)):
         return
     blocks = blocks_of(values)
     sums = for_each(lambda block: _slice_sums(values[block], whole, axes), blocks)
@@ -46,8 +61,7 @@ def _of_slices(values: Array, whole: float) -> Iterator[Array]:
         for block, each in zip(blocks, sums, strict=True):
             totals[:, block[axis]] += each[at]
         squares, counts = totals.reshape(2, -1, *[1] * (values.ndim - 1 - axis))
-        rms = whole * np.sqrt(squares / np.maximum(counts, 1))
-        yield np.where(counts >= _FEWEST, _MARGIN * rms, whole).astype(squares.dtype)
+        yield slice_scales(squares, counts, whole)
 
 
 def _slice_sums(block: Array, whole: float, axes: list[int]) -> list[Array]:
@@ -55,8 +69,8 @@ def _slice_sums(block: Array, whole: float, axes: list[int]) -> list[Array]:
     sizes = np.abs(as_wide(block))
     sizes /= whole
     counted = None
-    if not (sizes.min() > 0 and sizes.max() < _OUTLIER):
-        counted = (sizes > 0) & (sizes < _OUTLIER)
+    if not (sizes.min() > 0 and sizes.max() < OUTLIER):
+        counted = (sizes > 0) & (sizes < OUTLIER)
         sizes = np.where(counted, sizes, 0)
     sizes *= sizes
     found = []
@@ -71,31 +85,52 @@ def _slice_sums(block: Array, whole: float, axes: list[int]) -> list[Array]:
     return found
 
 
-def _of_groups(values: Array) -> Iterator[Array]:
-    picked = values
-    if values.size > _SAMPLES:
-        picked = values.flat[np.random.default_rng(0).integers(0, values.size, _SAMPLES)]
+def group_positions(size: int) -> Array:
+    """Return the flat positions of the sample in which groups are looked for."""
+    if size <= _SAMPLES:
+        return np.arange(size)
+    return np.random.default_rng(0).integers(0, size, _SAMPLES)
+
+
+def has_groups(sample: Array) -> bool:
+    return any(_groups_in(sample))
+
+
+def _groups_in(picked: Array) -> Iterator[tuple[float, float]]:
+    """Yield the rms of each group of small values, and a size that lies just above it."""
     sample = np.abs(as_wide(picked))
     sample = np.sort(sample[(sample > 0) & np.isfinite(sample)]).astype(np.float64)
     for last in np.flatnonzero(sample[1:] >= _APART * np.maximum(sample[:-1], _SMALLEST / _MARGIN)):
         if last + 1 >= _SHARE * sample.size:
-            rms, edge = np.sqrt(np.mean(sample[: last + 1] ** 2)), sample[last] * _APART**0.5
-            sizes = np.abs(as_wide(values))
-            yield np.where(sizes < edge, _MARGIN * rms, np.inf).astype(sizes.dtype)
+            yield np.sqrt(np.mean(sample[: last + 1] ** 2)), sample[last] * _APART**0.5
+
+
+def _of_groups(values: Array) -> Iterator[Array]:
+    for rms, edge in _groups_in(values.flat[group_positions(values.size)]):
+        sizes = np.abs(as_wide(values))
+        yield np.where(sizes < edge, _MARGIN * rms, np.inf).astype(sizes.dtype)
+
+
+def offset_axes(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Return the axes to average over in search of an offset: of the whole, and of each slice."""
+    if not _FEWEST <= math.prod(shape) <= _OFFSET_ELEMENTS:
+        return []
+    axes = set(range(len(shape)))
+    return [tuple(axes), *(tuple(axes - {axis}) for axis in sliced_axes(shape))]
+
+
+def is_offset(mean: Array, deviation: Array) -> Array:
+    return np.asarray(_MARGIN**2 * deviation < np.abs(mean))
 
 
 def offsets(values: Array, whole: float) -> tuple[Array, Array] | None:
     """Return each element's offset and its scale without that, if any slice has a large one."""
-    if not _FEWEST <= values.size <= _OFFSET_ELEMENTS or values.dtype.kind == "c":
-        return None
-    wide, axes = as_wide(values), set(range(values.ndim))
-    slices = [axis for axis in axes if 1 < values.shape[axis] <= values.size / _FEWEST]
-    for others in [tuple(axes), *(tuple(axes - {axis}) for axis in slices)]:
+    for others in offset_axes(values.shape) if values.dtype.kind != "c" else ():
+        wide = as_wide(values)
         mean = wide.mean(others, keepdims=True)
-        spread = _MARGIN * np.sqrt(np.square(wide - mean).mean(others, keepdims=True))
-        if (is_offset := _MARGIN * spread < np.abs(mean)).any():
-            scale = np.maximum(
-                spread, np.maximum(_OFFSET_SHARE * np.abs(mean), min(_SMALLEST, whole))
-            )
-            return np.where(is_offset, mean, 0), np.where(is_offset, scale, whole)
+        deviation = np.sqrt(np.square(wide - mean).mean(others, keepdims=True))
+        if (shifted := is_offset(mean, deviation)).any():
+            least = np.maximum(_OFFSET_SHARE * np.abs(mean), min(_SMALLEST, whole))
+            scale = np.maximum(_MARGIN * deviation, least)
+            return np.where(shifted, mean, 0), np.where(shifted, scale, whole)
     return None

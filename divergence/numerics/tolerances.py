@@ -7,7 +7,7 @@ import numpy as np
 
 from divergence.numerics.blocks import BLOCK, Block, blocks_of, for_each
 from divergence.numerics.dtypes import Array, as_wide, epsilon, is_float
-from divergence.numerics.values import arrays
+from divergence.numerics.values import handles
 
 # Healthy float32 ops stay under 1e-5 on identical inputs; a weight off by 0.1% gives 5e-4.
 FLOAT32_TOLERANCE = 3e-5
@@ -43,7 +43,7 @@ _STORAGE_EPSILON = 0.1  # of types with 8 bits or fewer
 
 def tolerance_of(*values: object) -> float:
     """Return the error that rounding explains in one op, at the coarsest type among `values`."""
-    return max((type_tolerance(array.dtype) for array in arrays(values)), default=0.0)
+    return max((type_tolerance(each.dtype) for each in handles(values)), default=0.0)
 
 
 @cache

@@ -8,6 +8,7 @@ import numpy as np
 
 from divergence.numerics.blocks import blocks_of, flat_block, for_each
 from divergence.numerics.dtypes import Array, as_wide, is_float
+from divergence.numerics.handle import Handle, is_tensor, on_host
 from divergence.numerics.structure import tensor_pairs
 
 FILL = 9e3  # masks and fills run from 1e4 to the type's largest value, with either sign
@@ -19,22 +20,27 @@ _MOST_DECIMALS = 6
 _MOST_STEPS = 1e6  # of the last decimal; float32 holds no more
 
 
-def arrays(value: object) -> list[Array]:
+def handles(value: object) -> list[Array | Handle]:
     """Return the tensors in a value, which may be a sequence, a map or an empty optional."""
     if isinstance(value, dict):
         return [pair.expected for pair in tensor_pairs(value, value)]
     if isinstance(value, list | tuple):
-        return [array for item in value for array in arrays(item)]
-    return [value] if isinstance(value, np.ndarray) else []
+        return [each for item in value for each in handles(item)]
+    return [value] if isinstance(value, np.ndarray | Handle) else []
+
+
+def arrays(value: object) -> list[Array]:
+    """Return the tensors in a value, on the host."""
+    return list(map(on_host, handles(value)))
 
 
 def size_of(value: object) -> int:
-    return sum(array.nbytes for array in arrays(value))
+    return sum(each.nbytes for each in handles(value))
 
 
 def shaped_like(value: Any, model: Any) -> Any:
     """Reshape a tensor as `model`, an array or a fingerprint, if both have as many elements."""
-    fits = isinstance(value, np.ndarray) and value.size == getattr(model, "size", None)
+    fits = is_tensor(value) and value.size == getattr(model, "size", None)
     return value.reshape(model.shape) if fits else value
 
 

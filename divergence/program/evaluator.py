@@ -1,11 +1,12 @@
 """Computes any value of a program on demand, holding little more than the live set."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from divergence.numerics.fingerprint import Fingerprint
+from divergence.numerics.handle import on_host
 from divergence.numerics.values import size_of
 from divergence.program.program import Op, Program
 
@@ -18,6 +19,7 @@ class Evaluator:
 
     Asking for values in dataflow order costs one run. Asking for one that was dropped is always
     right, and costs running its ancestors again. `pins` replace values, wherever they are read.
+    `get`, `many` and `step` give values on the host; their twins give handles.
     """
 
     def __init__(
@@ -27,28 +29,46 @@ class Evaluator:
         *,
         keep: int = KEEP_BYTES,
         observe: Callable[[str, Any], Any] | None = None,
+        observed: Container[str] | None = None,
     ) -> None:
         self.program = program
         self.pins = dict(pins or {})
         self._keep = keep
         self._observe = observe  # sees each result, and returns what to go on with
+        self._observed = observed  # the only results that it sees, if not all
+        self._start()
+
+    def _start(self) -> None:
         self._values: dict[str, Any] = {}
         self._spent: dict[str, int] = {}  # oldest first
         self._spent_bytes = 0
-        self._waiting = set(program.live)
+        self._has_dropped_any = False
+        live, pins = self.program.live, self.pins
+        self._waiting = {op for op in live if not all(name in pins for name in op.outputs)}
         self._readers = Counter(name for op in self._waiting for name in op.inputs)
-        self._readers.update(program.outputs)
+        self._readers.update(self.program.outputs)
+
+    def rewind(self) -> None:
+        """Declare that values will be asked for in order once more, so that this costs one run."""
+        if self._has_dropped_any:
+            self._start()
 
     def get(self, name: str) -> Any:
+        return on_host(self.handle(name))
+
+    def many(self, names: Iterable[str]) -> dict[str, Any]:
+        return {name: on_host(value) for name, value in self.handles(names).items()}
+
+    def handle(self, name: str) -> Any:
         if name in self._values:
             return self._values[name]
         if name in self.pins:
             return self.pins[name]()
         if name not in self.program.producer:
-            return self.program.source(name)
-        return self.many([name])[name]
+            return self.program.handle(name)
+        return self.handles([name])[name]
 
-    def many(self, names: Iterable[str]) -> dict[str, Any]:
+    def handles(self, names: Iterable[str]) -> dict[str, Any]:
         names = list(names)
         plan = self.program.ancestors([n for n in names if not self._has(n)], self._has)
         uses = Counter([*names, *(name for op in plan for name in op.inputs)])
@@ -56,14 +76,16 @@ class Evaluator:
         if together := self._run_together(plan, names):
             held, plan = held | together, []
         for op in plan:
-            results = self.step(op, [held[n] if n in held else self.get(n) for n in op.inputs])
+            results = self.advance(
+                op, [held[n] if n in held else self.handle(n) for n in op.inputs]
+            )
             held.update((n, v) for n, v in results.items() if uses[n] and n not in self.pins)
             del results
             for name in op.inputs:
                 uses[name] -= 1
                 if not uses[name]:
                     held.pop(name, None)
-        return {name: held[name] if name in held else self.get(name) for name in names}
+        return {name: held[name] if name in held else self.handle(name) for name in names}
 
     def _run_together(self, plan: list[Op], names: list[str]) -> dict[str, Any] | None:
         """Fetch only what was asked for, and what ops outside the plan are still waiting for."""
@@ -83,10 +105,15 @@ class Evaluator:
 
     def step(self, op: Op, inputs: list[Any] | None = None) -> dict[str, Any]:
         """Run one op, whatever is known of its results, and return them."""
-        inputs = [self.get(name) for name in op.inputs] if inputs is None else inputs
-        results = dict(zip(op.outputs, self.program.run(op, inputs), strict=True))
-        if self._observe:
-            results = {name: self._observe(name, value) for name, value in results.items()}
+        return {name: on_host(value) for name, value in self.advance(op, inputs).items()}
+
+    def advance(self, op: Op, inputs: list[Any] | None = None) -> dict[str, Any]:
+        """Like `step`, but return the results as handles."""
+        inputs = [self.handle(name) for name in op.inputs] if inputs is None else inputs
+        results = dict(zip(op.outputs, self.program.run_to_handles(op, inputs), strict=True))
+        for name in op.outputs:
+            if self._observe and (self._observed is None or name in self._observed):
+                results[name] = self._observe(name, on_host(results[name]))
         self.skip(op)
         for name, value in results.items():
             if name not in self.pins:
@@ -148,6 +175,7 @@ class Evaluator:
             self._spent_bytes += size
             while self._spent_bytes > self._keep:
                 self.forget(next(iter(self._spent)))
+                self._has_dropped_any = True
 
 
 def fingerprint_all(program: Program, fingerprints: dict[str, Fingerprint]) -> dict[str, Any]:

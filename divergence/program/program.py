@@ -1,7 +1,8 @@
 """A model as a list of ops that can be run one at a time.
 
 An ONNX graph and a recorded PyTorch run are both programs, so one search serves every pair of
-sides. Values are numpy arrays, lists of them, None, or a Failure.
+sides. Values are numpy arrays, lists of them, None, or a Failure. A method that speaks of handles
+leaves a device's tensors there, and any other brings what it returns to the host.
 """
 
 from abc import ABC, abstractmethod
@@ -16,6 +17,7 @@ from divergence.errors import RunError
 from divergence.numerics.arithmetic import Precision
 from divergence.numerics.compare import Failure
 from divergence.numerics.fingerprint import Fingerprint
+from divergence.numerics.handle import on_host
 from divergence.numerics.tolerances import FLOAT32_TOLERANCE, type_tolerance
 from divergence.program.op_types import ALIAS, LAYOUT, MATMUL_LIKE, SHAPE_ONLY, quantises
 from divergence.progress import tracker
@@ -146,6 +148,7 @@ class Program(Dataflow[Op], ABC):
     has_names = False  # its values have names that outlive this run
     has_calls = False  # its ops were recorded from the user's calls, with their modules and lines
     precision: Precision | None = None  # if ops run with fewer bits than their tensors have
+    takes_handles = False  # its ops run on a device's tensors as they are
     runs_together = False  # many ops in one go are much cheaper than one at a time
 
     def __init__(self, ops: Sequence[Op], feeds: Feeds, outputs: Sequence[str]) -> None:
@@ -156,6 +159,7 @@ class Program(Dataflow[Op], ABC):
         self.input_dependent = set(feeds)
         self.fingerprints: dict[str, Fingerprint] = {}
         self.known: dict[str, Any] = {}  # values that are at hand, and need not be computed again
+        self.kept: dict[str, Any] = {}  # more of them, as handles, until it is released
         self.reads: list[Read] = []
         self.reads_data = False  # Python took a whole tensor's values, as with `tolist()`
         self.reads_sizes = False  # Python asked for some tensor's size
@@ -211,7 +215,7 @@ class Program(Dataflow[Op], ABC):
         return op  # type: ignore[no-any-return]
 
     def release(self) -> None:
-        """Let go of sessions."""
+        """Let go of sessions, and of the values that were kept."""
 
     def describe(self, name: str) -> str:
         """Say, for the log, which op computes a value and where in the user's code that is."""
@@ -267,13 +271,20 @@ class Program(Dataflow[Op], ABC):
     def source(self, name: str) -> Any:
         return self.feeds[name] if name in self.feeds else self.stored(name)
 
+    def handle(self, name: str) -> Any:
+        """Return an input or a weight as a handle."""
+        return self.source(name)
+
     def run(self, op: Op, inputs: Sequence[Any]) -> list[Any]:
         """Run one op. Its failure, or that of an input, becomes its results."""
+        return list(map(on_host, self.run_to_handles(op, inputs)))
+
+    def run_to_handles(self, op: Op, inputs: Sequence[Any]) -> list[Any]:
         tracker().check_time()
         failure = next((value for value in inputs if isinstance(value, Failure)), None)
         if failure is None:
             try:
-                return self.execute(op, inputs)
+                return self.execute(op, inputs if self.takes_handles else [*map(on_host, inputs)])
             except RunError as error:
                 failure = Failure.of(op.index, error)
         return [failure] * len(op.outputs)
@@ -290,25 +301,28 @@ class Program(Dataflow[Op], ABC):
                 needed.update(name for name in op.inputs if name not in values)
         for _ in self.stream(reversed(kept), fetch, values, wanted):
             pass
-        return {name: values[name] if name in values else fetch(name) for name in wanted}
+        return {name: on_host(values[name] if name in values else fetch(name)) for name in wanted}
 
     def result(self, ops: Iterable[Op], inputs: Feeds, name: str, given: Given = None) -> Any:
         """Compute one value of a group of ops from its `inputs` and the program's own weights."""
 
         def fetch(each: str) -> Any:
-            return inputs[each] if each in inputs else self.source(each)
+            return inputs[each] if each in inputs else self.handle(each)
 
         return self.run_ops(ops, fetch, [name], given)[name]
 
     def stream(
         self, ops: Iterable[Op], fetch: Fetch, values: dict[str, Any], wanted: Collection[str] = ()
     ) -> Iterator[tuple[Op, str, Any]]:
-        """Run ops and yield each result. `values` starts as overrides, and holds the live set."""
+        """Run ops and yield each result's handle.
+
+        `values` starts as overrides, and holds the live set.
+        """
         ops = [op for op in ops if not all(name in values for name in op.outputs)]
         last = {name: op for op in ops for name in op.inputs}
         for op in ops:
-            results = self.run(op, [values[n] if n in values else fetch(n) for n in op.inputs])
-            for name, value in zip(op.outputs, results, strict=True):
+            inputs = (values[name] if name in values else fetch(name) for name in op.inputs)
+            for name, value in zip(op.outputs, self.run_to_handles(op, [*inputs]), strict=True):
                 if name not in values:
                     values[name] = value
                     yield op, name, value

@@ -14,13 +14,16 @@ import torch
 from divergence.errors import DivergenceError, first_line
 from divergence.numerics.compare import agree
 from divergence.numerics.dtypes import Array
+from divergence.numerics.fingerprint import Fingerprint
+from divergence.numerics.handle import on_host
 from divergence.pytorch import tf32, tree
+from divergence.pytorch.handles import held
 from divergence.pytorch.private import has_compiled_parts
 from divergence.pytorch.side import Eager
 from divergence.pytorch.signature import Arguments, Signature
 from divergence.pytorch.snapshot import Snapshot
 from divergence.pytorch.state import Keeper, evaluating
-from divergence.pytorch.tensors import as_exported, out_of_memory, to_numpy, to_own_array, to_torch
+from divergence.pytorch.tensors import as_exported, out_of_memory, to_own_array, to_torch
 from divergence.random_state import same_random_state
 from divergence.safety import undo_at_end, undoing, users_code
 
@@ -223,10 +226,8 @@ class Module:
 
     def has_weight(self, value: Array) -> bool:
         """Tell whether any parameter has these values, perhaps transposed."""
-        fitting = (
-            to_numpy(each) for each in self.root.parameters() if each.numel() == value.size > 1
-        )
-        return any(np.array_equal(each, form) for each in fitting for form in (value, value.T))
+        fitting = (held(each) for each in self.root.parameters() if each.numel() == value.size > 1)
+        return any(_are_equal(each, form) for each in fitting for form in (value, value.T))
 
     def evaluating(self) -> AbstractContextManager[None]:
         return evaluating(self.root)
@@ -238,6 +239,13 @@ class Module:
         with undoing(partial(attention.set_fastpath_enabled, attention.get_fastpath_enabled())):
             attention.set_fastpath_enabled(False)
             yield
+
+
+def _are_equal(weight: Any, value: Array) -> bool:
+    """Fingerprints tell most weights apart, without reading the whole of any."""
+    ours, theirs = Fingerprint.of(weight), Fingerprint.of(value)
+    may_be = ours and theirs and np.array_equal(ours.sample, theirs.sample)
+    return bool(may_be) and np.array_equal(on_host(weight), value)
 
 
 def _dtype(given: Any) -> torch.dtype | None:

@@ -8,7 +8,6 @@ import torch
 
 from divergence.errors import MachineError, first_line
 from divergence.numerics.dtypes import Array
-from divergence.numerics.fingerprint import SAMPLES, Fingerprint, positions
 from divergence.pytorch.private import is_wrapped, storage_holders
 from divergence.safety import ignoring_warnings
 
@@ -18,6 +17,12 @@ _NARROW = {
     for name in ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 }
 _FROM_NARROW = {numpy: dtype for dtype, numpy in _NARROW.items()}
+# Those that every device computes with.
+_COMPUTED = {
+    np.dtype(name): getattr(torch, name)
+    for name in "bool uint8 int8 int16 int32 int64 bfloat16 float16 float32 float64".split()  # noqa: SIM905
+}
+_FROM_COMPUTED = {dtype: numpy for numpy, dtype in _COMPUTED.items()}
 _ALONE = storage_holders(torch.empty(1, device="cpu"))
 _BITS = {1: torch.int8, 2: torch.int16}
 
@@ -35,6 +40,16 @@ def bytes_of(leaf: Any) -> int:
     is_sparse = leaf.layout not in (torch.strided, torch.jagged)
     stored = leaf.detach().to_sparse_coo().coalesce().values() if is_sparse else leaf
     return stored.numel() * stored.element_size()
+
+
+def torch_type(dtype: np.dtype[Any]) -> torch.dtype | None:
+    """Return torch's name for a type, if a device can compute with it."""
+    return _COMPUTED.get(dtype)
+
+
+def numpy_type(dtype: torch.dtype) -> np.dtype[Any] | None:
+    """Return numpy's name for a type, if a device can compute with it."""
+    return _FROM_COMPUTED.get(dtype)
 
 
 def to_numpy(tensor: Any) -> Any:
@@ -84,16 +99,6 @@ def to_torch(array: Array) -> torch.Tensor:
         return torch.from_numpy(array)
     with ignoring_warnings():  # callers copy what they write to
         return torch.from_numpy(array)
-
-
-def fingerprint(tensor: torch.Tensor) -> Fingerprint | None:
-    if not is_plain(tensor := as_compared(tensor)):
-        return None
-    size = tensor.numel()
-    if tensor.is_cpu or size <= SAMPLES:
-        return Fingerprint.of(to_numpy(tensor))
-    sample = tensor.reshape(-1)[torch.from_numpy(positions(size)).to(tensor.device)]
-    return Fingerprint.from_sample(tuple(tensor.shape), size, to_numpy(sample))
 
 
 def interpolated(plane: Array, shape: tuple[int, ...], mode: str) -> Array:

@@ -9,6 +9,7 @@ from divergence import budgets
 from divergence.backends.program import OnnxProgram
 from divergence.errors import DivergenceError
 from divergence.numerics.compare import Failure, compare
+from divergence.numerics.handle import on_host
 from divergence.numerics.tolerances import SOME_OF
 from divergence.program.program import Op, in_order
 from divergence.reproducer.writer import Example, write_reproducer
@@ -94,7 +95,7 @@ class _Cutter:
         needs = program.needs(nodes)
         own = local.kind is not Kind.AMPLIFIES and set(needs) <= set(tensors.subject_inputs)
         feeds = {n: tensors.subject_inputs[n] for n in needs} if own else self._clean.many(needs)
-        expected = tensors.expected if own else self._search.clean(name)
+        expected = tensors.expected if own else on_host(self._search.clean(name))
         actual = program.run_part(nodes, feeds, [name])[name]
         if isinstance(actual, Failure) and not local.raised:
             return None

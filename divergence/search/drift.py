@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from divergence.numerics.compare import compare
+from divergence.numerics.handle import on_host
 from divergence.numerics.tolerances import CLEAR_DRIFT, JUMP, NOISE_MARGIN, tolerance_of
 from divergence.program.evaluator import Evaluator
 from divergence.program.op_types import WHOLE_NUMBERS
@@ -58,7 +59,9 @@ class Drift:
         if not before or not is_jump(search, region, value, self.of([region.value]), before):
             return None
         needed = [name for name in boundary(region.ops) if name in search.matched]
-        return blame(search, region, Tensors(search.values.many(needed), {**inputs}, clean, value))
+        ours = {name: on_host(each) for name, each in inputs.items()}
+        tensors = Tensors(search.values.many(needed), ours, on_host(clean), on_host(value))
+        return blame(search, region, tensors)
 
     def follow(
         self,
@@ -88,10 +91,10 @@ class Drift:
 
     def _visit(self, free: Evaluator, region: Region, own_error: float) -> Finding | None:
         search, name = self._search, region.value
-        inputs = free.many(each for each in boundary(region.nodes) if each in search.pairs)
+        inputs = free.handles(each for each in boundary(region.nodes) if each in search.pairs)
         for each in inputs.keys() - self._errors.keys():
             self.note(each, search.clean(each), inputs[each])
-        clean, value = search.clean(name), free.get(name)
+        clean, value = search.clean(name), free.handle(name)
         self.note(name, clean, value)
         return self.jump(region, inputs, clean, value, own_error)
 

@@ -15,6 +15,7 @@ from divergence.numerics.blocks import converted
 from divergence.numerics.compare import Difference
 from divergence.numerics.dtypes import Array, as_real_pairs
 from divergence.numerics.fingerprint import Fingerprint
+from divergence.numerics.handle import Handle, is_tensor
 from divergence.numerics.values import shaped_like
 from divergence.program.op_types import prominence, quantises
 from divergence.program.program import Op, Program
@@ -34,13 +35,16 @@ class Pair:
 
     def convert(self, value: Any) -> Any:
         """Give a baseline value the subject's shape and type."""
-        if not isinstance(value, np.ndarray):
+        if not is_tensor(value):
             return value
         if self.dtype is not None and self.dtype.kind != "c":
             value = as_real_pairs(value)
         if self.shape is not None and value.shape != self.shape:
             value = value.reshape(self.shape)
-        return value if self.dtype is None else converted(value, self.dtype)
+        if self.dtype is None:
+            return value
+        is_handle = isinstance(value, Handle)
+        return value.astype(self.dtype) if is_handle else converted(value, self.dtype)
 
 
 @dataclass(frozen=True, eq=False)

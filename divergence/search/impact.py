@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from divergence import budgets
+from divergence.numerics.blocks import converted
 from divergence.numerics.compare import agree, errors
 from divergence.numerics.dtypes import as_wide, is_float
 from divergence.numerics.tolerances import FLOAT32_TOLERANCE, NO_ROUNDING_RMS, UNRELATED_RMS
@@ -63,6 +64,7 @@ def _measure_likeliest(search: Search) -> None:
     )
     spare, found = budgets.MEASURED_FINDINGS, False
     tracker().begin("Ranking suspects", len(findings))
+    search.values.rewind()
     for done, finding in enumerate(findings):
         tracker().reach(done)
         if finding in leading or (spare and not found):
@@ -111,8 +113,13 @@ def _measure_layers(search: Search) -> None:
     outputs = search.values.many(search.baseline.outputs if findings else ())
     tracker().begin("Ranking layers", len(findings))
     done: set[Finding] = set()
+    reached = math.inf
 
     def measure(group: Sequence[Finding]) -> Harm:
+        nonlocal reached
+        if group[0].region.node.index < reached:
+            search.values.rewind()
+        reached = group[-1].region.node.index
         impact = _measure(search, group, outputs)
         log.debug("impact of %s: %s", [each.region.node.label for each in group], impact)
         search.measured.update(_shared_out(impact, group))
@@ -212,23 +219,39 @@ def _run_on_from(search: Search, group: Sequence[Finding]) -> dict[str, Any]:
     faulty: dict[str, Any] = {}
     added: dict[str, Any] = {}  # errors that come on top of those of earlier layers
     adds_up = len(group) > 1 or (search.reduced_precision and len(findings) > 1)
-    for finding in findings:
-        name, value = finding.region.target, _faulty(search, finding)
-        is_later = adds_up and (name in touched or name in faulty)
-        if is_later and (error := _error_in(search, finding, value)) is not None:
-            added[name] = added.get(name, 0) + error
-        else:
-            faulty[name] = value
+    computed = [name for name in boundary(after) if name in baseline.producer]
+    with search.values.holding(computed):
+        for finding in findings:
+            with search.values.holding([name := finding.region.target]):
+                value, is_later = _faulty(search, finding), name in touched or name in faulty
+                error = _error_in(search, finding, value) if adds_up and is_later else None
+            if error is None:
+                faulty[name] = value
+            else:
+                added[name] = added[name] + error if name in added else error
+        return _with_errors(search, computed, faulty, added, touched)
+
+
+def _with_errors(
+    search: Search,
+    computed: list[str],
+    faulty: dict[str, Any],
+    added: dict[str, Any],
+    touched: set[str],
+) -> dict[str, Any]:
+    """Run the baseline on from the `computed` values, with some replaced and some added to."""
+    baseline = search.baseline
 
     def with_error(name: str, value: Any) -> Any:
         fits = name in added and np.shape(value) == added[name].shape
-        return np.asarray(value + added[name]).astype(value.dtype) if fits else value
+        return np.asarray(value + added[name]).astype(value.dtype, copy=False) if fits else value
 
     faulty = {name: with_error(name, value) for name, value in faulty.items()}
-    computed = [name for name in boundary(after) if name in baseline.producer]
-    pins = {name: partial(search.values.get, name) for name in computed}
+    pins = {name: partial(search.values.handle, name) for name in computed}
     pins.update({name: partial(faulty.get, name) for name in faulty})
-    values = Evaluator(baseline, pins, keep=0, observe=with_error if added else None)
+    values = Evaluator(
+        baseline, pins, keep=0, observe=with_error if added else None, observed=added
+    )
     return values.many(name for name in baseline.outputs if name in touched or name in faulty)
 
 
@@ -236,7 +259,9 @@ def _error_in(search: Search, finding: Finding, faulty: Any) -> Any:
     clean = search.values.get(finding.region.target)
     if not (is_float(clean) and is_float(faulty) and clean.shape == faulty.shape):
         return None
-    return np.where(faulty == clean, 0, as_wide(faulty) - as_wide(clean))
+    error = np.asarray(as_wide(faulty) - as_wide(clean))
+    error[faulty == clean] = 0  # also where both are infinite
+    return error
 
 
 def _faulty(search: Search, finding: Finding) -> Any:
@@ -258,4 +283,4 @@ def _faulty(search: Search, finding: Finding) -> Any:
         finding.local.kind is Kind.ROUNDS or finding.amplifier or search.reduced_precision or dense
     ):
         actual = np.where(errors(expected, actual) > finding.local.tolerance, actual, expected)
-    return shaped_like(actual.astype(expected.dtype, copy=False), recorded)
+    return shaped_like(converted(actual, expected.dtype), recorded)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from divergence.comparison.agreement import Acceptance, Agreement
+from divergence.numerics.handle import on_host
 from divergence.numerics.values import size_of
 from divergence.program.evaluator import Evaluator
 from divergence.program.op_types import SHAPE_ONLY
@@ -97,7 +98,7 @@ class Search:
     @cached_property
     def values(self) -> Evaluator:
         """The baseline's own values."""
-        known = self.baseline.known
+        known = self.baseline.kept | self.baseline.known
         return Evaluator(self.baseline, {name: partial(known.get, name) for name in known})
 
     def release(self) -> None:
@@ -107,9 +108,9 @@ class Search:
         self.subject.release()
 
     def clean(self, name: str) -> Any:
-        """Return what a paired subject value would be if nothing before it were wrong."""
+        """Return a handle of what a paired subject value would be, with nothing wrong before it."""
         pair = self.pairs[name]
-        return pair.convert(self.values.get(pair.target))
+        return pair.convert(self.values.handle(pair.target))
 
     def pairs_in_shape(self) -> dict[str, str]:
         """Return the baseline's value for each subject value that has its very shape."""
@@ -174,7 +175,10 @@ class Search:
         """Run both sides of a region on the baseline's values. `walked` has the subject's."""
         given = self.values.many(_computed(self.baseline, boundary(region.ops) or [region.target]))
         wanted = _computed(self.subject, boundary(region.nodes))
-        inputs = (walked or self.corrected(self.pairs)).many(wanted)
+        if walked or not all(name in self.pairs for name in wanted):
+            inputs = (walked or self.corrected(self.pairs)).many(wanted)
+        else:  # setting up an evaluator takes as long as the model is
+            inputs = {name: on_host(self.clean(name)) for name in wanted}
         expected = self.values.get(region.target)
         actual = self.subject.result(region.nodes, inputs, region.value)
         pair = self.pairs.get(region.value)

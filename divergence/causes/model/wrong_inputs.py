@@ -22,6 +22,7 @@ from divergence.causes.trace_guards import NOT_FROZEN
 from divergence.graph.dataflow import Node
 from divergence.graph.products import is_foreign
 from divergence.numerics.dtypes import family
+from divergence.numerics.handle import on_host
 from divergence.rewriter.patch import Patch, edited, reading, renaming
 from divergence.search.finding import Pair
 
@@ -70,7 +71,9 @@ def _unread(case: Case) -> dict[str, Any]:
     read = {search.pairs[name].target for name in tensors.subject_inputs if name in search.pairs}
     wanted = case.baseline.input_dependent.intersection(tensors.baseline_inputs) - read
     return {
-        name: search.clean(name) for name, pair in search.pairs.items() if pair.target in wanted
+        name: on_host(search.clean(name))
+        for name, pair in search.pairs.items()
+        if pair.target in wanted
     }
 
 

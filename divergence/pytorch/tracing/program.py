@@ -14,6 +14,7 @@ from divergence.errors import RunError
 from divergence.numerics.dtypes import is_float
 from divergence.numerics.fingerprint import Fingerprint
 from divergence.program.program import Feeds, Op, Place, Program
+from divergence.pytorch.handles import held
 from divergence.pytorch.tensors import to_numpy
 from divergence.pytorch.tracing.ops import EagerOp, Slot, flat, mapped
 from divergence.pytorch.tracing.rerun import run_op
@@ -23,7 +24,7 @@ class EagerProgram(Program):
     """`returned` holds the recorded run's outputs; `labels` names the weights."""
 
     ops: Sequence[EagerOp]
-    has_calls = True
+    has_calls = takes_handles = True
 
     def __init__(
         self,
@@ -43,6 +44,12 @@ class EagerProgram(Program):
 
     def stored(self, name: str) -> Any:
         return to_numpy(self._constants[name])
+
+    def handle(self, name: str) -> Any:
+        return self.feeds[name] if name in self.feeds else held(self._constants[name])
+
+    def release(self) -> None:
+        self.kept = {}
 
     def raw(self, name: str, value: Any) -> Any:
         slots = (
@@ -78,7 +85,7 @@ class EagerProgram(Program):
     def with_tf32(self) -> EagerProgram:
         """Return the same ops, to be run under the user's own TF32 settings."""
         other = copy.copy(self)
-        other.arithmetic, other.known = nullcontext, {}
+        other.arithmetic, other.known, other.kept = nullcontext, {}, {}
         return other
 
     def execute(self, op: EagerOp, inputs: Sequence[Any]) -> list[Any]:

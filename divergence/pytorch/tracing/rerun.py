@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, cast
 
-import numpy as np
 import torch
 
 from divergence.errors import DivergenceError, RunError, first_line
 from divergence.numerics.fingerprint import Fingerprint
+from divergence.numerics.handle import is_tensor, on_host
 from divergence.program.program import Call, Fetch
 from divergence.pytorch.backup import once_each
 from divergence.pytorch.fork import can_fork, in_fork
-from divergence.pytorch.tensors import as_compared, out_of_memory, to_numpy, to_torch
+from divergence.pytorch.handles import as_tensor, held
+from divergence.pytorch.tensors import as_compared, out_of_memory
 from divergence.pytorch.tracing.ops import (
     Argument,
     EagerOp,
@@ -35,7 +36,8 @@ def run_op(
 ) -> list[Any]:
     """Run an op with the random state that it had, or raise RunError."""
     if not is_safe(op, values, recorded):
-        return _isolated(op.op_type, partial(_apply, op, values))
+        copies = {name: on_host(value) for name, value in values.items()}  # a fork has no device
+        return _isolated(op.op_type, partial(_apply, op, copies))
     if op.random_state is None:
         return _invoke(partial(_apply, op, values))
     with same_random_state():
@@ -111,7 +113,7 @@ def _omissions(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[tuple[A
 def _invoke(run: Callable[[], Any]) -> list[Any]:
     try:
         with torch.no_grad():
-            return [to_numpy(as_compared(tensor)) for tensor in flat(run(), torch.Tensor)]
+            return [held(as_compared(tensor)) for tensor in flat(run(), torch.Tensor)]
     except torch.OutOfMemoryError as error:
         raise out_of_memory(error) from error
     except Exception as error:
@@ -120,9 +122,9 @@ def _invoke(run: Callable[[], Any]) -> list[Any]:
 
 def _tensor(slot: Slot, values: Mapping[str, Any], device: str | None, *, copy: bool) -> Any:
     value = values[slot.name]
-    if not isinstance(value, np.ndarray):
+    if not is_tensor(value):
         return value
-    tensor = to_torch(value).to(device or slot.device, copy=copy)
+    tensor = as_tensor(value).to(device or slot.device, copy=copy)
     if slot.scaling:
         return torch.quantize_per_tensor(tensor, *slot.scaling)
     is_pairs = slot.geometry and slot.geometry.dtype.is_complex and not tensor.is_complex()

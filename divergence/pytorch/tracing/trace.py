@@ -1,4 +1,4 @@
-"""Records a forward pass as a list of ops that can be run again, keeping none of their results.
+"""Records a forward pass as a list of ops that can be run again, and keeps few of their results.
 
 A dispatch mode sees every op, also in functional calls and scripted functions. Hooks give the
 module, and a function mode gives the call as the user wrote it.
@@ -27,12 +27,14 @@ from divergence.pytorch import private, tree
 from divergence.pytorch.backup import Backup, written
 from divergence.pytorch.decisions.counts import is_size_query
 from divergence.pytorch.decisions.numbers import WatchedNumber, plain
+from divergence.pytorch.handles import held
 from divergence.pytorch.indices import IndexCheck
 from divergence.pytorch.module import Module
 from divergence.pytorch.signature import Arguments
-from divergence.pytorch.tensors import as_exported, fingerprint, is_plain, is_scaled, to_numpy
+from divergence.pytorch.tensors import as_compared, as_exported, is_plain, is_scaled, to_numpy
 from divergence.pytorch.tracing.counted import CountReads
 from divergence.pytorch.tracing.frames import user_line
+from divergence.pytorch.tracing.kept import KeptResults
 from divergence.pytorch.tracing.ops import EagerOp, Geometry, Slot, flat, mapped, own_generators
 from divergence.pytorch.tracing.program import EagerProgram
 from divergence.pytorch.tracing.rerun import write_through_view
@@ -56,18 +58,21 @@ def trace(
     wanted: Sequence[str],
     *,
     fused: bool = False,
+    keeps: bool = False,
     answers: Mapping[int, Any] | None = None,
     original: Program | None = None,
 ) -> EagerProgram:
     """Record one run, as a program that ends in the `wanted` outputs.
 
-    Unless `fused`, attention layers take their plain path, whose ops an export also has.
+    Unless `fused`, attention layers take their plain path, whose ops an export also has. With
+    `keeps`, the program has some of the results at hand.
     `answers` overrides, by position, what `item()` and `if tensor:` return. If those or the input
     are made up, `original` is the user's run: then each op is checked, and an endless loop ends.
     """
     again = partial(trace, module, call, wanted, fused=fused, answers=answers, original=original)
     with module.running(call, again) as (fresh, snapshot), ExitStack() as stack:
         recorder = _Recorder(module, fresh, snapshot.backup, answers or {}, original)
+        recorder.kept = KeptResults() if keeps else None
         stack.enter_context(recorder.tracking_modules())
         stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
         stack.enter_context(private.running_uncompiled())
@@ -134,6 +139,7 @@ class _Recorder(private.DispatchMode):
         self._stack: list[str] = []
         self._count = 0
         self.call: Call | None = None
+        self.kept: KeptResults | None = None
         self.reads_sizes = self.reads_data = False
         root = module.root
         self._owned = {
@@ -234,16 +240,20 @@ class _Recorder(private.DispatchMode):
         tensors = {path: torch.as_tensor(value) for path, value in values.items()}
         outputs = [self._slot(tensors[path]).name for path in wanted]
         program = EagerProgram(self._ops, self._feeds, outputs, self._constants, self._fingerprints)
-        program.returned = {path: self._kept(tensor) for path, tensor in tensors.items()} | texts
+        program.returned = {
+            path: self._returned(tensor) for path, tensor in tensors.items()
+        } | texts
         program.labels, program.reads = self._labels, self._reads
         program.reads_sizes, program.arithmetic = self.reads_sizes, self._module.arithmetic
         program.reads_data = self.reads_data
+        if self.kept and not self.reads_data:  # what is handed to numpy may be written to unseen
+            program.kept = self.kept.handles()
         kinds = torch.jit.ScriptModule | torch.fx.GraphModule
         modules = self._module.root.named_modules()
         program.opaque = {name for name, each in modules if isinstance(each, kinds)}
         return program
 
-    def _kept(self, tensor: torch.Tensor) -> Array:
+    def _returned(self, tensor: torch.Tensor) -> Array:
         """Copy an output that this run did not make, such as a buffer that will be restored."""
         is_new = is_plain(tensor) and self._storage(tensor, computed=False).computed
         return np.asarray(to_numpy(tensor)) if is_new else np.array(to_numpy(tensor))
@@ -267,6 +277,8 @@ class _Recorder(private.DispatchMode):
             self._of_parameters.update(op.outputs)
         for name, tensor in zip(op.outputs, results, strict=True):
             self._producers[name] = op
+            if self.kept and is_plain(tensor) and private.storage_key(tensor) not in self._storages:
+                self.kept.offer(op.op_type, name, tensor)
             self._define(tensor, name, wrote=any(tensor is target for target in targets))
 
     def _is_of_parameters(self, op: EagerOp) -> bool:
@@ -283,7 +295,7 @@ class _Recorder(private.DispatchMode):
         return self._storages[key]
 
     def _define(self, tensor: torch.Tensor, name: str, *, wrote: bool = False) -> None:
-        if found := fingerprint(tensor):
+        if found := Fingerprint.of(held(as_compared(tensor))):
             self._fingerprints[name] = found
         if not is_plain(tensor):
             self._opaque[id(tensor)] = name, tensor
@@ -339,6 +351,8 @@ class _Recorder(private.DispatchMode):
         for name in storage.constants:
             self._constants[name] = self._constants[name].clone()
         storage.constants.clear()
+        if self.kept:
+            self.kept.before_write(tensor)
 
 
 class _Calls(TorchFunctionMode):
@@ -352,9 +366,10 @@ class _Calls(TorchFunctionMode):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         recorder = self._recorder
-        recorder.reads_sizes |= name in _LOOPS or is_size_query(func, name)
+        asks_for_size = is_size_query(func, name)
+        recorder.reads_sizes |= name in _LOOPS or asks_for_size
         recorder.reads_data |= name in _DATA
-        if is_size_query(func, name):
+        if asks_for_size:
             result = func(*args, **kwargs)
             return self._counted.sizes(name, flat((args, kwargs), torch.Tensor)[0], result)
         if name in _QUERIES:

@@ -7,11 +7,11 @@ flags or indices than it gave them, some divide by zero or write out of bounds.
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from divergence.numerics.dtypes import Array, family
 from divergence.numerics.fingerprint import Fingerprint
+from divergence.numerics.handle import Handle, is_tensor
 from divergence.program.op_types import LAYOUT
 from divergence.pytorch.tracing.ops import EagerOp, Slot, flat
 
@@ -27,7 +27,7 @@ _INTERNAL = ("_", "native_", "mkldnn_", "cudnn_", "as_strided")
 
 def is_safe(op: EagerOp, values: Mapping[str, Any], recorded: Mapping[str, Fingerprint]) -> bool:
     """Tell whether an op runs as it was recorded, or is known to check what differs."""
-    slots = [slot for slot in flat(op.template, Slot) if isinstance(values[slot.name], np.ndarray)]
+    slots = [slot for slot in flat(op.template, Slot) if is_tensor(values[slot.name])]
     is_pointwise = torch.Tag.pointwise in getattr(op.func, "tags", ())
     # A GPU checks an index with an assertion, after which it is dead for this process.
     if is_pointwise or (
@@ -47,7 +47,7 @@ def is_public(name: str) -> bool:
     return not name.startswith(_INTERNAL)
 
 
-def _has_other_integers(value: Array, recorded: Fingerprint | None) -> bool:
+def _has_other_integers(value: Array | Handle, recorded: Fingerprint | None) -> bool:
     if recorded is None or family(value.dtype) != "int":
         return False
     found = Fingerprint.of(value)

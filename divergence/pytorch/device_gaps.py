@@ -1,0 +1,89 @@
+"""The measure of `numerics.compare`, worked out by torch on the device that has the tensors.
+
+It covers the values that plainly agree, which are nearly all, and plain ones that do not.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+from divergence.numerics import parts
+from divergence.numerics.gaps import Gaps
+from divergence.numerics.values import FILL
+from divergence.pytorch.tensors import to_numpy
+
+_USUAL_SCALES = 1e-12, 1e12  # beyond these, a sum of squares may leave float32's range
+
+
+def measure(
+    expected: torch.Tensor, actual: torch.Tensor, tolerance: float, *, by_parts: bool
+) -> Gaps | None:
+    """Return the gaps, or None if only the host can tell."""
+    if not expected.is_floating_point():
+        is_equal = expected.dtype == actual.dtype and torch.equal(expected, actual)
+        return Gaps() if is_equal else None
+    wide = torch.float64 if torch.float64 in (expected.dtype, actual.dtype) else torch.float32
+    left, right = expected.to(wide), actual.to(wide)
+    sizes, gap = left.abs(), (left - right).abs_()
+    worst, largest = torch.stack([gap.max(), sizes.max()]).tolist()
+    if not worst:
+        return Gaps(at=(0,) * left.ndim)
+    is_plain = largest < FILL and math.isfinite(worst)
+    if is_plain:
+        scale = _rms(sizes, sizes.numel())
+    else:
+        gap.masked_fill_((left == right) | (left.isnan() & right.isnan()), 0)
+        sizes.nan_to_num_(nan=math.inf, posinf=math.inf)
+        if not (worst := gap.max().item()):
+            return Gaps(at=(0,) * left.ndim)
+        # As if every large value were a fill. If one is data, the host's scale is only larger.
+        is_data = sizes < FILL
+        scale = _rms(sizes.where(is_data, 0), int(is_data.sum()))
+    if not (math.isfinite(worst) and _USUAL_SCALES[0] < scale < _USUAL_SCALES[1]):
+        return None
+    gaps = _on_scale(sizes, gap, worst, tolerance, scale)
+    if by_parts and not _agrees_by_parts(left, sizes, gap, tolerance, scale):
+        return None
+    return gaps if is_plain or gaps.error <= tolerance else None
+
+
+def _rms(sizes: torch.Tensor, count: int) -> float:
+    return math.sqrt(sizes.square().sum().item() / max(count, 1))
+
+
+def _on_scale(
+    sizes: torch.Tensor, gap: torch.Tensor, worst: float, tolerance: float, scale: float
+) -> Gaps:
+    ratio = (gap / (sizes + scale)).reshape(-1)
+    position = int(ratio.argmax())
+    error, squares = torch.stack([ratio[position], (gap / scale).square_().sum()]).tolist()
+    differing = int((ratio > tolerance).sum()) if error > tolerance else 0
+    at = tuple(map(int, np.unravel_index(position, tuple(sizes.shape))))
+    return Gaps(error, worst, squares, differing, at)
+
+
+def _agrees_by_parts(
+    values: torch.Tensor, sizes: torch.Tensor, gap: torch.Tensor, tolerance: float, whole: float
+) -> bool:
+    """Tell whether each slice agrees on its own scale, in a tensor that has no other parts."""
+    picked = torch.from_numpy(parts.group_positions(sizes.numel())).to(sizes.device)
+    if parts.has_groups(to_numpy(sizes.reshape(-1)[picked])) or _has_offsets(values):
+        return False
+    counted = (sizes > 0) & (sizes < parts.OUTLIER * whole)
+    squares = (sizes / whole).where(counted, 0).square_()
+    for axis in parts.sliced_axes(tuple(sizes.shape)):
+        others = [each for each in range(sizes.ndim) if each != axis]
+        sums, counts = (to_numpy(each.sum(others, keepdim=True)) for each in (squares, counted))
+        scales = parts.within_bounds(parts.slice_scales(sums, counts, whole), whole)
+        if (gap > tolerance * (sizes + torch.from_numpy(scales).to(sizes))).any():
+            return False
+    return True
+
+
+def _has_offsets(values: torch.Tensor) -> bool:
+    for others in parts.offset_axes(tuple(values.shape)):
+        spread, mean = map(to_numpy, torch.std_mean(values, others, correction=0))
+        if parts.is_offset(mean, spread).any():
+            return True
+    return False
