@@ -14,6 +14,7 @@ WITNESSES = 4  # earlier samples that are kept, to try rival pairings on
 
 # Values that are kept, so as not to compute or read them again
 KEPT_TRACE_BYTES = 256 << 20  # of the results of a module's traced run
+LARGE_OUTPUT_BYTES = 128 << 20  # past this, a run's outputs are not copied or held without need
 KEPT_WEIGHT_BYTES = 512 << 20  # of the weights that a search reads from a file again and again
 
 # Exploring
@@ -58,6 +59,7 @@ MEASURED_FINDINGS = 10  # each costs a run from its node to the outputs
 MEASURED_MIXINGS = 64  # ops that mix a batch's rows; each costs a run of one row
 RANKING_WORK = 1 << 32  # elements that measuring a narrow model's layers may compute
 OP_OVERHEAD = 1 << 13  # elements that take as long as starting one op
+LEADING_LAYERS = 3  # of those that only round to 16 bits, whose ranks are never estimates
 FIRST_GROUPS = 24  # of a narrow model's layers, which are always measured
 
 # Explaining

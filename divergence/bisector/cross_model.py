@@ -95,7 +95,7 @@ def _discount_uncompiled(stage: Stage, search: Search) -> None:
 
 
 def _measured(result: StageResult, search: Search) -> Search:
-    measure_impacts(search, result.stage.subject.outputs)
+    measure_impacts(search, lambda: result.stage.subject.outputs)
     _measure_other_shapes(search)
     if not search.reduced_precision and not result.is_explained_by(search):
         tracker().begin("Following rounding errors", len(search.subject.ops))

@@ -35,17 +35,29 @@ def locate(plan: Plan) -> list[StageResult]:
     A stage that is not searched stands at the error of the sides' own outputs.
     """
     results: dict[Stage, StageResult] = {}
-    # An optimiser stage goes last: it must know which of its baseline's kernels are at fault.
-    for stage in sorted(plan.stages, key=lambda each: each.kind == "optimizer"):
+    compared: list[StageResult] = []
+
+    def compare_ends(stage: Stage) -> StageResult:
+        compared.append(_compare_ends(plan, stage))
+        return compared[-1]
+
+    for stage in plan.stages:
         run = plan.run if stage.adds_tf32 else plan.inner_run
         result = StageResult(stage, run.agreement, run)
         is_wanted = plan.searches or (stage.narrows and not plan.run.acceptance.given)
         if plan.obstacle:
             result = result.noting(plan.obstacle)
         elif is_wanted and not stage.adds_tf32:
-            result = _guarded(result, partial(_search_stage, plan, stage, [*results.values()]))
+            result = _guarded(result, partial(compare_ends, stage))
         results[stage] = result
-    return [results[stage] for stage in plan.stages]
+    _drop_outputs_between(plan, compared)
+    done: list[StageResult] = []
+    # An optimiser stage goes last: it must know which of its baseline's kernels are at fault.
+    for stage in sorted(plan.stages, key=lambda each: each.kind == "optimizer"):
+        if (result := results[stage]) in compared:
+            results[stage] = _guarded(result, partial(_search_stage, plan, result, done))
+            done.append(results[stage])
+    return list(results.values())
 
 
 def rank(plan: Plan, results: list[StageResult], fixed: Container[Region]) -> list[StageResult]:
@@ -99,16 +111,35 @@ def _faulty_kernels(variant: Variant, done: Iterable[StageResult]) -> frozenset[
     )
 
 
-def _search_stage(plan: Plan, stage: Stage, done: list[StageResult]) -> StageResult:
+def _compare_ends(plan: Plan, stage: Stage) -> StageResult:
+    """Run a stage's two variants whole, and compare their outputs."""
     tracker().begin(f"Running {stage.subject.label}")
     if stage.kind == "provider" and stage.baseline.raised and not stage.subject.raised:
         stage = Stage(stage.kind, stage.subject, stage.baseline, not stage.flipped)
-    baseline, subject = stage.baseline, stage.subject
     run = plan.inner_run
-    agreement = stage.agreement(baseline.outputs, subject.outputs, run.acceptance)
+    agreement = stage.agreement(stage.baseline.outputs, stage.subject.outputs, run.acceptance)
     log.debug("stage %s: the outputs' error is %.1e", stage, agreement.error)
+    return StageResult(stage, agreement, run)
+
+
+def _drop_outputs_between(plan: Plan, results: list[StageResult]) -> None:
+    """Only the search of one graph on two backends looks at its variants' outputs again."""
+    needed, variants = set[Variant](), set[Variant]()
+    for each in results:
+        ends = each.stage.baseline, each.stage.subject
+        variants.update(ends)
+        if each.stage.is_one_graph and (plan.thorough or not each.agreement.agrees):
+            needed.update(ends)
+    for variant in variants - needed:
+        if variant.is_graph:
+            variant.drop_large_results()
+
+
+def _search_stage(plan: Plan, result: StageResult, done: list[StageResult]) -> StageResult:
+    stage, agreement = result.stage, result.agreement
+    baseline, subject = stage.baseline, stage.subject
     left_out, varies = _faulty_kernels(baseline, done), any(each.has_varied for each in done)
-    result = StageResult(stage, agreement, run, left_out=left_out, varies=varies)
+    result = replace(result, left_out=left_out, varies=varies)
     if agreement.agrees and not plan.thorough and not stage.narrows:
         return result
     if baseline.raised and subject.raised:

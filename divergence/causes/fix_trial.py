@@ -9,7 +9,8 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
-from divergence.backends.backend import detached, run_model, try_loading
+from divergence import budgets
+from divergence.backends.backend import Runner, detached, run_model, try_loading
 from divergence.causes.cause import Remedy
 from divergence.causes.placement import check_placement
 from divergence.comparison.agreement import Acceptance, Agreement
@@ -18,6 +19,7 @@ from divergence.comparison.second_input import second_samples
 from divergence.comparison.variants import Change, Variant
 from divergence.graph.model import Model
 from divergence.numerics.tolerances import MOST_OF, RESOLVED
+from divergence.numerics.values import size_of
 from divergence.progress import log
 from divergence.rewriter.patch import apply
 from divergence.safety import attempt
@@ -211,11 +213,18 @@ def _rerun_side(
     model, backend = apply(side.model, patches) if patches else side.model, side.backend
     for setting in settings:
         backend = setting(backend)
+    runner: Runner | None
     runner = try_loading(model, backend)
     check_placement(remedies, side, backend.placement(runner))
 
     def outputs_for(feeds: dict[str, Any]) -> list[Any]:
+        nonlocal runner
+        runner = runner or try_loading(model, backend)
         results = run_model(model, runner, feeds)
+        # A session's second run takes its memory anew, which can be far more than a load does.
+        is_large = size_of(list(results.values())) > max(budgets.LARGE_OUTPUT_BYTES, model.size)
+        if is_large and not (backend.on_device or backend.compiles):
+            runner = None
         results = detached(results) if is_kept else results
         return [results[name] for name in side.names]
 

@@ -94,6 +94,7 @@ class Screen:
     def release(self) -> None:
         """Let go of the sessions. The next sample loads them again."""
         self._runs.close()
+        self._runs.make_room()
 
     def run_all(self, samples: Iterable[Any]) -> Iterator[SampleRun]:
         """Yield each sample's run. A device holds one whole model at a time, so there in rounds."""
@@ -122,7 +123,7 @@ class Screen:
             raise DivergenceError(f"samples= is empty{reason}. Give at least one sample.")
         yield from self._finish(held)
         if not self._explores:
-            self.release()
+            self._runs.close()
 
     def bind(self, sample: Any) -> Binding:
         """Return a made-up sample as each side takes it."""

@@ -6,11 +6,13 @@ import time
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from divergence.backends.backend import Backend, detached, run_model
+from divergence import budgets
+from divergence.backends.backend import Backend, run_model
 from divergence.backends.ort.worker.pool import pool
 from divergence.backends.probes import check_device
 from divergence.backends.side import GraphSide, Loaded
 from divergence.comparison.variants import GraphVariant, ModuleVariant, Variant
+from divergence.numerics.values import size_of
 
 if TYPE_CHECKING:
     from divergence.pytorch.module import Module
@@ -26,6 +28,7 @@ class SideRuns:
         self._kept: dict[int, tuple[GraphSide, Loaded]] = {}
         self._have_run: set[int] = set()
         self._checked: list[Backend] = []
+        self._attached: GraphVariant | None = None  # its results lie in its session's memory
         self.share_device = all(side.on_device for side in sides)
         self.fallback: tuple[str, ...] = ()
         self.notes: list[str] = []
@@ -59,7 +62,14 @@ class SideRuns:
         self._kept.clear()
         pool().flush()
 
+    def make_room(self) -> None:
+        """Free the last run's memory. Large outputs are copied out only if more work follows."""
+        if self._attached:
+            self._attached.detach()
+        self._attached = None
+
     def _run(self, side: Side, given: Any, keep: bool) -> Variant:
+        self.make_room()
         start = time.monotonic()
         variant = (
             self._run_graph(side, given, keep) if side.is_graph else ModuleVariant(side, given)
@@ -78,8 +88,10 @@ class SideRuns:
         loaded = self._kept[id(side)][1] if id(side) in self._kept else self._load(side)
         if keep:  # otherwise it goes at once, so that two sessions never share the memory
             self._kept[id(side)] = side, loaded
-        results = detached(run_model(side, loaded.runner, feeds))
-        variant = GraphVariant(side.model, side.backend, feeds, results)
+        results = run_model(side, loaded.runner, feeds)
+        self._attached = variant = GraphVariant(side.model, side.backend, feeds, results)
+        if size_of(list(results.values())) <= budgets.LARGE_OUTPUT_BYTES:
+            self.make_room()
         variant.unlike_rebuilt, variant.twin_results = side.unlike_rebuilt(), loaded.twin_results()
         return variant
 

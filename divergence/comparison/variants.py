@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from copy import copy
 from typing import TYPE_CHECKING, Any, Literal
 
+from divergence import budgets
 from divergence.backends.backend import Backend, detached, run_model, try_loading
 from divergence.backends.forms import PlainProgram
 from divergence.backends.program import OnnxProgram
@@ -155,6 +156,8 @@ class GraphVariant(_Variant):
         self.unlike_rebuilt = ""  # why the search's own sessions may give other results
         self.twin_results: list[Any] | None = None  # those results, if they are at hand
         self._fingerprints: dict[str, Fingerprint] = {}
+        self._is_given = results is not None
+        self._has_dropped_results = False
         # Node by node needs no second copy of the weights. But the CPU runs float16 chains in
         # float32, and other providers place a lone node elsewhere, so those need a session.
         is_plain = results is None and backend == backend.switched("plain cpu")
@@ -169,6 +172,20 @@ class GraphVariant(_Variant):
         if self._results is None:
             self._results = detached(self._run())
         return self._results
+
+    @property
+    def failure(self) -> Failure | None:
+        return None if self._has_dropped_results else super().failure
+
+    def detach(self) -> None:
+        """Copy the results out of their session's memory, all of which they would keep alive."""
+        self._results = self._results and detached(self._results)
+
+    def drop_large_results(self) -> None:
+        """Let go of large outputs of our own run, which is made again if they are asked for."""
+        is_large = size_of(list((self._results or {}).values())) > budgets.LARGE_OUTPUT_BYTES
+        if is_large and not self._is_given:
+            self._results, self._has_dropped_results = None, True
 
     def varied(
         self, *, model: Model | None = None, backend: Backend | None = None, given: Any = None

@@ -98,7 +98,9 @@ def _settle_output(walk: LockStep, name: str, target: str) -> bool:
         pair = Pair(target, expected.shape, actual.dtype if floats else None)
     if paired and (root(paired.target), paired.shape) == (root(target), pair.shape):
         return True
-    if paired or name not in search.subject.producer or agree(expected, actual):
+    is_settled = paired or name not in search.subject.producer or agree(expected, actual)
+    del actual  # which judging its region computes again
+    if is_settled:
         walk.force(name, pair)
         return name in search.pairs
     if not walk.go_back(name):

@@ -230,11 +230,15 @@ class LockStep:
         search.local_errors[op] = max(search.local_errors.get(op, 0.0), error)
 
     def _goes_on_with_its_own(self, name: str, value: Any, match: Match) -> bool:
-        """Tell whether to leave a match on its device. Rounding is judged on identical inputs."""
-        is_apart = isinstance(match.expected, Handle) and not self.program.takes_handles
-        may_drift = name in self.program.input_dependent and not self.rounds
+        """Tell whether to spare the copy of a match: from its device, or of a transposed weight.
+
+        Where a side has fewer bits, its rounding is the subject, and needs identical inputs.
+        """
         is_same = not match.difference.error and value.dtype == match.expected.dtype
-        return is_apart and (may_drift or is_same)
+        if name not in self.program.input_dependent:
+            return is_same
+        is_apart = isinstance(match.expected, Handle) and not self.program.takes_handles
+        return is_apart and (is_same or not self.rounds)
 
     def go_back(self, end: str) -> bool:
         """Queue the ops behind a value again, unless they ran on the baseline's values.
@@ -267,6 +271,7 @@ class LockStep:
             region = replace(region, node=region.nodes[-1])
         self._forget_own_matches()
         self._drifted.discard(name)
+        self.values.forget(name)
         self._note_pair(name, pair)
         tensors = search.run_region(region, self.values)
         if isinstance(tensors.actual, Failure):

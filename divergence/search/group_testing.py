@@ -24,24 +24,35 @@ def measure_in_groups(
     measure: Callable[[Sequence[_T]], Harm],
     may_go_on: Callable[[int], bool],
     is_negligible: Callable[[Harm], bool] = lambda harm: not any(harm),
+    *,
+    may_stay_whole: Callable[[Sequence[_T]], bool] = lambda group: False,
 ) -> Iterator[tuple[Sequence[_T], Harm]]:
     """Yield groups of neighbours with their harm, and then the parts of the worst ones.
 
     It ends once each layer is alone or in a group of negligible harm, or `may_go_on` says no to
-    the number of measurements so far.
+    the number of measurements so far. A group that `may_stay_whole` is split only if it could hold
+    one of the few worst layers.
     """
     measured = 0
     pending = _split(range(len(layers)), budgets.FIRST_GROUPS)
     whole: dict[range, Harm] = {}
+    singles: list[Harm] = []
     while pending:
         for span in pending:
             group = layers[span.start : span.stop]
             yield group, (harm := measure(group))
-            if len(span) > 1 and not is_negligible(harm):
+            if len(span) == 1:
+                singles.append(harm)
+            elif not is_negligible(harm):
                 whole[span] = harm
         measured += len(pending)
         if not may_go_on(measured):
             return
+        if len(singles) >= budgets.LEADING_LAYERS:
+            bar = sorted(singles)[-budgets.LEADING_LAYERS]
+            for span, harm in list(whole.items()):
+                if harm <= bar and may_stay_whole(layers[span.start : span.stop]):
+                    del whole[span]
         worst = sorted(whole, key=whole.__getitem__, reverse=True)[:_A_ROUND]
         pending = []
         for span in sorted(worst, key=lambda each: each.start):

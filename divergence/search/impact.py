@@ -6,7 +6,7 @@ In a quantised or 16-bit model every layer is a finding, so those are measured i
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import median
@@ -37,16 +37,17 @@ _FURTHER = 1.2  # times; an overflow that does no harm leaves a distance as it i
 _NOTHING_LEFT = 0.9  # in relative rms; outputs that are all zero have 1
 
 
-def measure_impacts(search: Search, seen: Sequence[Any] = ()) -> None:
+def measure_impacts(search: Search, seen: Callable[[], list[Any]] | None = None) -> None:
     """Leave one finding for each fault, in order, and measure the likeliest of them.
 
-    Earlier ones are measured too, until the first that matters is known. `seen` are the outputs of
-    the subject's whole run.
+    Earlier ones are measured too, until the first that matters is known. `seen` gives the outputs
+    of the subject's whole run.
     """
     search.findings = _merged(search.findings)
     with within_time("measuring what each suspect does to the outputs"):
         if search.reduced_precision:
-            _discount_hidden_overflows(search, seen)
+            if seen:
+                _discount_hidden_overflows(search, seen)
             _measure_layers(search)
         else:
             _measure_likeliest(search)
@@ -78,20 +79,20 @@ def _measure_likeliest(search: Search) -> None:
         search.measured.update({each.region: together for each in rest})
 
 
-def _discount_hidden_overflows(search: Search, seen: Sequence[Any]) -> None:
+def _discount_hidden_overflows(search: Search, seen: Callable[[], list[Any]]) -> None:
     """Give no share to an overflow that only running a graph op by op brings out.
 
     The CPU runs chains of 16-bit ops in float32. It has hidden an overflow if the outputs that it
     gave are nearer to the baseline's own than to those that the baseline gives with the overflow.
     """
     overflows = [each for each in search.findings if each.local.difference.kind == "non-finite"]
-    if not (overflows and seen and search.subject.can_be_cut):
+    if not (overflows and search.subject.can_be_cut):
         return
     names = search.baseline.outputs
     clean = search.values.many(names)
 
     def distance(outputs: dict[str, Any]) -> float:
-        pairs = enumerate(zip(names, seen, strict=True))
+        pairs = enumerate(zip(names, seen(), strict=True))
         found = (search.acceptance.compare(at, own, outputs[name]) for at, (name, own) in pairs)
         return max(each.relative_rms for each in found)
 
@@ -132,8 +133,15 @@ def _measure_layers(search: Search) -> None:
     for finding in gross[: budgets.MEASURED_FINDINGS]:
         measure([finding])
     rest, most = [each for each in findings if each not in done], _affordable_runs(search)
-    for _ in measure_in_groups(rest, measure, may_go_on=lambda measured: measured < most):
+    for _ in measure_in_groups(
+        rest, measure, may_go_on=lambda measured: measured < most, may_stay_whole=_only_round
+    ):
         pass
+
+
+def _only_round(group: Sequence[Finding]) -> bool:
+    """Tell whether layers only round to 16 bits. All do, so the lesser ones' order is of no use."""
+    return all(each.local.kind is Kind.ROUNDS and not each.region.is_quantised for each in group)
 
 
 def _affordable_runs(search: Search) -> int:

@@ -71,9 +71,9 @@ def test_program_needs_only_numpy_and_the_runtime():
 def test_weights_and_results_cross_once(provider, monkeypatch):
     sent, write = [], program.write_message
 
-    def counting(stream, header, blobs):
+    def counting(stream, header, blobs, shared=None):
         sent.extend(bytes(blob) for blob in blobs)
-        write(stream, header, blobs)
+        return write(stream, header, blobs, shared)
 
     monkeypatch.setattr(program, "write_message", counting)
     monkeypatch.setattr("divergence.bisector.one_graph.node_replay._SEGMENT_NODES", 2)

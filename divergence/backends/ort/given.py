@@ -33,7 +33,8 @@ class OrtSide(GraphSide):
 
     def prepare(self, other: GraphSide | None) -> list[str]:
         if self.on_device:
-            pool().start_early(self.backend.settings.host)
+            settings = self.backend.settings
+            pool().start_early(settings.host, settings.for_experiment(part=True).config({}))
         notes = list(self.notes)
         if self.model.repeats_names:
             notes.append(

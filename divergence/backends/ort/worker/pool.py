@@ -1,4 +1,4 @@
-"""The workers of one call: started when first needed, replaced when they die, ended with it."""
+"""The workers of one call: started with it, replaced when they die, ended with it."""
 
 import math
 import os
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from weakref import WeakMethod
 
 from divergence.backends.ort import failures, providers
-from divergence.backends.ort.providers import NVIDIA, TENSORRT, WEBGPU, short_name
+from divergence.backends.ort.providers import CUDA, NVIDIA, TENSORRT, WEBGPU, short_name
 from divergence.backends.ort.worker.host import Host, search_path
 from divergence.backends.ort.worker.process import EndedError, Process, RefusedError
 from divergence.errors import (
@@ -23,6 +23,7 @@ from divergence.errors import (
     RunError,
     exit_reason,
 )
+from divergence.graph.one_node import one_node
 from divergence.progress import log
 
 TIMEOUT_VARIABLE = "DIVERGENCE_RUN_TIMEOUT"
@@ -53,19 +54,21 @@ class Pool:
         self._has_hung = False
         self._closing = ExitStack()
 
-    def process(self, host: Host) -> Process:
+    def process(self, host: Host, **more_setup: Any) -> Process:
         """Return the worker on a host, and start it if it is not running."""
         if host in self._processes and self._processes[host].was_stopped:
             self._end(host)
         if host not in self._processes:
             log.debug("starting a worker for %s", host.name)
-            self._processes[host] = Process(host, _setup(host))
+            self._processes[host] = Process(host, _setup(host) | more_setup)
         return self._processes[host]
 
-    def start_early(self, host: Host) -> None:
-        """Let a worker load its libraries while this process does other work."""
+    def start_early(self, host: Host, config: dict[str, Any]) -> None:
+        """Let a worker load its libraries, and start CUDA, while this process does other work."""
+        model = one_node("Neg", [1]).skeleton.SerializeToString().hex()
+        warm_up = {"model": model, "config": config} if host.name == CUDA else None
         with suppress(OSError):  # can_host() gives the reason
-            self.process(host)
+            self.process(host, warm_up=warm_up)
 
     def greeting(self, host: Host) -> dict[str, Any]:
         """Return what a worker has, or raise MachineError with its own words."""

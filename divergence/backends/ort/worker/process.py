@@ -42,13 +42,20 @@ class Process:
             self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed in close()
         except OSError as error:
             raise cannot_write("a temporary file", error) from error
-        self._child = subprocess.Popen(
-            host.command(),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env=host.variables(),
-        )
+        self._shared = None if host.python else _shared_memory()
+        descriptors = [self._shared.descriptor] if self._shared else []
+        try:
+            self._child = subprocess.Popen(
+                host.command(),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env=host.variables() | {program.SHARED_VARIABLE: str(*descriptors)},
+                pass_fds=descriptors,
+            )
+        except BaseException:
+            self._close_shared()
+            raise
         self._requests = cast("IO[bytes]", self._child.stdin)
         self._replies = cast("IO[bytes]", self._child.stdout)
         self._numbers = itertools.count()
@@ -84,9 +91,9 @@ class Process:
         self.greeting()
         self._log_start = os.fstat(self._log.fileno()).st_size
         dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
-        self.bytes_sent += sum(map(len, blobs))
         with self._within(math.inf), suppress(OSError):  # reading the reply tells why
-            program.write_message(self._requests, {**header, "drop": dropped}, blobs)
+            header = {**header, "drop": dropped}
+            self.bytes_sent += program.write_message(self._requests, header, blobs, self._shared)
         with self._within(limit):
             return self._reply()
 
@@ -131,13 +138,19 @@ class Process:
         return self._log.read().replace(b"\0", b"").decode(errors="replace")  # UTF-16 on Windows
 
     def close(self) -> None:
-        log.debug("worker ends; %d bytes were sent to it", self.bytes_sent)
+        log.debug("worker ends; %d bytes were sent through its pipe", self.bytes_sent)
         self._child.kill()
         self._child.wait()
         self._kept.clear()
         for stream in (self._requests, self._replies, self._log):
             with suppress(OSError):
                 stream.close()
+        self._close_shared()
+
+    def _close_shared(self) -> None:
+        shared, self._shared = self._shared, None
+        if shared:
+            shared.close()
 
     def _send_start(self) -> None:
         if start := self._start:
@@ -164,7 +177,7 @@ class Process:
 
     def _reply(self) -> Reply:
         try:
-            header, blobs = program.read_message(self._replies)
+            header, blobs = program.read_message(self._replies, self._shared)
         except (EOFError, OSError):
             raise self._ended() from None
         if "error" in header:
@@ -179,3 +192,11 @@ class Process:
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(_EXIT_SECONDS)
         return EndedError(None if self.was_stopped else self._child.returncode or 0)
+
+
+def _shared_memory() -> program.SharedMemory | None:
+    """Only Linux has memory without a name, which nothing has to clean up after a kill."""
+    if hasattr(os, "memfd_create"):
+        with suppress(OSError):
+            return program.SharedMemory(os.memfd_create("divergence"))
+    return None

@@ -5,8 +5,9 @@ Python 3.8. The caller imports it too, for the format and for sessions in its ow
 
 The format, version 1. The worker first writes GREETING on a line of its own; whatever came before
 that is ignored. Then each request gets one reply. A message is four bytes of length, a JSON header
-of that length, and the raw blobs whose `sizes` the header lists. The worker keeps sessions, weights
-and tensors under numbers that the caller chooses, until a request's `drop` lists them.
+of that length, and the raw blobs whose `sizes` the header lists. If the header says `shared`, the
+blobs lie end to end in the shared memory instead. The worker keeps sessions, weights and tensors
+under numbers that the caller chooses, until a request's `drop` lists them.
 """
 
 from __future__ import annotations
@@ -15,7 +16,9 @@ import contextlib
 import ctypes
 import faulthandler
 import importlib
+import itertools
 import json
+import mmap
 import os
 import platform
 import queue
@@ -32,6 +35,8 @@ from typing import IO, Any, NamedTuple
 GREETING = b"divergence-worker 1\n"
 
 TOO_OLD = "This release of ONNX Runtime is too old"
+SHARED_VARIABLE = "DIVERGENCE_SHARED_MEMORY"  # the descriptor, for a worker on this machine
+_KEPT_SHARED_BYTES = 512 << 20  # after a larger message, the memory shrinks again
 _LENGTH = struct.Struct("<I")
 _PACKED_TYPES = ("bfloat16", "float8", "float4", "int4", "int2")
 _PR_SET_PDEATHSIG = 1
@@ -53,18 +58,70 @@ def is_packed(type_name: str) -> bool:
 # The format
 
 
-def write_message(stream: IO[bytes], header: dict[str, Any], blobs: list[Any]) -> None:
-    text = json.dumps({**header, "sizes": [len(blob) for blob in blobs]}).encode()
-    for part in (_LENGTH.pack(len(text)), text, *blobs):
-        stream.write(part)
+class SharedMemory:
+    """Memory that holds one message's blobs. Each end uses it only while the other one waits.
+
+    It has a descriptor and no name, so it goes with the last process that holds it.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._mapped = memoryview(b"")
+
+    def write(self, blobs: list[Any]) -> bool:
+        """Return False if the system gives no such memory, so that the pipe must do."""
+        size, has = sum(map(len, blobs)), os.fstat(self.descriptor).st_size
+        try:
+            if not size <= has <= max(size, _KEPT_SHARED_BYTES):
+                os.ftruncate(self.descriptor, size)
+            memory = self._memory()
+        except OSError:
+            return False
+        for blob in blobs:
+            memory[: len(blob)], memory = blob, memory[len(blob) :]
+        return True
+
+    def read(self, sizes: list[int]) -> list[Any]:
+        import numpy as np
+
+        ends = list(itertools.accumulate(sizes))
+        memory = np.frombuffer(self._memory(), np.uint8)
+        return [memory[end - size : end].copy() for size, end in zip(sizes, ends)]
+
+    def close(self) -> None:
+        self._mapped = memoryview(b"")
+        os.close(self.descriptor)
+
+    def _memory(self) -> memoryview:
+        size = os.fstat(self.descriptor).st_size
+        if len(self._mapped) != size:
+            self._mapped = memoryview(mmap.mmap(self.descriptor, size))
+        return self._mapped
+
+
+def write_message(
+    stream: IO[bytes], header: dict[str, Any], blobs: list[Any], shared: SharedMemory | None = None
+) -> int:
+    """Return how many bytes went into the stream."""
+    header = {**header, "sizes": [len(blob) for blob in blobs]}
+    if shared and any(header["sizes"]) and shared.write(blobs):
+        header["shared"], blobs = True, []
+    text = json.dumps(header).encode()
+    written = sum(stream.write(part) for part in (_LENGTH.pack(len(text)), text, *blobs))
     stream.flush()
+    return written
 
 
-def read_message(stream: IO[bytes]) -> tuple[dict[str, Any], list[bytearray]]:
+def read_message(
+    stream: IO[bytes], shared: SharedMemory | None = None
+) -> tuple[dict[str, Any], list[Any]]:
     """Raise EOFError if the other end is gone."""
     (length,) = _LENGTH.unpack(_read(stream, _LENGTH.size))
     header = json.loads(_read(stream, length))
-    return header, [_read(stream, size) for size in header.pop("sizes")]
+    sizes = header.pop("sizes")
+    if header.pop("shared", False) and shared:
+        return header, shared.read(sizes)
+    return header, [_read(stream, size) for size in sizes]
 
 
 def _read(stream: Any, size: int) -> bytearray:
@@ -255,8 +312,12 @@ class Server:
         preload: bool,
         plugins: dict[str, str],
         environment: dict[str, str],
+        warm_up: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """A plugin is a library's path, or "" for the one that its package has here."""
+        """A plugin is a library's path, or "" for the one that its package has here.
+
+        `warm_up` is a tiny model in hexadecimal, with a config. Loading it sets the device up.
+        """
         sys.path[:] = path or sys.path
         os.environ.update(environment)
         _load_libraries(libraries)
@@ -266,6 +327,9 @@ class Server:
         for name, library in plugins.items():
             found = library or importlib.import_module(f"onnxruntime_ep_{name}").get_library_path()
             ort.register_execution_provider_library(name, found)
+        if warm_up:
+            with contextlib.suppress(Exception):  # the first real session says what is wrong
+                create_session(bytes.fromhex(warm_up["model"]), warm_up["config"])
         machine = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
         providers = ort.get_available_providers()
         return {"version": ort.__version__, "providers": providers, "machine": machine}
@@ -345,16 +409,16 @@ def _load_libraries(paths: list[str]) -> None:
         paths = failed if len(failed) < len(paths) else []
 
 
-def _listen(stream: IO[bytes], requests: queue.Queue[Any]) -> None:
+def _listen(stream: IO[bytes], shared: SharedMemory | None, requests: queue.Queue[Any]) -> None:
     """Read in a thread, so that the worker ends with its caller even while a kernel hangs."""
     try:
         while True:
-            requests.put(read_message(stream))
+            requests.put(read_message(stream, shared))
     finally:
         os._exit(0)
 
 
-def connect() -> tuple[queue.Queue[Any], IO[bytes]]:
+def connect(shared: SharedMemory | None = None) -> tuple[queue.Queue[Any], IO[bytes]]:
     """Tie this process to its caller; return the requests as they come, and where replies go."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     faulthandler.enable(os.dup(2))  # through ssh, only this tells a crash from a dropped link
@@ -371,15 +435,17 @@ def connect() -> tuple[queue.Queue[Any], IO[bytes]]:
     replies.write(b"\n" + GREETING)
     replies.flush()
     requests: queue.Queue[Any] = queue.Queue()
-    threading.Thread(target=_listen, args=(stream, requests), daemon=True).start()
+    threading.Thread(target=_listen, args=(stream, shared, requests), daemon=True).start()
     return requests, replies
 
 
 def serve(server: Server) -> None:
-    requests, replies = connect()
+    descriptor = os.environ.pop(SHARED_VARIABLE, "")
+    shared = SharedMemory(int(descriptor)) if descriptor else None
+    requests, replies = connect(shared)
     warnings.simplefilter("ignore")
     while True:
-        write_message(replies, *server.answer(*requests.get()))
+        write_message(replies, *server.answer(*requests.get()), shared)
 
 
 if __name__ == "__main__":
