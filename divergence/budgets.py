@@ -10,6 +10,7 @@ ROUND_BYTES = 1 << 30  # of samples that wait for a device's next session
 IDLE_SEARCHES = 3  # of further diverging samples that may show no new fault, before the rest wait
 READINGS = 12  # ways to pair the inputs by order; each costs a run
 CROSSINGS = 6  # other orders of inputs that look alike; each costs a run
+OUTPUT_PARTNERS = 8  # the likest to an output whose name tells nothing; each is compared in full
 WITNESSES = 4  # earlier samples that are kept, to try rival pairings on
 
 # Values that are kept, so as not to compute or read them again

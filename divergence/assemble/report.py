@@ -274,15 +274,11 @@ def _labels(run: SampleRun) -> list[str]:
 
 
 def _outputs(run: SampleRun) -> Iterator[tuple[str, Output]]:
-    agreement = run.agreement
+    agreement, expected, actual = run.agreement, run.reference.outputs, run.candidate.outputs
     has_fewer_bits = narrowness(run.reference) != narrowness(run.candidate)
     for at, (name, seen) in enumerate(zip(run.output_names, agreement.differences, strict=True)):
         output = Output(agreement.accepted[at], seen.error, seen.worst, seen.index, seen.describe())
-        a, b, mask = (
-            run.reference.outputs[at],
-            run.candidate.outputs[at],
-            run.acceptance.masks.get(at),
-        )
+        a, b, mask = expected[at], actual[at], run.acceptance.masks.get(at)
         if seen.failure:
             side = "candidate" if run.candidate.raised else "reference"
             output = replace(

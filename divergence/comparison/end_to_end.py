@@ -26,9 +26,10 @@ class EndToEnd:
         self.agreements.append(run.agreement)
         self.notes.update(dict.fromkeys(run.notes))
         self._caveats.update(dict.fromkeys(run.caveats))
+        outputs = run.reference.outputs
         for at, name in enumerate(run.output_names):
             if self._vacuous.get(name) != "":
-                self._vacuous[name] = run.acceptance.shows_nothing(at, run.reference.outputs[at])
+                self._vacuous[name] = run.acceptance.shows_nothing(at, outputs[at])
         if run.nbytes <= self._room:
             self._room -= run.nbytes
             self._kept[run.index] = run

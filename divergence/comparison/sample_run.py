@@ -8,7 +8,7 @@ from typing import Any
 
 from divergence.comparison.agreement import Acceptance, Agreement, shown_names
 from divergence.comparison.pairing.binding import Binding
-from divergence.comparison.pairing.output_pairing import rearranged
+from divergence.comparison.pairing.by_value import rearranged
 from divergence.comparison.variants import Variant
 from divergence.numerics.compare import is_close
 

@@ -205,8 +205,9 @@ class Trials:
             return None
         run = self._screen.compare_made_up(begun.binding, reference, candidate, masks)
         run = _judging_only(run, [real_elements(each, made.kept) for each in run.reference.outputs])
+        outputs = run.reference.outputs
         for at, name in enumerate(run.reference.names):
-            counted = run.acceptance.counted(at, run.reference.outputs[at])
+            counted = run.acceptance.counted(at, outputs[at])
             if name not in self._never_finite and not _is_finite(counted):
                 return None
         return None if run.agreement.is_blank else run

@@ -161,7 +161,7 @@ class Doubt:
         search, value = self._search, self._region.value
         given = {n: pair.convert(search.values.get(pair.target)) for n, pair in pairs.items()}
         nodes = self._subject.descendants(given, self._ours)
-        result = self._subject.run_ops(nodes, search.corrected(search.pairs).get, [value], given)
+        result = self._subject.run_ops(nodes, search.all_clean, [value], given)
         return bool(nodes) and agree(tensors.expected, shaped_like(result[value], tensors.expected))
 
 

@@ -237,7 +237,7 @@ class LockStep:
         is_same = not match.difference.error and value.dtype == match.expected.dtype
         if name not in self.program.input_dependent:
             return is_same
-        is_apart = isinstance(match.expected, Handle) and not self.program.takes_handles
+        is_apart = isinstance(match.expected, Handle) and not isinstance(value, Handle)
         return is_apart and (is_same or not self.rounds)
 
     def go_back(self, end: str) -> bool:

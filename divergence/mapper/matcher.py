@@ -1,8 +1,10 @@
 """Finds the baseline value that a subject value equals. Fingerprints propose; values prove."""
 
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from divergence import budgets
@@ -120,7 +122,7 @@ class Matcher:
     ) -> list[str]:
         """Return the two likeliest baseline values, judged by their fingerprints and places."""
         close: list[tuple[float, str]] = []
-        for name in self._nearby(found, frontier, dynamic, extra)[: budgets.NEAR_VALUES]:
+        for name in islice(self._nearby(found, frontier, dynamic, extra), budgets.NEAR_VALUES):
             distance = self._program.fingerprints[name].distance(found)
             if distance <= 2 * max(self.tolerance(name, found), extra):
                 close.append((distance, name))
@@ -139,24 +141,28 @@ class Matcher:
 
     def _nearby(
         self, found: Fingerprint, frontier: Collection[str], dynamic: bool, extra: float
-    ) -> list[str]:
-        """Return the values that the index finds near and that could follow from `frontier`.
+    ) -> Iterator[str]:
+        """Yield the values that the index finds near and that could follow from `frontier`.
 
-        Those after the frontier come first, and of those the unmatched ones.
+        Those after the frontier come first, and of those the unmatched ones. In 16 bits, a
+        recurrent layer's values are near those of all its steps, so the rest are seldom looked at.
         """
         tolerance = type_tolerance(found.dtype)
         radius = max(self._widest, extra, tolerance) if tolerance else _EXACT
-        after = max(map(self.position, frontier), default=-1)
-        is_distinctive = _is_distinctive(found)
-        near = []
-        for name in self._index.near(found, radius):
+        near, matched = self._index.near(found, radius), self._search.matched
+        first_after = bisect_left(
+            near, max(map(self.position, frontier), default=-1), key=self.position
+        )
+        earlier, later = near[:first_after], near[first_after:]
+
+        def may_follow(name: str) -> bool:
             # A result is not its own input: a `roll` that does nothing has not matched anything.
-            if name in frontier or (name in self._program.input_dependent) != dynamic:
-                continue
-            if self.position(name) >= after or (is_distinctive and self._is_aside(name, frontier)):
-                near.append(name)
-        near.sort(key=lambda name: (self.position(name) < after, name in self._search.matched))
-        return near
+            return name not in frontier and (name in self._program.input_dependent) == dynamic
+
+        yield from (name for name in later if name not in matched and may_follow(name))
+        yield from (name for name in later if name in matched and may_follow(name))
+        if _is_distinctive(found):
+            yield from (n for n in earlier if may_follow(n) and self._is_aside(n, frontier))
 
     def _is_aside(self, name: str, frontier: Collection[str]) -> bool:
         """Tell whether an earlier value lies on another path, as the twin of a merged one does."""

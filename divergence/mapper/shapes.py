@@ -89,8 +89,7 @@ class ShapeTrail:
         search, subject = self._search, self._subject
         nodes = subject.descendants(pairs, set(subject.ancestors([region.value])))
         given = {name: pair.convert(search.values.get(pair.target)) for name, pair in pairs.items()}
-        others = search.corrected(search.pairs).get
-        result = subject.run_ops(nodes, others, [region.value], given)[region.value]
+        result = subject.run_ops(nodes, search.all_clean, [region.value], given)[region.value]
         is_output = region.value in subject.outputs  # whose own shape counts too
         result = result if is_output else shaped_like(result, tensors.expected)
         return compare(tensors.expected, result).error

@@ -118,7 +118,7 @@ class _Sorted:
     """Keys in the order of their first projection, so that a lookup scans only a narrow band."""
 
     def __init__(self, keys: Mapping[str, Array]) -> None:
-        self._names, stacked = list(keys), np.stack(list(keys.values()))
+        self._names, stacked = np.array(list(keys), object), np.stack(list(keys.values()))
         self._order = np.argsort(stacked[:, 0])
         self._keys = stacked[self._order]
         self._first = self._keys[:, 0].copy()
@@ -129,4 +129,4 @@ class _Sorted:
             self._first.searchsorted(key[0] + radius, "right"),
         )
         close = (np.abs(self._keys[band] - key) <= radius).all(axis=1)
-        return [self._names[at] for at in sorted(self._order[band][close].tolist())]
+        return list(self._names[np.sort(self._order[band][close])])

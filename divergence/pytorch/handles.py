@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from divergence.numerics.blocks import converted
 from divergence.numerics.dtypes import Array
 from divergence.numerics.gaps import Gaps
 from divergence.numerics.handle import Handle
+from divergence.progress import log
 from divergence.pytorch.device_gaps import measure
 from divergence.pytorch.tensors import is_plain, numpy_type, to_numpy, to_torch, torch_type
 
@@ -35,8 +37,8 @@ class TensorHandle(Handle):
     def astype(self, dtype: np.dtype[Any]) -> Handle | Array:
         if dtype == self.dtype:
             return self
-        if (wanted := torch_type(dtype)) is None:
-            return self.numpy().astype(dtype)
+        if (wanted := torch_type(dtype)) in (None, torch.float64):  # not every device has it
+            return converted(self.numpy(), dtype)
         return TensorHandle(self.tensor.to(wanted), dtype)
 
     def measure(
@@ -47,8 +49,9 @@ class TensorHandle(Handle):
         try:
             left, right = (as_tensor(each).to(self.tensor.device) for each in (expected, actual))
             return measure(left, right, tolerance, by_parts=by_parts)
-        except torch.OutOfMemoryError:
-            return None  # the host has more
+        except (RuntimeError, TypeError):  # it is out of memory, or lacks a type or an op
+            log.debug("the device could not compare two values", exc_info=True)
+            return None
 
 
 def held(tensor: Any) -> Any:

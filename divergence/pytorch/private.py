@@ -17,7 +17,6 @@ EXPORTERS_WRAPPER = "ONNXTracedModule"  # which the TorchScript exporter calls b
 # Slow to import, and needed by each export with `dynamo=True`.
 DYNAMO_MODULES = "torch._dynamo", "torch.onnx._internal.exporter._compat"
 without_function_modes = torch._C.DisableTorchFunction
-without_dispatch_modes = torch._C._DisableTorchDispatch
 
 
 class DispatchMode(TorchDispatchMode):

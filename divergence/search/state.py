@@ -112,6 +112,17 @@ class Search:
         pair = self.pairs[name]
         return pair.convert(self.values.handle(pair.target))
 
+    def all_clean(self, name: str) -> Any:
+        """Return a handle of any subject value, with every paired one made clean."""
+        if name in self.pairs:
+            return self.clean(name)
+        ops = self.subject.ancestors([name], self.pairs.__contains__)
+        return (
+            self.subject.run_ops(ops, self.all_clean, [name])[name]
+            if ops
+            else self.subject.handle(name)
+        )
+
     def pairs_in_shape(self) -> dict[str, str]:
         """Return the baseline's value for each subject value that has its very shape."""
         shapes = {name: found.shape for name, found in self.baseline.fingerprints.items()}
@@ -175,10 +186,7 @@ class Search:
         """Run both sides of a region on the baseline's values. `walked` has the subject's."""
         given = self.values.many(_computed(self.baseline, boundary(region.ops) or [region.target]))
         wanted = _computed(self.subject, boundary(region.nodes))
-        if walked or not all(name in self.pairs for name in wanted):
-            inputs = (walked or self.corrected(self.pairs)).many(wanted)
-        else:  # setting up an evaluator takes as long as the model is
-            inputs = {name: on_host(self.clean(name)) for name in wanted}
+        inputs = walked.many(wanted) if walked else {n: on_host(self.all_clean(n)) for n in wanted}
         expected = self.values.get(region.target)
         actual = self.subject.result(region.nodes, inputs, region.value)
         pair = self.pairs.get(region.value)

@@ -15,6 +15,7 @@ from typing import Any
 
 import onnx
 
+from divergence.backends.recording.open_file import OpenFile
 from divergence.backends.recording.values import Recorded
 from divergence.errors import DivergenceError
 from divergence.files import atomically
@@ -68,8 +69,8 @@ def is_archive(path: Path) -> bool:
 def read(path: Path, model: Model) -> Recorded:
     if not zipfile.is_zipfile(path):
         raise DivergenceError(f"The recording {path} is truncated. Copy it again, or record again.")
-    with zipfile.ZipFile(path) as archive:
-        manifest = json.loads(archive.read(MANIFEST))
+    archive = OpenFile(path, zipfile.ZipFile)
+    manifest = json.loads(archive.get().read(MANIFEST))
     if manifest["format"] != FORMAT or manifest["version"] > VERSION:
         raise DivergenceError(f"{path} is in a format that this release lacks. Upgrade divergence.")
     if manifest["model"] != digest(model):
@@ -78,13 +79,16 @@ def read(path: Path, model: Model) -> Recorded:
             "model that was recorded to Recording, and the other one as the other side."
         )
     values, untouched = (
-        {name: partial(_value, path, f"{part}/{at}.pb") for at, name in enumerate(manifest[part])}
+        {
+            name: partial(_value, archive, f"{part}/{at}.pb")
+            for at, name in enumerate(manifest[part])
+        }
         for part in ("values", "untouched")
     )
     precision, notes = read_precision(manifest["precision"]), tuple(manifest["notes"])
     return Recorded(values, untouched, True, precision, manifest["origin"], notes)
 
 
-def _value(path: Path, entry: str) -> Array:
-    with reading(path), zipfile.ZipFile(path) as archive:
-        return tensor_to_array(onnx.TensorProto.FromString(archive.read(entry)), path)
+def _value(archive: OpenFile, entry: str) -> Array:
+    with reading(archive.path):
+        return tensor_to_array(onnx.TensorProto.FromString(archive.get().read(entry)), archive.path)

@@ -14,6 +14,7 @@ import onnx
 
 from divergence.backends.feeds import as_array
 from divergence.backends.recording import archive
+from divergence.backends.recording.open_file import OpenFile
 from divergence.backends.recording.values import Recorded
 from divergence.errors import DivergenceError
 from divergence.graph import polygraphy
@@ -72,12 +73,12 @@ def _lazily(path: Path, read: Callable[..., Array], *arguments: Any) -> Callable
 
 
 def _npz(path: Path) -> Recorded:
-    def read(name: str) -> Array:
-        with np.load(path, allow_pickle=False) as loaded:
-            return np.asarray(loaded[name])
+    file = OpenFile(path, partial(np.load, allow_pickle=False))
 
-    with np.load(path, allow_pickle=False) as loaded:
-        return Recorded({name: _lazily(path, read, name) for name in loaded.files})
+    def read(name: str) -> Array:
+        return np.asarray(file.get()[name])
+
+    return Recorded({name: _lazily(path, read, name) for name in file.get().files})
 
 
 def _polygraphy(path: Path, runner: str | None) -> Recorded:

@@ -7,10 +7,11 @@ import numpy as np
 
 from divergence.comparison.pairing import hugging_face
 from divergence.comparison.pairing.binding import plain_name
+from divergence.comparison.pairing.by_value import nearest_pairs, rearranged
 from divergence.comparison.variants import Variant
 from divergence.errors import DivergenceError
 from divergence.numerics.compare import Failure, compare, is_close
-from divergence.numerics.fingerprint import Fingerprint
+from divergence.numerics.dtypes import family
 from divergence.numerics.structure import is_comparable
 from divergence.numerics.tolerances import UNRELATED_RMS
 from divergence.report.text import listed
@@ -101,10 +102,12 @@ def _unpaired(variant: Variant) -> list[str]:
 
 
 def _is_among(value: Any, inputs: _Outputs) -> bool:
-    ours = Fingerprint.of(value)
+    if not (isinstance(value, np.ndarray) and family(value.dtype) != "text"):
+        return False
     for given in inputs.values():
-        theirs = Fingerprint.of(given)
-        if ours and theirs and not ours.distance(theirs) and np.array_equal(value, given):
+        is_alike = isinstance(given, np.ndarray) and given.shape == value.shape
+        may_be = is_alike and (not value.size or given.flat[0] == value.flat[0])
+        if may_be and family(given.dtype) == family(value.dtype) and np.array_equal(value, given):
             return True
     return False
 
@@ -140,11 +143,12 @@ def _pair_all(first: _Outputs, second: _Outputs, notes: list[str]) -> Pairs:
         paired |= _by_position(left, right, notes)
     else:  # exporters may leave out Python numbers
         goes_by_names = bool(paired)
-        paired |= _by_value(left, right)
+        paired |= nearest_pairs(left, right)
         # What has no equal in shape is compared all the same, since that may be the fault. But
         # where the sides share names, another name and another shape make it another output.
         if not goes_by_names:
-            rest = [name for name in right if name not in paired.values()]
+            taken = set(paired.values())
+            rest = [name for name in right if name not in taken]
             paired |= dict(zip([name for name in left if name not in paired], rest, strict=False))
     return [(name, paired[name]) for name in first if name in paired]
 
@@ -187,38 +191,6 @@ def _by_position(left: _Outputs, right: _Outputs, notes: list[str]) -> dict[str,
 
 def _can_compare(value: Any) -> bool:
     return not isinstance(value, Failure) and is_comparable(value)
-
-
-def rearranged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, str] | None:
-    """Return a pairing under which all the values agree, if there is one."""
-    values = (*first.values(), *second.values())
-    if len(first) < 2 or any(isinstance(value, Failure) for value in values):
-        return None
-    found, free = {}, dict(second)
-    for name, value in first.items():
-        # The first value that has no partner ends it, so a real fault costs one pass.
-        if (partner := next((b for b in free if is_close(value, free[b])), None)) is None:
-            return None
-        found[name] = partner
-        del free[partner]
-    return found
-
-
-def _by_value(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, str]:
-    if any(isinstance(value, Failure) for value in (*first.values(), *second.values())):
-        return dict(zip(first, second, strict=False))
-    first, second = _comparable(first), _comparable(second)
-    scored = [(compare(first[a], second[b]), a, b) for a in first for b in second]
-    found: dict[str, str] = {}
-    for difference, a, b in sorted(scored, key=lambda item: item[0].relative_rms):
-        is_free = a not in found and b not in found.values()
-        if is_free and difference.kind in ("values", "non-finite"):
-            found[a] = b
-    return found
-
-
-def _comparable(outputs: _Outputs) -> _Outputs:
-    return {name: value for name, value in outputs.items() if is_comparable(value)}
 
 
 def read_selection(outputs: Any) -> Selection:

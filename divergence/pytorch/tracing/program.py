@@ -18,6 +18,7 @@ from divergence.pytorch.handles import held
 from divergence.pytorch.tensors import to_numpy
 from divergence.pytorch.tracing.ops import EagerOp, Slot, flat, mapped
 from divergence.pytorch.tracing.rerun import run_op
+from divergence.random_state import gpu_kinds_in_use
 
 
 class EagerProgram(Program):
@@ -50,6 +51,8 @@ class EagerProgram(Program):
 
     def release(self) -> None:
         self.kept = {}
+        for kind in gpu_kinds_in_use():  # a worker cannot use what torch's allocator holds on to
+            kind.empty_cache()
 
     def raw(self, name: str, value: Any) -> Any:
         slots = (

@@ -138,6 +138,7 @@ class _Recorder(private.DispatchMode):
         self._of_parameters: set[str] = set()  # the values that are made from parameters alone
         self._stack: list[str] = []
         self._count = 0
+        self._is_naming = False  # the ops that run meanwhile are our own
         self.call: Call | None = None
         self.kept: KeptResults | None = None
         self.reads_sizes = self.reads_data = False
@@ -176,6 +177,9 @@ class _Recorder(private.DispatchMode):
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._is_naming:
+            with private.without_function_modes():
+                return func(*args, **(kwargs or {}))
         tracker().check_time()
         kwargs, name = kwargs or {}, getattr(func, "overloadpacket", func).__name__
         if name == "cond":  # the branch that it takes is traced like any other code
@@ -225,12 +229,13 @@ class _Recorder(private.DispatchMode):
             self._check.before_op(func, args, kwargs)
 
     def known(self, tensor: torch.Tensor) -> Slot:
-        with (
-            private.without_function_modes(),
-            private.without_dispatch_modes(),
-            private.outside_transforms(),
-        ):
-            return self._slot(private.unwrapped(tensor))
+        """Name a tensor. Turning all dispatch off for that would strip a subclass of its type."""
+        self._is_naming = True
+        try:
+            with private.without_function_modes(), private.outside_transforms():
+                return self._slot(private.unwrapped(tensor))
+        finally:
+            self._is_naming = False
 
     def finish(self, leaves: Mapping[str, Any], wanted: Sequence[str]) -> EagerProgram:
         texts = {
