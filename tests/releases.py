@@ -27,6 +27,8 @@ NEEDS = {
         test_branch_that_the_dynamo_exporter_refuses
         test_fault_inside_a_higher_order_op_is_located[cond]
         test_a_module_with_cond_is_watched_under_the_check""",
+    ("torch", "2.14", "it has no devices that are written in Python"): """
+        test_cases_on_the_counting_device""",
     ("torch", "2.9", "it runs or exports other ops than the test expects"): """
         test_unrolled_cell_does_not_blame_the_head[5 test_fused_transformer_encoder[True]
         test_lost_half_of_the_attention_scale test_attributes_that_only_work_together

@@ -97,7 +97,8 @@ def _discount_uncompiled(stage: Stage, search: Search) -> None:
 def _measured(result: StageResult, search: Search) -> Search:
     measure_impacts(search, lambda: result.stage.subject.outputs)
     _measure_other_shapes(search)
-    if not search.reduced_precision and not result.is_explained_by(search):
+    can_follow = search.can_replay and not search.reduced_precision
+    if can_follow and not result.is_explained_by(search):
         tracker().begin("Following rounding errors", len(search.subject.ops))
         free = search.corrected(each.region.value for each in search.findings)
         for finding in Drift(search).follow(free, search.subject.live):

@@ -290,6 +290,7 @@ class LockStep:
         if not self._replays_faithfully(region, tensors, faulty=faulty):
             reason = "PyTorch's result here depends on something that no torch op did"
             search.unchecked.update(dict.fromkeys(region.nodes, reason))
+            search.can_replay = False
         elif self._is_finding(error, tensors, faulty=faulty):
             local = local if faulty else replace(local, kind=Kind.ROUNDS)
             search.add(Finding(region, local, tensors))

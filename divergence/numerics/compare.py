@@ -15,8 +15,9 @@ import numpy as np
 
 from divergence.errors import HangError, LoadError, RunError
 from divergence.numerics.dtypes import Array, as_wide, family
-from divergence.numerics.gaps import Gaps, NonFiniteError, on_scales, on_whole_scale, scale_for
+from divergence.numerics.gaps import Gaps
 from divergence.numerics.handle import Handle, is_tensor, on_host
+from divergence.numerics.host_gaps import NonFiniteError, on_scales, on_whole_scale, scale_for
 from divergence.numerics.parts import offsets, part_scales
 from divergence.numerics.structure import UnlikeError, tensor_pairs
 from divergence.numerics.tolerances import accumulated_rounding, tolerance_of

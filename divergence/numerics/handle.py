@@ -9,14 +9,12 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from divergence.numerics.dtypes import Array
-
-if TYPE_CHECKING:
-    from divergence.numerics.gaps import Gaps
+from divergence.numerics.gaps import Gaps
 
 
 class Handle(ABC):
@@ -57,6 +55,13 @@ class Handle(ABC):
 
     @abstractmethod
     def astype(self, dtype: np.dtype[Any]) -> Handle | Array: ...
+
+    @abstractmethod
+    def perturbed(self, signs: Array, share: float, amount: float) -> Handle:
+        """Move each float by a share of itself and by an amount, as the repeated signs say.
+
+        Whole numbers stay, and so does what would overflow.
+        """
 
     @abstractmethod
     def measure(

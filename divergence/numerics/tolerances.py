@@ -88,6 +88,11 @@ def to_tf32(value: Array) -> Array:
     return np.asarray((bits + (1 << _TF32_DROPS - 1)) & -(1 << _TF32_DROPS)).view(np.float32)
 
 
+def random_signs(size: int, seed: int) -> Array:
+    """Return the signs that, repeated, say which way each of so many elements is moved."""
+    return np.random.default_rng(seed).integers(0, 2, min(size, _PERIOD)) * 2 - 1
+
+
 def perturb_one_ulp(
     value: Any, seed: int = 0, at_least: float = 0.0, *, upward: bool = False
 ) -> Any:
@@ -95,8 +100,7 @@ def perturb_one_ulp(
     if not is_float(value) or not value.size:
         return value
     flat, step = value.reshape(-1), max(epsilon(value.dtype), at_least)
-    signs = np.random.default_rng(seed).integers(0, 2, min(value.size, _PERIOD)) * 2 - 1
-    factors = np.resize(1 + signs * step, min(value.size, BLOCK) + _PERIOD)
+    factors = np.resize(1 + random_signs(value.size, seed) * step, min(value.size, BLOCK) + _PERIOD)
     result = np.empty_like(flat)
 
     def move(block: Block) -> None:

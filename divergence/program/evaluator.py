@@ -1,7 +1,7 @@
 """Computes any value of a program on demand, holding little more than the live set."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -29,13 +29,11 @@ class Evaluator:
         *,
         keep: int = KEEP_BYTES,
         observe: Callable[[str, Any], Any] | None = None,
-        observed: Container[str] | None = None,
     ) -> None:
         self.program = program
         self.pins = dict(pins or {})
         self._keep = keep
-        self._observe = observe  # sees each result, and returns what to go on with
-        self._observed = observed  # the only results that it sees, if not all
+        self._observe = observe  # sees each result's handle, and returns what to go on with
         self._start()
 
     def _start(self) -> None:
@@ -111,9 +109,8 @@ class Evaluator:
         """Like `step`, but return the results as handles."""
         inputs = [self.handle(name) for name in op.inputs] if inputs is None else inputs
         results = dict(zip(op.outputs, self.program.run_to_handles(op, inputs), strict=True))
-        for name in op.outputs:
-            if self._observe and (self._observed is None or name in self._observed):
-                results[name] = self._observe(name, on_host(results[name]))
+        if self._observe:
+            results = {name: self._observe(name, value) for name, value in results.items()}
         self.skip(op)
         for name, value in results.items():
             if name not in self.pins:

@@ -1,5 +1,6 @@
 """Keeps a tensor that is not on the CPU where it is, as a handle."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,16 @@ from divergence.pytorch.tensors import is_plain, numpy_type, to_numpy, to_torch,
 
 
 class TensorHandle(Handle):
-    def __init__(self, tensor: torch.Tensor, dtype: np.dtype[Any]) -> None:
+    def __init__(
+        self, tensor: torch.Tensor, dtype: np.dtype[Any], base: Handle | None = None
+    ) -> None:
+        """A reshape has a `base`, with which it shares the copy on the host."""
         self.tensor, self.shape, self.dtype = tensor, tuple(tensor.shape), dtype
+        self._base = base
 
     def download(self) -> Array:
+        if self._base:
+            return self._base.numpy().reshape(self.shape)
         return np.asarray(to_numpy(self.tensor))
 
     def take(self, positions: Array) -> Array:
@@ -32,7 +39,11 @@ class TensorHandle(Handle):
         return self.tensor.max().item()
 
     def reshape(self, shape: tuple[int, ...]) -> Handle:
-        return self if shape == self.shape else TensorHandle(self.tensor.reshape(shape), self.dtype)
+        return (
+            self
+            if shape == self.shape
+            else TensorHandle(self.tensor.reshape(shape), self.dtype, self)
+        )
 
     def astype(self, dtype: np.dtype[Any]) -> Handle | Array:
         if dtype == self.dtype:
@@ -40,6 +51,16 @@ class TensorHandle(Handle):
         if (wanted := torch_type(dtype)) in (None, torch.float64):  # not every device has it
             return converted(self.numpy(), dtype)
         return TensorHandle(self.tensor.to(wanted), dtype)
+
+    def perturbed(self, signs: Array, share: float, amount: float) -> Handle:
+        value = self.tensor
+        wide = value.to(torch.promote_types(value.dtype, torch.float32))
+        ways = torch.from_numpy(signs).to(wide).repeat(math.ceil(self.size / len(signs)))
+        ways = ways[: self.size].reshape(self.shape)
+        moved = (wide * (1 + ways * share) + ways * amount).to(value.dtype)
+        return TensorHandle(
+            moved.where(moved.isfinite() & (wide != wide.round()), value), self.dtype
+        )
 
     def measure(
         self, expected: Handle | Array, actual: Handle | Array, tolerance: float, *, by_parts: bool

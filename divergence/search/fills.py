@@ -13,6 +13,7 @@ import numpy as np
 from divergence import budgets
 from divergence.numerics.compare import errors
 from divergence.numerics.dtypes import Array, as_wide, is_float
+from divergence.numerics.handle import on_host
 from divergence.numerics.tolerances import FLOAT32_TOLERANCE
 from divergence.numerics.values import FILL
 from divergence.program.evaluator import Evaluator
@@ -58,12 +59,12 @@ def _changes_outputs(search: Search, fills: Mapping[str, _Fill]) -> bool:
     def filled(name: str, value: Any) -> Any:
         if name not in fills:
             return value
-        changed = np.array(value)
+        changed = np.array(on_host(value))
         changed[fills[name].where.reshape(changed.shape)] = fills[name].values
         return changed
 
     def with_fill(name: str) -> Any:
-        return filled(name, search.values.get(name))
+        return filled(name, search.values.handle(name))
 
     after = baseline.descendants(fills)
     made = {name for op in after for name in op.outputs}

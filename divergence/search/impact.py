@@ -18,6 +18,7 @@ from divergence import budgets
 from divergence.numerics.blocks import converted
 from divergence.numerics.compare import agree, errors
 from divergence.numerics.dtypes import as_wide, is_float
+from divergence.numerics.handle import on_host
 from divergence.numerics.tolerances import FLOAT32_TOLERANCE, NO_ROUNDING_RMS, UNRELATED_RMS
 from divergence.numerics.values import shaped_like
 from divergence.program.evaluator import Evaluator
@@ -251,15 +252,14 @@ def _with_errors(
     baseline = search.baseline
 
     def with_error(name: str, value: Any) -> Any:
-        fits = name in added and np.shape(value) == added[name].shape
-        return np.asarray(value + added[name]).astype(value.dtype, copy=False) if fits else value
+        if name not in added or getattr(value, "shape", None) != added[name].shape:
+            return value
+        return np.asarray(on_host(value) + added[name]).astype(value.dtype, copy=False)
 
     faulty = {name: with_error(name, value) for name, value in faulty.items()}
     pins = {name: partial(search.values.handle, name) for name in computed}
     pins.update({name: partial(faulty.get, name) for name in faulty})
-    values = Evaluator(
-        baseline, pins, keep=0, observe=with_error if added else None, observed=added
-    )
+    values = Evaluator(baseline, pins, keep=0, observe=with_error if added else None)
     return values.many(name for name in baseline.outputs if name in touched or name in faulty)
 
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from divergence.comparison.agreement import Agreement
 from divergence.numerics.compare import compare
-from divergence.numerics.dtypes import is_float, is_whole
-from divergence.numerics.tolerances import NOISE_MARGIN, perturb_one_ulp, ulp_of
+from divergence.numerics.dtypes import Array, epsilon, family, is_whole
+from divergence.numerics.handle import Handle, is_tensor, on_host
+from divergence.numerics.tolerances import NOISE_MARGIN, perturb_one_ulp, random_signs, ulp_of
 from divergence.numerics.values import scale_of
 from divergence.program.evaluator import Evaluator
 from divergence.program.op_types import CHOOSING, FOURIER, LAYOUT, RECURRENT, SATURATING
@@ -50,8 +51,8 @@ def find_magnifier(search: Search, tolerance: float) -> Finding | None:
     drift, least = Drift(search), _ULPS * ulp_of(tolerance)
     best, most = None, 0.0
     for op in baseline.live:
-        for target, value in noisy.step(op).items():
-            if drift.note(target, search.values.get(target), value) and target in paired:
+        for target, value in noisy.advance(op).items():
+            if drift.note(target, search.values.handle(target), value) and target in paired:
                 region = search.region(paired[target], target)
                 gain = drift.gain(region, least)
                 if gain > most:
@@ -77,21 +78,37 @@ def _noisy(search: Search, tolerance: float) -> Evaluator:
 
     def perturb(name: str, value: Any) -> Any:
         op = program.producer.get(name)
-        if not is_float(value) or (op and (op.op_type in LAYOUT or op.op_type in CHOOSING)):
+        has_floats = is_tensor(value) and family(value.dtype) == "float" and value.size
+        if not has_floats or (op and (op.op_type in LAYOUT or op.op_type in CHOOSING)):
             return value
         seen = errors.get(name, 0.0)
         is_rounding = seen <= tolerance or name in stepwise
         size = max(_ULPS * ulp_of(0.0), ulp_of(tolerance), seen if is_rounding else 0.0)
-        moved = perturb_one_ulp(value, op.index if op else 0, size)
-        if op and op.op_type in SATURATING:
-            moved = moved + (perturb_one_ulp(np.ones_like(value), op.index) - 1)
         if op and op.op_type in FOURIER:
-            whole = np.full_like(value, scale_of(value))
-            return moved + (perturb_one_ulp(whole, op.index, size) - whole)
-        is_exact = name not in program.input_dependent or is_whole(value)
-        return np.where(is_exact, value, moved)  # whole numbers, such as counts, are not rounded
+            return _with_error_of_the_whole(on_host(value), op.index, size)
+        if name not in program.input_dependent:
+            return value
+        saturates = op is not None and op.op_type in SATURATING
+        return _moved(value, op.index if op else 0, size, saturates=saturates)
 
     pins = {name: partial(perturb, name, value) for name, value in program.feeds.items()}
     drawn = (name for op in program.live if program.draws(op) for name in op.outputs)
-    pins |= {name: partial(search.values.get, name) for name in drawn}
+    pins |= {name: partial(search.values.handle, name) for name in drawn}
     return Evaluator(program, pins, keep=0, observe=perturb)
+
+
+def _moved(value: Array | Handle, seed: int, size: float, *, saturates: bool) -> Array | Handle:
+    """An op that `saturates` is also off by an ulp of 1. Whole numbers, such as counts, stay."""
+    if isinstance(value, Handle):
+        ulp = epsilon(value.dtype)
+        return value.perturbed(random_signs(value.size, seed), max(size, ulp), ulp * saturates)
+    moved = perturb_one_ulp(value, seed, size)
+    if saturates:
+        moved = moved + (perturb_one_ulp(np.ones_like(value), seed) - 1)
+    return np.where(is_whole(value), value, moved)
+
+
+def _with_error_of_the_whole(value: Array, seed: int, size: float) -> Any:
+    """Each element of a Fourier transform is off by a share of them all."""
+    whole = np.full_like(value, scale_of(value))
+    return perturb_one_ulp(value, seed, size) + (perturb_one_ulp(whole, seed, size) - whole)

@@ -62,6 +62,7 @@ class Search:
         self.accumulated: dict[Op, float] = {}
         self.compared: set[Op] = set()  # the subject's ops that were, alone or in a group
         self.unchecked: dict[Op, str] = {}  # those that could not be, with the reason
+        self.can_replay = True  # the baseline's ops were not seen to give other values than it had
         self.outer: Search | None = None  # the search before bodies were unrolled, if they were
         self._kept_bytes = 0
 

@@ -19,6 +19,7 @@ import divergence as dv
 from divergence.backends.ort import failures
 from divergence.backends.ort.session import from_runtime, to_runtime
 from divergence.backends.ort.worker import host, pool, program
+from divergence.bisector.one_graph import node_replay
 from divergence.errors import CrashError, RunError
 from divergence.graph.load import load_model
 
@@ -86,6 +87,52 @@ def test_weights_and_results_cross_once(provider, monkeypatch):
     assert {blob for blob in sent if len(blob) == x.nbytes} == {x.tobytes()}
 
 
+def nameless_memory():
+    links = Path("/proc/self/fd").iterdir()
+    mapped = Path("/proc/self/maps").read_text().count("memfd:divergence")
+    return mapped + sum("memfd:divergence" in os.path.realpath(each) for each in links)
+
+
+@pytest.mark.parametrize("has_memory", [True, False])
+def test_values_go_through_shared_memory_if_there_is_any(provider, monkeypatch, has_memory):
+    piped, compared, read, write = [], [], program._read, program.write_message
+    monkeypatch.setattr(program, "_read", lambda pipe, size: piped.append(size) or read(pipe, size))
+    monkeypatch.setattr(program, "write_message", lambda *args: piped.append(write(*args)) or 0)
+    measure = node_replay.measure_region
+
+    def measuring(search, region, tensors):
+        compared.append(tensors.actual.nbytes)
+        return measure(search, region, tensors)
+
+    monkeypatch.setattr(node_replay, "measure_region", measuring)
+    if not has_memory:
+        monkeypatch.delattr(os, "memfd_create")
+    model = parse(
+        "g (float[16,8,64,64] x) => (float[16,8,64,64] y) { a = Conv<pads=[1,1,1,1]>(x, w) "
+        "b = Relu(a) c = Add(b, x) y = Tanh(c) }",
+        w=normal(8, 8, 3, 3, scale=0.1),
+    )
+    device, x = dv.OnnxRuntime(model, provider), normal(16, 8, 64, 64)
+    report = dv.find_first_divergence(model, device, x, thorough=True)
+    assert report.verdict == "match" and sum(compared) == 4 * x.nbytes
+    assert sum(piped) < 0.01 * sum(compared) if has_memory else sum(piped) > sum(compared)
+    assert not nameless_memory()
+
+
+def test_shared_memory_grows_and_shrinks(monkeypatch):
+    monkeypatch.setattr(program, "_KEPT_SHARED_BYTES", 10_000)
+    ours = program.SharedMemory(os.memfd_create("divergence"))
+    theirs = program.SharedMemory(os.dup(ours.descriptor))
+    for size, writer, reader in [(9, ours, theirs), (50_000, theirs, ours), (5, ours, theirs)]:
+        stream, blobs = io.BytesIO(), [os.urandom(size), b"", b"end"]
+        assert program.write_message(stream, {}, blobs, writer) < 60
+        stream.seek(0)
+        assert list(map(bytes, program.read_message(stream, reader)[1])) == blobs
+    assert os.fstat(ours.descriptor).st_size == 8
+    ours.close()
+    theirs.close()
+
+
 def test_printing_and_stray_files_do_not_disturb_it(provider, tmp_path, monkeypatch, capfd):
     (tmp_path / "json.py").write_text("raise SystemExit('the working folder was imported')")
     monkeypatch.chdir(tmp_path)
@@ -109,6 +156,7 @@ def test_worker_that_is_killed_is_replaced(provider):
     report = dv.find_first_divergence(model, dv.OnnxRuntime(model, provider), samples=samples())
     assert (report.verdict, report.samples) == ("match", 2)
     assert any("SIGKILL" in note and "fresh process" in note for note in report.notes)
+    assert not nameless_memory()
 
 
 def test_plugin_that_only_the_caller_has_runs_in_its_process(webgpu, monkeypatch):
