@@ -16,6 +16,7 @@ import peers
 import published
 import scale
 import torch
+import values
 
 import divergence as dv
 from divergence.backends.ort.worker import pool
@@ -58,6 +59,15 @@ def thorough(name):
     def run(module=module):  # held, as the floor holds it
         plain = dv.OnnxRuntime(path, optimize=False)
         return len(dv.find_first_divergence(plain, path, x, thorough=True).suspects)
+
+    return run
+
+
+def float16(name):
+    (module, x), narrow = models.build(name), models.halved(name)
+
+    def run(module=module):
+        return len(dv.find_first_divergence(models.path(name), narrow, x).suspects)
 
     return run
 
@@ -110,6 +120,8 @@ def measure(timed):
 
 if __name__ == "__main__":
     job, argument = sys.argv[1:]
-    timed = {**vars(peers), **vars(scale), **globals(), **vars(published)}[job](argument)
+    timed = {**vars(peers), **vars(scale), **vars(values), **globals(), **vars(published)}[job](
+        argument
+    )
     print("clock started", flush=True)
     print(json.dumps(measure(timed)))

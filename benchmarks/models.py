@@ -73,6 +73,16 @@ def path(name, faulty=False):
     return CACHE / f"{name}{'-faulty' * faulty}.onnx"
 
 
+def halved(name):
+    """Return the path of a model's float16 version, as ONNX Runtime's converter writes it."""
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    narrow = CACHE / f"{name}-float16.onnx"
+    if not narrow.exists():
+        onnx.save(convert_float_to_float16(onnx.load(path(name)), keep_io_types=True), narrow)
+    return narrow
+
+
 def export(module, x):
     with ignoring_warnings():
         return torch.onnx.export(module, (x,), opset_version=18, verbose=False)

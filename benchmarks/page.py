@@ -11,9 +11,9 @@ from models import NAMES
 from published import KINDS
 
 OURS = {
-    "healthy": ("Healthy model, default options", 1.2, 1.25),
-    "fault": ("One fault: located, explained, ranked, fix checked", 3, 1.4),
-    "thorough": ("Unoptimised against optimised, `thorough=True`", 3, 1.5),
+    "healthy": ("Healthy model, default options", 1.3, 1.25),
+    "fault": ("One fault: located, explained, ranked, fix checked", 3.5, 1.5),
+    "thorough": ("Unoptimised against optimised, `thorough=True`", 2, 1.4),
 }
 STEPS = {
     "Running both sides": "Load and run both sides untouched, and compare the outputs",
@@ -23,6 +23,7 @@ STEPS = {
     "Comparing fused nodes": "Compare the optimiser's fusions",
     "Checking fixes": "Load the patched model; run it, and both sides on a new input",
 }
+COUNTED = "resnet50", "vit"
 GROWN = 30, 300
 WAYS = {
     "outputs": "Outputs",
@@ -74,7 +75,18 @@ def cost(results):
     for job, (label, seconds, memory) in OURS.items():
         cells = (relative(results[f"{job} {name}"], results[f"floor {name}"]) for name in NAMES)
         rows.append([label, f"{seconds}x, {memory}x", *cells])
+    halves = (relative(results[f"float16 {name}"], results[f"floor {name}"]) for name in NAMES)
+    rows.append(["The file against its float16 version, with every layer's share", "15x", *halves])
     return table(["Time, peak memory", "Limit", *NAMES.values()], rows)
+
+
+def values(results):
+    ratio = results["agreeing_arrays 100"]["remark"]
+    rows = [["Comparing two agreeing 100 MB arrays, over summing both", f"{ratio:.1f}x", "3x"]]
+    for name in COUNTED:
+        share = results[f"downloads {name}"]["remark"]
+        rows.append([f"{NAMES[name]}'s values that reach the host", f"{share:.1%}", "5%"])
+    return table(["", "Measured", "Limit"], rows)
 
 
 def steps(results):
@@ -221,6 +233,7 @@ def write(results, docs):
     sections = {
         "cost": cost,
         "steps": steps,
+        "values": values,
         "published": published,
         "peers": contests,
         "faults": real_faults,

@@ -18,7 +18,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import models
 import psutil
-from page import GROWN, OURS, PEERS, WAYS, write
+from page import COUNTED, GROWN, OURS, PEERS, WAYS, write
 from published import KINDS
 
 HERE = Path(__file__).parent
@@ -85,6 +85,8 @@ def plan():
     """Groups of jobs whose results are compared, each with its number of runs."""
     for name in models.NAMES:
         yield [(job, name) for job in ("floor", *OURS, "every_node", "dump")], REPEATS
+        yield [("float16", name)], 1
+    yield [("agreeing_arrays", "100"), *(("downloads", name) for name in COUNTED)], 1
     for kind in KINDS:
         yield [("published", f"{kind}:{job}") for job in ("floor", "default")], REPEATS
     for way in WAYS:
@@ -108,6 +110,7 @@ def medians(jobs, repeats):
 def main(only):
     for name in models.NAMES:
         models.prepare(name)
+        models.halved(name)
     cache = models.CACHE / "results.json"
     results = json.loads(cache.read_text()) if only and cache.exists() else {}
     for group, repeats in plan():

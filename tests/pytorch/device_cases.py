@@ -33,14 +33,14 @@ class Block(nn.Module):
 
 def transformer():
     layers = [Block() for _ in range(48)]
-    return nn.Sequential(*layers, nn.Linear(16, 4)), torch.randn(16, 48, 16), "5.qkv"
+    return nn.Sequential(*layers, nn.Linear(16, 4)), torch.randn(64, 48, 16), "5.qkv"
 
 
 def convolutions():
     layers = [nn.Conv2d(3, 16, 3, padding=1)]
     for _ in range(64):
         layers += nn.Conv2d(16, 16, 3, padding=1), nn.InstanceNorm2d(16), nn.Tanh()
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1)), torch.randn(16, 3, 16, 16), "61"
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1)), torch.randn(16, 3, 32, 32), "61"
 
 
 def on_device(module):
