@@ -8,7 +8,7 @@ from typing import Any
 
 from divergence.comparison.agreement import Acceptance, Agreement, shown_names
 from divergence.comparison.pairing.binding import Binding
-from divergence.comparison.pairing.by_value import rearranged
+from divergence.comparison.pairing.by_value import better_order, rearranged
 from divergence.comparison.variants import Variant
 from divergence.numerics.compare import is_close
 
@@ -98,14 +98,18 @@ class SampleRun:
             return f"{ours} on both sides"
         return " and ".join(filter(None, [theirs, ours and f"{ours} for the reference"]))
 
-    def crossed_outputs(self) -> dict[str, str] | None:
-        """Return another pairing of the outputs, if that is the whole difference."""
+    def crossed_outputs(self) -> tuple[dict[str, str], bool] | None:
+        """Return a pairing that fits the outputs better, and whether they all agree under it."""
         if self.agreement.is_within_rounding():
             return None
         ours, theirs = self._differing(self.reference), self._differing(self.candidate)
         if all(map(is_close, ours.values(), theirs.values())):
             return None  # they are near enough as they are paired
-        return rearranged(ours, theirs)
+        if order := rearranged(ours, theirs):
+            return order, True
+        if order := better_order(ours, theirs):
+            return dict(zip(self.reference.names, self.candidate.names, strict=True)) | order, False
+        return None
 
     def _differing(self, variant: Variant) -> dict[str, Any]:
         results = zip(variant.names, variant.outputs, self.agreement.accepted, strict=True)

@@ -104,7 +104,13 @@ def _find_obstacle(run: SampleRun) -> str:
                 f"{exact.label} fails with TF32 off ({exact.failure.message}), so a fault cannot "
                 "be told from TF32's rounding."
             )
-    if order := run.exact.crossed_outputs():
+    if crossed := run.exact.crossed_outputs():
+        order, all_agree = crossed
+        if not all_agree:
+            return (
+                f"The outputs seem to be in another order, {order}, and differ even so. Correct "
+                "the order or output_names, or pass that mapping as outputs=, for a search."
+            )
         return (
             f"No op is at fault: the outputs hold the same values in another order, {order}. "
             "Correct the order or output_names, or pass that mapping as outputs=."

@@ -169,7 +169,9 @@ def _compare_on_device(
     if tolerance is None:
         tolerance = tolerance_of(expected, actual)
     gaps = holder.measure(expected, actual, tolerance, by_parts=by_parts)
-    return None if gaps is None else _of_gaps(gaps, expected.size)
+    if gaps and gaps.error == math.inf:
+        return _not_finite_at(expected, actual, gaps.at, gaps.differing)
+    return gaps and _of_gaps(gaps, expected.size)
 
 
 def _compare_tensors(
@@ -236,8 +238,16 @@ def _non_finite(expected: Array, actual: Array) -> Difference:
     wrong = ~(np.isfinite(left) & np.isfinite(right))
     wrong &= (left != right) & ~(np.isnan(left) & np.isnan(right))
     index, count = _where(np.argmax(wrong), left.shape), int(np.count_nonzero(wrong))
+    return _not_finite_at(left, right, index, count)
+
+
+def _not_finite_at(
+    expected: Array | Handle, actual: Array | Handle, index: tuple[int, ...], count: int
+) -> Difference:
+    position = np.array([np.ravel_multi_index(index, expected.shape) if index else 0])
+    wanted, got = (as_wide(each.take(position))[0] for each in (expected, actual))
     detail = (
-        f"{count} of {left.size} values differ in NaN or infinity "
-        f"({right[index]:.4g} where {left[index]:.4g} was expected)"
+        f"{count} of {expected.size} values differ in NaN or infinity "
+        f"({got:.4g} where {wanted:.4g} was expected)"
     )
-    return replace(_unlike("non-finite", detail), count=count, size=left.size, index=index)
+    return replace(_unlike("non-finite", detail), count=count, size=expected.size, index=index)

@@ -69,7 +69,8 @@ class Handle(ABC):
     ) -> Gaps | None:
         """Compare two tensors of one shape and family on this device, as the host would.
 
-        Return None where that takes more than plain arithmetic. The host then decides.
+        The error is infinite if they differ in NaN or infinity. Return None where it takes more
+        than plain arithmetic to tell; the host then decides.
         """
 
 

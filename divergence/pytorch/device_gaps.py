@@ -37,6 +37,9 @@ def measure(
         sizes.nan_to_num_(nan=math.inf, posinf=math.inf)
         if not (worst := gap.max().item()):
             return Gaps(at=(0,) * left.ndim)
+        unlike = (gap != 0) & ~(left.isfinite() & right.isfinite())
+        if count := int(unlike.sum()):
+            return Gaps(math.inf, math.inf, math.inf, count, _peak(unlike.to(torch.uint8)))
         # As if every large value were a fill. If one is data, the host's scale is only larger.
         is_data = sizes < FILL
         scale = _rms(sizes.where(is_data, 0), int(is_data.sum()))
@@ -45,7 +48,8 @@ def measure(
     gaps = _on_scale(sizes, gap, worst, tolerance, scale)
     if by_parts and not _agrees_by_parts(left, sizes, gap, tolerance, scale):
         return None
-    return gaps if is_plain or gaps.error <= tolerance else None
+    is_exact = is_plain and gaps.error < math.inf
+    return gaps if is_exact or gaps.error <= tolerance else None
 
 
 def _rms(sizes: torch.Tensor, count: int) -> float:
@@ -55,12 +59,15 @@ def _rms(sizes: torch.Tensor, count: int) -> float:
 def _on_scale(
     sizes: torch.Tensor, gap: torch.Tensor, worst: float, tolerance: float, scale: float
 ) -> Gaps:
-    ratio = (gap / (sizes + scale)).reshape(-1)
-    position = int(ratio.argmax())
-    error, squares = torch.stack([ratio[position], (gap / scale).square_().sum()]).tolist()
+    ratio = gap / (sizes + scale)
+    error, squares = torch.stack([ratio.max(), (gap / scale).square_().sum()]).tolist()
     differing = int((ratio > tolerance).sum()) if error > tolerance else 0
-    at = tuple(map(int, np.unravel_index(position, tuple(sizes.shape))))
-    return Gaps(error, worst, squares, differing, at)
+    return Gaps(error, worst, squares, differing, _peak(ratio))
+
+
+def _peak(values: torch.Tensor) -> tuple[int, ...]:
+    position = int(values.reshape(-1).argmax())
+    return tuple(map(int, np.unravel_index(position, tuple(values.shape))))
 
 
 def _agrees_by_parts(

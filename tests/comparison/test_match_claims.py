@@ -259,6 +259,32 @@ def test_where_leaves_out_padding():
         assert "where= left elements out" in headline(report)
 
 
+def test_no_mask_is_suggested_where_an_output_also_differs_outside_it():
+    text = """g (float[4] x, float[4] mask) => (float[4] y, float[4] z) {
+        y = Add(x, pad)  kept = Mul(x, mask)  z = Mul(kept, gain) }"""
+    model = parse(text, pad=np.zeros(4, np.float32), gain=np.float32(1))
+    changed = change_weight(model, "pad", lambda _: [0, 0, 0, 9])
+    changed = change_weight(changed, "gain", lambda _: 1.001)
+    report = dv.find_first_divergence(model, changed, (normal(4), np.float32([1, 1, 1, 0])))
+    assert report.verdict == "diverged" and "masks" not in " ".join(report.notes)
+
+
+@pytest.mark.parametrize("weight", ["a", "c"])
+def test_no_node_is_blamed_while_the_outputs_are_crossed(weight):
+    body = "{{ {0} = MatMul(x, a)  m = MatMul({0}, b)  {1} = MatMul(m, c) }}"
+    head = "g (float[2,8] x) => (float[2,8] p, float[2,8] m, float[2,8] q) "
+    weights = {name: normal(8, 8, seed=at, scale=0.4) for at, name in enumerate("abc")}
+    model = parse(head + body.format("p", "q"), **weights)
+    crossed = change_weight(
+        parse(head + body.format("q", "p"), **weights), weight, lambda w: w * 1.01
+    )
+    report = dv.find_first_divergence(model, crossed, normal(2, 8))
+    order = {"p": "q", "m": "m", "q": "p"}
+    assert report.verdict == "inconclusive" and str(order) in " ".join(report.notes)
+    report = dv.find_first_divergence(model, crossed, normal(2, 8), outputs=order)
+    assert [each.cause for each in report.suspects] == ["weights"]
+
+
 def test_where_holds_for_impacts_fixes_and_the_worst_element():
     text = "g (float[4,3] x) => (float[4,3] y) { shifted = Add(x, pad)  y = Mul(shifted, gain) }"
     model = parse(text, pad=np.zeros((4, 1), np.float32), gain=np.float32([1, 2, 3]))

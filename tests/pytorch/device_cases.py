@@ -134,6 +134,16 @@ def test_device_and_host_compare_alike(form, noise, by_parts):
         assert (there.error, there.index) == (pytest.approx(here.error, rel=1e-4), here.index)
 
 
+@pytest.mark.parametrize("wrong", [np.nan, np.inf, -3e38])
+def test_device_and_host_describe_what_is_not_finite_alike(wrong):
+    expected = with_fill(normal(6, 30, 20), -np.inf)
+    actual = expected.copy()
+    actual[2, 5, 1:5] = wrong
+    BYTES.clear()
+    assert compare(held(to_torch(expected).to(DEVICE)), actual) == compare(expected, actual)
+    assert BYTES["downloaded"] < 100
+
+
 @pytest.mark.parametrize("saturates", [False, True])
 def test_device_and_host_round_otherwise_alike(saturates):
     values = np.maximum(normal(50, 100), 0)

@@ -11,7 +11,9 @@ from divergence.numerics.compare import Failure, compare, is_close
 from divergence.numerics.dtypes import family
 from divergence.numerics.fingerprint import Fingerprint
 from divergence.numerics.structure import is_comparable
+from divergence.numerics.tolerances import RESOLVED
 
+_FEW_VALUES = 2
 _Outputs = Mapping[str, Any]
 
 
@@ -50,6 +52,31 @@ def rearranged(first: _Outputs, second: _Outputs) -> dict[str, str] | None:
         found[name] = partner
         free.remove(partner)
     return found
+
+
+def better_order(first: _Outputs, second: _Outputs) -> dict[str, str] | None:
+    """Return another pairing than that in order, if some output is far nearer to its partner in it.
+
+    Unlike `rearranged`, this also holds where a fault keeps some or all of them from agreeing.
+    """
+    if len(first) < 2:
+        return None
+    in_order, found = dict(zip(first, second, strict=True)), nearest_pairs(first, second)
+
+    def distance(name: str, partner: str) -> float:
+        return min(compare(first[name], second[partner]).relative_rms, 1.0)
+
+    for name, partner in found.items() if len(found) == len(first) else ():
+        is_moved = partner != in_order[name] and _is_varied(first[name])
+        if is_moved and RESOLVED * distance(name, partner) < distance(name, in_order[name]):
+            return {name: found[name] for name in first}
+    return None
+
+
+def _is_varied(value: Any) -> bool:
+    """Tell whether a value is unlikely to be near another by chance, as a flag or zeros are."""
+    found = Fingerprint.of(value)
+    return found is not None and np.unique(found.sample).size > _FEW_VALUES
 
 
 def _likely_partners(first: _Outputs, second: _Outputs) -> Iterator[tuple[str, list[str]]]:

@@ -15,6 +15,7 @@ from divergence.errors import DivergenceError
 from divergence.numerics.compare import Failure
 from divergence.numerics.dtypes import Array, family
 from divergence.numerics.structure import fits_mask
+from divergence.numerics.tolerances import RESOLVED
 from divergence.safety import users_code
 
 Where = Mapping[str, Any] | Callable[[Any], Mapping[str, Any]] | None
@@ -96,7 +97,12 @@ def _outputs_cured_by(run: SampleRun, mask: Array) -> list[tuple[str, Array]]:
         if shaped is not None:
             masks[at] = shaped
     after = Agreement(expected, actual, replace(run.acceptance, masks=masks))
-    if not after.is_within_rounding():
+
+    def is_cured(at: int) -> bool:
+        left, before = after.differences[at].error, run.agreement.differences[at].error
+        return after.accepted[at] or left < before / RESOLVED
+
+    if not (after.is_within_rounding() and all(map(is_cured, masks))):
         return []
     return [(run.output_names[at], shaped) for at, shaped in masks.items()]
 
