@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
@@ -14,9 +13,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 import onnx
 
-from divergence import budgets
 from divergence.backends.backend import Backend, Runner
 from divergence.backends.validation import has_usual_ranks, is_safe
+from divergence.backends.weight_cache import WeightCache
 from divergence.errors import LoadError, MachineError, RunError
 from divergence.graph.arrays import array_of
 from divergence.graph.dataflow import Node, subgraphs
@@ -33,7 +32,6 @@ from divergence.rewriter.patch import Patch, apply, edited, with_attributes
 
 _KEPT_SESSIONS = 128  # a model seldom has more kinds of node
 _KEPT_ON_DEVICE = 8  # each has its own streams, library handles and memory arena there
-_USUAL_READS = 2  # of a weight, in a search that finds one fault; after them it is kept
 _THREADED_BYTES = 1 << 17  # under this, starting threads costs more than the op
 
 
@@ -61,9 +59,7 @@ class OnnxProgram(Program):
         self.runs_together = backend.on_device
         self._sessions: dict[Any, Runner] = {}
         self._weights: WeakValueDictionary[str, Any] = WeakValueDictionary()  # those in use
-        self._reads: Counter[str] = Counter()
-        self._read_often: dict[str, Any] = {}
-        self._room = budgets.KEPT_WEIGHT_BYTES
+        self._cache = WeightCache(model)
         self._constant: set[Op] = set()
         self._need_shapes: set[int] = set()
         self._is_guarded = False
@@ -92,12 +88,7 @@ class OnnxProgram(Program):
         return None
 
     def stored(self, name: str) -> Any:
-        if name in self._read_often:
-            return self._read_often[name]
-        value = self.model.array(name)
-        self._reads[name] += 1
-        if self._reads[name] > _USUAL_READS and value.nbytes <= self._room:
-            self._read_often[name], self._room = value, self._room - value.nbytes
+        value = self._cache.read(name)
         if self.backend.on_device and name in self.model.weights:
             value = self._weights.setdefault(name, value)
         return value
@@ -116,8 +107,7 @@ class OnnxProgram(Program):
 
     def release(self) -> None:
         self._sessions.clear()
-        self._read_often.clear()
-        self._room = budgets.KEPT_WEIGHT_BYTES
+        self._cache.clear()
 
     def execute(self, op: Node, inputs: Sequence[Any]) -> list[Any]:
         if op.op_type == "Constant" and op.proto.attribute[0].name == "value":

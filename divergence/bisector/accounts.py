@@ -79,10 +79,8 @@ def account_for(result: StageResult, search: Search) -> StageResult:
         return replace(result, shown=Account.ROUNDING)
     if result.left_out and not faults:
         return replace(result, shown=Account.INHERITED)
-    can_measure = search.can_replay and not (
-        search.reduced_precision or result.stage.subject.raised
-    )
-    if can_measure and result.noise is None:
+    can_measure = not (search.reduced_precision or result.stage.subject.raised)
+    if can_measure and search.can_replay and result.noise is None:
         result = replace(result, noise=measure_noise(search, result.tolerance))
     if explains(result.noise, result.agreement) and (as_rounding := _as_rounding(result, search)):
         return as_rounding

@@ -22,8 +22,9 @@ def search_cross_model(result: StageResult, *, thorough: bool) -> StageResult:
     """Align the two programs. The findings' impacts are only estimates so far."""
     tracker().begin("Recording both sides")
     notes: list[str] = []
-    baseline, subject = result.stage.baseline.program(notes), result.stage.subject.program(notes)
-    subject.release()  # only the baseline's own values are ever asked for
+    trusted = result.stage.baseline
+    baseline = trusted.program(notes) if trusted.is_graph else trusted.program(notes, keeps=True)
+    subject = result.stage.subject.program(notes)
     result = result.noting(*notes, tolerance=max(baseline.coarsest(), subject.coarsest()))
     is_narrower = subject.narrowest() > baseline.narrowest()
     reduced_precision = is_narrower or is_quantised(subject) > is_quantised(baseline)

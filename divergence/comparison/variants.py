@@ -97,11 +97,14 @@ class ModuleVariant(_Variant):
             results = self.module.run(self.given)
         return [results.get(name) for name in self.names]
 
-    def program(self, notes: list[str]) -> EagerProgram:
-        """Trace the module, and make sure that tracing it did not change what it computes."""
+    def program(self, notes: list[str], *, keeps: bool = False) -> EagerProgram:
+        """Trace the module, and make sure that tracing it did not change what it computes.
+
+        With `keeps`, the program has some of that run's results at hand.
+        """
         from divergence.pytorch.tracing.trace import trace
 
-        program = trace(self.module, self.given, self.names, keeps=True)
+        program = trace(self.module, self.given, self.names, keeps=keeps)
         if not self._reproduces(program):
             fused = trace(self.module, self.given, self.names, fused=True)
             if self._reproduces(fused):

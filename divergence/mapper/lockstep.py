@@ -9,6 +9,7 @@ back to the last pairs, and runs that stretch again on the baseline's values.
 """
 
 import heapq
+import math
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
@@ -71,7 +72,8 @@ class LockStep:
         self._reshapes: dict[str, str] = {}  # subject value -> the baseline class that it is in
         self.proved: set[str] = set()  # unpaired, but what was computed from them has matched
         self.reassigned: set[str] = set()  # these equalled one value, and stand for another
-        self._drifted: set[str] = set()  # the subject's own matches, and what comes from them
+        # The subject's own matches and what comes from them, each with the error that it carries.
+        self._drift: dict[str, float] = {}
         self._partners: dict[Pair, set[str]] = defaultdict(set)
         self._queue = [op.index for op in program.live]
         for name, target in inputs.items():
@@ -95,9 +97,9 @@ class LockStep:
         is_dynamic = name in self.program.input_dependent
         if is_dynamic:
             self._note_distance(op, name)
-        self._drifted.discard(name)
-        if is_dynamic and not self._drifted.isdisjoint(op.inputs):
-            self._drifted.add(name)
+        self._drift.pop(name, None)
+        if is_dynamic and (inherited := [self._drift[n] for n in op.inputs if n in self._drift]):
+            self._drift[name] = max(inherited)
         self.failed.discard(name)
         self.fingerprints.pop(name, None)
         if isinstance(value, Failure):
@@ -221,13 +223,14 @@ class LockStep:
         for earlier in self.unpaired_behind(name):
             self.proved.update(earlier.inputs)
         pair = Pair.like(match.target, value)
-        self._drifted.discard(name)
+        inherited = self._drift.pop(name, 0.0)
         if not self._goes_on_with_its_own(name, value, match):
             value = pair.convert(match.expected)
         elif error:
-            self._drifted.add(name)
+            self._drift[name] = error
         self._pair(name, pair, value)
-        search.local_errors[op] = max(search.local_errors.get(op, 0.0), error)
+        own_error = math.sqrt(max(error**2 - inherited**2, 0))  # independent errors add as squares
+        search.local_errors[op] = max(search.local_errors.get(op, 0.0), own_error)
 
     def _goes_on_with_its_own(self, name: str, value: Any, match: Match) -> bool:
         """Tell whether to spare the copy of a match: from its device, or of a transposed weight.
@@ -247,7 +250,7 @@ class LockStep:
         """
         behind = self.unpaired_behind(end)
         names = [name for name in results_of(behind) if name not in self.search.pairs]
-        if self._drifted.isdisjoint(names):
+        if self._drift.keys().isdisjoint(names):
             return False
         log.debug("going back before %r, to run on the baseline's values", end)
         self._forget_own_matches()
@@ -257,8 +260,8 @@ class LockStep:
 
     def _forget_own_matches(self) -> None:
         """A paired value that is not held is fetched from the baseline."""
-        for name in self._drifted.intersection(self.search.pairs):
-            self._drifted.remove(name)
+        for name in [each for each in self._drift if each in self.search.pairs]:
+            del self._drift[name]
             self.values.forget(name)
 
     def force(self, name: str, pair: Pair) -> None:
@@ -270,7 +273,7 @@ class LockStep:
         if region.nodes and self.reshapes_right_value(region.nodes[-1]):
             region = replace(region, node=region.nodes[-1])
         self._forget_own_matches()
-        self._drifted.discard(name)
+        self._drift.pop(name, None)
         self.values.forget(name)
         self._note_pair(name, pair)
         tensors = search.run_region(region, self.values)

@@ -231,7 +231,8 @@ def _run_on_from(search: Search, group: Sequence[Finding]) -> dict[str, Any]:
     computed = [name for name in boundary(after) if name in baseline.producer]
     with search.values.holding(computed):
         for finding in findings:
-            with search.values.holding([name := finding.region.target]):
+            name = finding.region.target
+            with search.values.holding([name]):
                 value, is_later = _faulty(search, finding), name in touched or name in faulty
                 error = _error_in(search, finding, value) if adds_up and is_later else None
             if error is None:

@@ -117,12 +117,10 @@ class Search:
         """Return a handle of any subject value, with every paired one made clean."""
         if name in self.pairs:
             return self.clean(name)
+        if name not in self.subject.producer:
+            return self.subject.handle(name)
         ops = self.subject.ancestors([name], self.pairs.__contains__)
-        return (
-            self.subject.run_ops(ops, self.all_clean, [name])[name]
-            if ops
-            else self.subject.handle(name)
-        )
+        return self.subject.run_ops(ops, self.all_clean, [name])[name]
 
     def pairs_in_shape(self) -> dict[str, str]:
         """Return the baseline's value for each subject value that has its very shape."""
