@@ -1,11 +1,8 @@
 """Runs the subject in lock step with the baseline, for two programs that are built differently.
 
 Each subject value that equals a baseline value is replaced by it, so every region between
-such pairs is judged on identical inputs, and an inherited error is never blamed.
-
-If the baseline's values are on a device and the subject's are not, that would copy them all to the
-host. So there the subject goes on with its own for as long as they match. Where they stop, it goes
-back to the last pairs, and runs that stretch again on the baseline's values.
+such pairs is judged on identical inputs, and an inherited error is never blamed. `OwnValues` has
+the exception, for a baseline on a device.
 """
 
 import heapq
@@ -23,12 +20,12 @@ from divergence.mapper.by_name import match_by_name
 from divergence.mapper.correspondence import Doubt, Pairs
 from divergence.mapper.counterparts import forks
 from divergence.mapper.matcher import Match, Matcher
+from divergence.mapper.own_values import OwnValues
 from divergence.mapper.shapes import ShapeTrail
 from divergence.mapper.structural_diff import no_op_counterpart, with_extra
 from divergence.numerics.compare import Failure, compare
 from divergence.numerics.dtypes import family, is_float
 from divergence.numerics.fingerprint import Fingerprint
-from divergence.numerics.handle import Handle
 from divergence.numerics.tolerances import FLOAT32_TOLERANCE, tolerance_of, ulp_of
 from divergence.numerics.values import arrays, shaped_like
 from divergence.program.evaluator import Evaluator
@@ -72,8 +69,7 @@ class LockStep:
         self._reshapes: dict[str, str] = {}  # subject value -> the baseline class that it is in
         self.proved: set[str] = set()  # unpaired, but what was computed from them has matched
         self.reassigned: set[str] = set()  # these equalled one value, and stand for another
-        # The subject's own matches and what comes from them, each with the error that it carries.
-        self._drift: dict[str, float] = {}
+        self._own = OwnValues(search, self.matcher, self.values, rounds=self.rounds)
         self._partners: dict[Pair, set[str]] = defaultdict(set)
         self._queue = [op.index for op in program.live]
         for name, target in inputs.items():
@@ -86,9 +82,10 @@ class LockStep:
             op = self.program.ops[heapq.heappop(self._queue)]
             if op not in self.visited:
                 self.visited.add(op)
-                for name, value in self.values.advance(op).items():
-                    if name not in self.search.pairs:
-                        self._visit(op, name, value)
+                with self.values.holding(self._own.drifted(op.inputs)):
+                    for name, value in self.values.advance(op).items():
+                        if name not in self.search.pairs:
+                            self._visit(op, name, value)
                 return op
         return None
 
@@ -97,9 +94,7 @@ class LockStep:
         is_dynamic = name in self.program.input_dependent
         if is_dynamic:
             self._note_distance(op, name)
-        self._drift.pop(name, None)
-        if is_dynamic and (inherited := [self._drift[n] for n in op.inputs if n in self._drift]):
-            self._drift[name] = max(inherited)
+        self._own.note_result(op, name)
         self.failed.discard(name)
         self.fingerprints.pop(name, None)
         if isinstance(value, Failure):
@@ -211,8 +206,12 @@ class LockStep:
         may_differ_in_part = search.by_parts and error and name in self.frontier
         if may_differ_in_part:
             part_error = compare(match.expected, value, by_parts=True).error
+            if part_error > match.tolerance and self._own.drift_of(name):
+                expected = self._own.in_baseline(name, match.target)
+                part_error = compare(shaped_like(expected, value), value, by_parts=True).error
             if part_error > match.tolerance:
-                self.force(name, Pair.like(match.target, value))
+                if not self.go_back(name):
+                    self.force(name, Pair.like(match.target, value))
                 return
         search.log_pair(
             "matched", name, match.target, ", error %.1e, tolerance %.0e", error, match.tolerance
@@ -222,26 +221,12 @@ class LockStep:
             search.add(Finding(search.region(name, match.target), local))
         for earlier in self.unpaired_behind(name):
             self.proved.update(earlier.inputs)
-        pair = Pair.like(match.target, value)
-        inherited = self._drift.pop(name, 0.0)
-        if not self._goes_on_with_its_own(name, value, match):
-            value = pair.convert(match.expected)
-        elif error:
-            self._drift[name] = error
-        self._pair(name, pair, value)
+        inherited = self._own.drift_of(name)
+        self._pair(
+            name, Pair.like(match.target, value), self._own.to_go_on_with(name, value, match)
+        )
         own_error = math.sqrt(max(error**2 - inherited**2, 0))  # independent errors add as squares
         search.local_errors[op] = max(search.local_errors.get(op, 0.0), own_error)
-
-    def _goes_on_with_its_own(self, name: str, value: Any, match: Match) -> bool:
-        """Tell whether to spare the copy of a match: from its device, or of a transposed weight.
-
-        Where a side has fewer bits, its rounding is the subject, and needs identical inputs.
-        """
-        is_same = not match.difference.error and value.dtype == match.expected.dtype
-        if name not in self.program.input_dependent:
-            return is_same
-        is_apart = isinstance(match.expected, Handle) and not isinstance(value, Handle)
-        return is_apart and (is_same or not self.rounds)
 
     def go_back(self, end: str) -> bool:
         """Queue the ops behind a value again, unless they ran on the baseline's values.
@@ -250,19 +235,13 @@ class LockStep:
         """
         behind = self.unpaired_behind(end)
         names = [name for name in results_of(behind) if name not in self.search.pairs]
-        if self._drift.keys().isdisjoint(names):
+        if not self._own.drifted(names):
             return False
         log.debug("going back before %r, to run on the baseline's values", end)
-        self._forget_own_matches()
+        self._own.forget_matches()
         ahead = {op for name in names for op in self.unpaired_ahead(name)}
         self._queue_again(in_order(ahead.union(behind)))
         return True
-
-    def _forget_own_matches(self) -> None:
-        """A paired value that is not held is fetched from the baseline."""
-        for name in [each for each in self._drift if each in self.search.pairs]:
-            del self._drift[name]
-            self.values.forget(name)
 
     def force(self, name: str, pair: Pair) -> None:
         """Judge the region that ends in a pair, then make the two sides equal there and go on."""
@@ -272,10 +251,9 @@ class LockStep:
             pair, region = replace(pair, target=target), search.region(name, target)
         if region.nodes and self.reshapes_right_value(region.nodes[-1]):
             region = replace(region, node=region.nodes[-1])
-        self._forget_own_matches()
-        self._drift.pop(name, None)
-        self.values.forget(name)
         self._note_pair(name, pair)
+        self._own.forget_matches()
+        self.values.forget(name)
         tensors = search.run_region(region, self.values)
         if isinstance(tensors.actual, Failure):
             # A surplus layer that raised may have no counterpart.
@@ -362,7 +340,10 @@ class LockStep:
             return True
         results = [self.search.values.handle(target)]
         if faulty and baseline.kept and region.ops:
-            results.append(baseline.result(region.ops, tensors.baseline_inputs, target))
+            given = tensors.baseline_inputs
+            results += baseline.run_ops_to_handles(
+                region.ops, baseline.handle, [target], given
+            ).values()
         for found in filter(None, map(Fingerprint.of, results)):
             allowed = _REPLAY_SLACK * self.matcher.tolerance(target, found)
             if baseline.fingerprints[target].distance(found) > allowed:

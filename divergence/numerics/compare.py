@@ -168,10 +168,11 @@ def _compare_on_device(
         return None
     if tolerance is None:
         tolerance = tolerance_of(expected, actual)
-    gaps = holder.measure(expected, actual, tolerance, by_parts=by_parts)
-    if gaps and gaps.error == math.inf:
-        return _not_finite_at(expected, actual, gaps.at, gaps.differing)
-    return gaps and _of_gaps(gaps, expected.size)
+    if (found := holder.measure(expected, actual, tolerance, by_parts=by_parts)) is None:
+        return None
+    if found[0].error == math.inf:
+        return _not_finite_at(expected, actual, found[0].at, found[0].differing)
+    return _worst_of(found, expected.size)
 
 
 def _compare_tensors(
@@ -187,21 +188,29 @@ def _compare_tensors(
         gaps, scale = on_whole_scale(expected, actual, tolerance)
     except NonFiniteError:
         return _non_finite(expected, actual)
-    seen = _of_gaps(gaps, expected.size)
-    if not (by_parts and 0 < seen.error < math.inf):
-        return seen
     found = [gaps]
+    if by_parts and 0 < gaps.error < math.inf:
+        found += _on_part_scales(expected, actual, tolerance, scale)
+    return _worst_of(found, expected.size)
+
+
+def _on_part_scales(expected: Array, actual: Array, tolerance: float, whole: float) -> list[Gaps]:
+    found = []
     with np.errstate(all="ignore"):
-        if scales := part_scales(expected, scale):
+        if scales := part_scales(expected, whole):
             found.append(on_scales(expected, actual, tolerance, scales))
-        if shifted := offsets(expected, scale):
+        if shifted := offsets(expected, whole):
             offset, spread = shifted
             left, right = as_wide(expected) - offset, as_wide(actual) - offset
             found.append(on_scales(left, right, tolerance, [spread]))
-    worst = max(found, key=lambda each: each.error)
-    if worst is gaps:
-        return seen
-    return replace(_of_gaps(worst, expected.size), worst=seen.worst, whole_error=seen.error)
+    return found
+
+
+def _worst_of(found: list[Gaps], size: int) -> Difference:
+    """The first gaps are those on the whole's scale."""
+    whole, worst = found[0], max(found, key=lambda each: each.error)
+    seen = _of_gaps(worst, size)
+    return seen if worst is whole else replace(seen, worst=whole.worst, whole_error=whole.error)
 
 
 def _of_gaps(gaps: Gaps, size: int) -> Difference:

@@ -66,11 +66,11 @@ class Handle(ABC):
     @abstractmethod
     def measure(
         self, expected: Handle | Array, actual: Handle | Array, tolerance: float, *, by_parts: bool
-    ) -> Gaps | None:
+    ) -> list[Gaps] | None:
         """Compare two tensors of one shape and family on this device, as the host would.
 
-        The error is infinite if they differ in NaN or infinity. Return None where it takes more
-        than plain arithmetic to tell; the host then decides.
+        Return the gaps on the whole's scale, and then on its parts'. The error is infinite if the
+        tensors differ in NaN or infinity. With None, the host must decide.
         """
 
 

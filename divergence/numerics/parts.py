@@ -92,23 +92,19 @@ def group_positions(size: int) -> Array:
     return np.random.default_rng(0).integers(0, size, _SAMPLES)
 
 
-def has_groups(sample: Array) -> bool:
-    return any(_groups_in(sample))
-
-
-def _groups_in(picked: Array) -> Iterator[tuple[float, float]]:
-    """Yield the rms of each group of small values, and a size that lies just above it."""
+def groups_in(picked: Array) -> Iterator[tuple[float, float]]:
+    """Yield the scale of each group of small values in a sample, and a size just above them."""
     sample = np.abs(as_wide(picked))
     sample = np.sort(sample[(sample > 0) & np.isfinite(sample)]).astype(np.float64)
     for last in np.flatnonzero(sample[1:] >= _APART * np.maximum(sample[:-1], _SMALLEST / _MARGIN)):
         if last + 1 >= _SHARE * sample.size:
-            yield np.sqrt(np.mean(sample[: last + 1] ** 2)), sample[last] * _APART**0.5
+            yield _MARGIN * np.sqrt(np.mean(sample[: last + 1] ** 2)), sample[last] * _APART**0.5
 
 
 def _of_groups(values: Array) -> Iterator[Array]:
-    for rms, edge in _groups_in(values.flat[group_positions(values.size)]):
+    for scale, edge in groups_in(values.flat[group_positions(values.size)]):
         sizes = np.abs(as_wide(values))
-        yield np.where(sizes < edge, _MARGIN * rms, np.inf).astype(sizes.dtype)
+        yield np.where(sizes < edge, scale, np.inf).astype(sizes.dtype)
 
 
 def offset_axes(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
@@ -119,18 +115,22 @@ def offset_axes(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
     return [tuple(axes), *(tuple(axes - {axis}) for axis in sliced_axes(shape))]
 
 
-def is_offset(mean: Array, deviation: Array) -> Array:
-    return np.asarray(_MARGIN**2 * deviation < np.abs(mean))
+def offsets_from(mean: Array, deviation: Array, whole: float) -> tuple[Array, Array] | None:
+    """Return each slice's offset and its scale without that, if any has a large one."""
+    is_offset = _MARGIN**2 * deviation < np.abs(mean)
+    if not is_offset.any():
+        return None
+    least = np.maximum(_OFFSET_SHARE * np.abs(mean), min(_SMALLEST, whole))
+    scale = np.maximum(_MARGIN * deviation, least)
+    return np.where(is_offset, mean, 0), np.where(is_offset, scale, whole)
 
 
 def offsets(values: Array, whole: float) -> tuple[Array, Array] | None:
-    """Return each element's offset and its scale without that, if any slice has a large one."""
+    """Return the offsets and scales along the first axes that have any."""
     for others in offset_axes(values.shape) if values.dtype.kind != "c" else ():
         wide = as_wide(values)
         mean = wide.mean(others, keepdims=True)
         deviation = np.sqrt(np.square(wide - mean).mean(others, keepdims=True))
-        if (shifted := is_offset(mean, deviation)).any():
-            least = np.maximum(_OFFSET_SHARE * np.abs(mean), min(_SMALLEST, whole))
-            scale = np.maximum(_MARGIN * deviation, least)
-            return np.where(shifted, mean, 0), np.where(shifted, scale, whole)
+        if found := offsets_from(mean, deviation, whole):
+            return found
     return None

@@ -293,6 +293,12 @@ class Program(Dataflow[Op], ABC):
         self, ops: Iterable[Op], fetch: Fetch, wanted: Collection[str], given: Given = None
     ) -> dict[str, Any]:
         """Run a few ops and return `wanted`. `given` overrides values; `fetch` has the others."""
+        results = self.run_ops_to_handles(ops, fetch, wanted, given)
+        return {name: on_host(value) for name, value in results.items()}
+
+    def run_ops_to_handles(
+        self, ops: Iterable[Op], fetch: Fetch, wanted: Collection[str], given: Given = None
+    ) -> dict[str, Any]:
         values = dict(given or {})
         needed, kept = set(wanted).difference(values), []
         for op in reversed(list(ops)):
@@ -301,7 +307,7 @@ class Program(Dataflow[Op], ABC):
                 needed.update(name for name in op.inputs if name not in values)
         for _ in self.stream(reversed(kept), fetch, values, wanted):
             pass
-        return {name: on_host(values[name] if name in values else fetch(name)) for name in wanted}
+        return {name: values[name] if name in values else fetch(name) for name in wanted}
 
     def result(self, ops: Iterable[Op], inputs: Feeds, name: str, given: Given = None) -> Any:
         """Compute one value of a group of ops from its `inputs` and the program's own weights."""

@@ -64,7 +64,7 @@ class TensorHandle(Handle):
 
     def measure(
         self, expected: Handle | Array, actual: Handle | Array, tolerance: float, *, by_parts: bool
-    ) -> Gaps | None:
+    ) -> list[Gaps] | None:
         if torch_type(expected.dtype) is None or torch_type(actual.dtype) is None:
             return None
         try:

@@ -114,6 +114,7 @@ VALUES = {
     "tiny": lambda v: v * 1e-25,
     "zero": lambda v: v * 0,
     "small slice": lambda v: v * np.float32([100] * 19 + [0.1]),
+    "small group": lambda v: np.where(v > 0, 100 + 100 * v, v / 100),
     "offset": lambda v: v + 1000,
     "float16": lambda v: v.astype(np.float16),
     "bfloat16": lambda v: v.astype(ml_dtypes.bfloat16),
@@ -130,7 +131,7 @@ def test_device_and_host_compare_alike(form, noise, by_parts):
     there = compare(held(to_torch(expected).to(DEVICE)), actual, by_parts=by_parts)
     here = compare(expected, actual, by_parts=by_parts)
     assert (there.kind, there.count, there.size) == (here.kind, here.count, here.size)
-    if here.count or (not by_parts and form != "huge data"):
+    if here.count or form != "huge data":  # whose error the device only bounds, if it agrees
         assert (there.error, there.index) == (pytest.approx(here.error, rel=1e-4), here.index)
 
 

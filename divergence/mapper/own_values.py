@@ -1,0 +1,73 @@
+"""Lets the subject go on with its own results, where the baseline's are on a device.
+
+To replace each match by the baseline's value would bring them all to the host. So the subject keeps
+its own for as long as they match, and this follows the rounding that they carry along. Nothing is
+blamed on them: where values stop matching, the walk goes back, and runs on the baseline's.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from divergence.mapper.matcher import Match, Matcher
+from divergence.numerics.handle import Handle
+from divergence.program.evaluator import Evaluator
+from divergence.program.program import Op, boundary
+from divergence.search.finding import Pair
+from divergence.search.state import Search
+
+
+class OwnValues:
+    """`values` are the subject's, in which a paired one that is not held is the baseline's.
+
+    If the subject `rounds` to fewer bits, that is what is measured, and needs identical inputs.
+    """
+
+    def __init__(
+        self, search: Search, matcher: Matcher, values: Evaluator, *, rounds: bool
+    ) -> None:
+        self._search, self._root, self._values, self._rounds = search, matcher.root, values, rounds
+        self._drift: dict[str, float] = {}  # of each own match, and of what comes from one
+
+    def drifted(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in self._drift]
+
+    def drift_of(self, name: str) -> float:
+        return self._drift.get(name, 0.0)
+
+    def note_result(self, op: Op, name: str) -> None:
+        """Hand the drift of an op's inputs on to a result that it has just given."""
+        self._drift.pop(name, None)
+        inputs = self.drifted(op.inputs)
+        if inputs and name in self._search.subject.input_dependent:
+            self._drift[name] = max(map(self.drift_of, inputs))
+
+    def to_go_on_with(self, name: str, value: Any, match: Match) -> Any:
+        """Return the subject's value or the baseline's. An equal weight needs no copy either."""
+        self._drift.pop(name, None)
+        error, is_dynamic = match.difference.error, name in self._search.subject.input_dependent
+        is_apart = isinstance(match.expected, Handle) and not isinstance(value, Handle)
+        if not error and value.dtype == match.expected.dtype and (is_apart or not is_dynamic):
+            return value
+        if is_apart and is_dynamic and not self._rounds:
+            self._drift[name] = error
+            return value
+        return Pair.like(match.target, value).convert(match.expected)
+
+    def forget_matches(self) -> None:
+        """Have the baseline's value fetched, wherever an own match is read from now on."""
+        for name in [each for each in self._drift if each in self._search.pairs]:
+            del self._drift[name]
+            self._values.forget(name)
+
+    def in_baseline(self, name: str, target: str) -> Any:
+        """Return what the baseline's ops make of the inputs that the subject had for a value."""
+        search, baseline = self._search, self._search.baseline
+        region, given = search.region(name, target), {}
+        own = [each for each in self.drifted(boundary(region.nodes)) if each in search.pairs]
+        ours = {self._root(search.pairs[each].target): each for each in own}
+        for each in boundary(region.ops):
+            if self._root(each) in ours and each in baseline.fingerprints:
+                form = Pair.like(each, baseline.fingerprints[each])
+                given[each] = form.convert(self._values.handle(ours[self._root(each)]))
+        results = baseline.run_ops_to_handles(region.ops, search.values.handle, [target], given)
+        return results[target]
