@@ -13,6 +13,7 @@ from divergence.causes.case import Case, torch_ops_of
 from divergence.graph.dataflow import Node
 from divergence.numerics.dtypes import Array, as_wide, family, is_float
 from divergence.numerics.fingerprint import Fingerprint
+from divergence.numerics.handle import is_tensor
 from divergence.program.op_types import SHAPE_ONLY
 from divergence.program.program import Op, Program, boundary, has_weights, products
 
@@ -98,11 +99,12 @@ def _label(program: Program, name: str) -> str:
     if any(_is_a_shape(program, each) for each in [name, *sources]):
         return ""
     named = [each for each in sources if program.weight_name(each) and each not in program.feeds]
-    values = {each: program.stored(each) for each in named}
-    best = max(
-        named, key=lambda each: (is_float(values[each]), np.size(values[each])), default=name
-    )
-    return program.weight_name(best)
+
+    def rank(weight: str) -> tuple[bool, int]:
+        value = program.handle(weight)
+        return (family(value.dtype) == "float", value.size) if is_tensor(value) else (False, 0)
+
+    return program.weight_name(max(named, key=rank, default=name))
 
 
 def _is_a_shape(program: Program, name: str) -> bool:
