@@ -18,7 +18,7 @@ from graphs import mlp, normal, parse
 import divergence as dv
 from divergence.backends.ort import failures
 from divergence.backends.ort.session import from_runtime, to_runtime
-from divergence.backends.ort.worker import host, pool, program
+from divergence.backends.ort.worker import host, pool, process, program
 from divergence.bisector.one_graph import node_replay
 from divergence.errors import CrashError, RunError
 from divergence.graph.load import load_model
@@ -106,7 +106,7 @@ def test_values_go_through_shared_memory_if_there_is_any(provider, monkeypatch, 
 
     monkeypatch.setattr(node_replay, "measure_region", measuring)
     if not has_memory:
-        monkeypatch.delattr(os, "memfd_create")
+        monkeypatch.setattr(process, "shared_memory", lambda: None)
     model = parse(
         "g (float[16,8,64,64] x) => (float[16,8,64,64] y) { a = Conv<pads=[1,1,1,1]>(x, w) "
         "b = Relu(a) c = Add(b, x) y = Tanh(c) }",
@@ -121,7 +121,7 @@ def test_values_go_through_shared_memory_if_there_is_any(provider, monkeypatch, 
 
 def test_shared_memory_grows_and_shrinks(monkeypatch):
     monkeypatch.setattr(program, "_KEPT_SHARED_BYTES", 10_000)
-    ours = program.SharedMemory(os.memfd_create("divergence"))
+    ours = process.shared_memory()
     theirs = program.SharedMemory(os.dup(ours.descriptor))
     for size, writer, reader in [(9, ours, theirs), (50_000, theirs, ours), (5, ours, theirs)]:
         stream, blobs = io.BytesIO(), [os.urandom(size), b"", b"end"]

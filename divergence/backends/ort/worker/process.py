@@ -1,9 +1,11 @@
 """The caller's end of one worker process."""
 
+import ctypes
 import itertools
 import math
 import os
 import subprocess
+import sys
 import tempfile
 import threading
 import weakref
@@ -18,6 +20,7 @@ from divergence.progress import log, tracker
 
 _LOG_BYTES = 4000
 _EXIT_SECONDS = 5
+_CLOSE_ON_EXEC = 1
 _GREETING_SECONDS = 120  # for another machine, whose ssh may ask for a password first
 
 Reply = tuple[dict[str, Any], list[Any]]
@@ -42,7 +45,7 @@ class Process:
             self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed in close()
         except OSError as error:
             raise cannot_write("a temporary file", error) from error
-        self._shared = None if host.python else _shared_memory()
+        self._shared = None if host.python else shared_memory()
         descriptors = [self._shared.descriptor] if self._shared else []
         try:
             self._child = subprocess.Popen(
@@ -194,9 +197,11 @@ class Process:
         return EndedError(None if self.was_stopped else self._child.returncode or 0)
 
 
-def _shared_memory() -> program.SharedMemory | None:
-    """Only Linux has memory without a name, which nothing has to clean up after a kill."""
-    if hasattr(os, "memfd_create"):
-        with suppress(OSError):
-            return program.SharedMemory(os.memfd_create("divergence"))
-    return None
+def shared_memory() -> program.SharedMemory | None:
+    """Return memory without a name, which needs no cleaning up after a kill. Only Linux has it.
+
+    conda's Python is built without `os.memfd_create`, so the C library is asked.
+    """
+    create = getattr(ctypes.CDLL(None), "memfd_create", None) if sys.platform == "linux" else None
+    descriptor = create(b"divergence", _CLOSE_ON_EXEC) if create else -1
+    return program.SharedMemory(descriptor) if descriptor >= 0 else None
