@@ -34,6 +34,10 @@ def listing(model: Model) -> str:
 
 
 def fits(value: onnx.ValueInfoProto, given: Any) -> bool:
+    dtype, axes = signature(value)
+    has_its_type = dtype is not None and str(getattr(given, "dtype", "")) == f"torch.{dtype}"
+    if has_its_type and axes is not None:  # which spares a copy from its device
+        return _shape_fits(tuple(given.shape), axes)
     try:
         conform(value, given, [])
     except DivergenceError:

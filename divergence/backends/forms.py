@@ -13,6 +13,7 @@ from divergence.backends.program import OnnxProgram
 from divergence.graph.dataflow import Node, make_node
 from divergence.graph.model import Model
 from divergence.numerics.dtypes import Array, is_float
+from divergence.numerics.handle import on_host
 from divergence.program.op_types import ALIAS, SHAPE_ONLY, computes_in_integers, quantises
 from divergence.program.program import Feeds, Fetch, Op
 
@@ -76,7 +77,7 @@ class PlainProgram(OnnxProgram):
         return (form.scale, form.zero) if isinstance(form, Quantised) else None
 
     def rounded(self, name: str, value: Any) -> Any:
-        return self._plain(name, self.raw(name, value))
+        return self._plain(name, self.raw(name, on_host(value))) if name in self._forms else value
 
     def is_alias(self, op: Op) -> bool:
         only_unpacks = op.op_type in ("DequantizeLinear", "Cast") and op.inputs[0] in self._forms

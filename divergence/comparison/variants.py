@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from copy import copy
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from divergence import budgets
@@ -67,7 +68,6 @@ class ModuleVariant(_Variant):
         self.has_16bit_floats, self.tf32_switch = module.has_16bit_floats, module.tf32_switch
         self.is_on_cpu = not module.device or module.device.type == "cpu"
         self.may_use_fewer_threads = self.is_on_cpu and module.threads > 1
-        self.inputs = given.arrays()
         self.nbytes = given.nbytes + size_of(list(self._results.values()))
         self.is_fused = False  # only its fused attention path gives these results
         # Why the ops of its trace are not those that gave these results, if they are not.
@@ -76,6 +76,10 @@ class ModuleVariant(_Variant):
     @property
     def by_name(self) -> dict[str, Any]:
         return self._results
+
+    @cached_property
+    def inputs(self) -> dict[str, Any]:
+        return self.given.arrays()
 
     def on(self, given: Arguments) -> ModuleVariant:
         """Run the same module on another sample."""

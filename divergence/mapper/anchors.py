@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from divergence import budgets
-from divergence.numerics.dtypes import family
-from divergence.numerics.handle import is_tensor
+from divergence.numerics.handle import holds_floats
 from divergence.program.op_types import MATMUL_LIKE
 from divergence.program.program import Op, Program, boundary, has_weights
 
@@ -56,8 +55,7 @@ class WeightSignatures:
 
 def _signature(value: Any) -> Signature | None:
     """Summarise a matrix or a kernel by figures that transposing or folding leaves unchanged."""
-    is_float = is_tensor(value) and family(value.dtype) == "float"
-    if not is_float or len(value.shape) < 2 or not value.size:
+    if not holds_floats(value) or len(value.shape) < 2 or not value.size:
         return None
     if len(value.shape) == 2:
         return value.size, float(value.min()), float(value.max())

@@ -204,15 +204,10 @@ class LockStep:
         """Record a match. If the values are equal only as a whole, judge their region instead."""
         search, error = self.search, match.difference.error
         may_differ_in_part = search.by_parts and error and name in self.frontier
-        if may_differ_in_part:
-            part_error = compare(match.expected, value, by_parts=True).error
-            if part_error > match.tolerance and self._own.drift_of(name):
-                expected = self._own.in_baseline(name, match.target)
-                part_error = compare(shaped_like(expected, value), value, by_parts=True).error
-            if part_error > match.tolerance:
-                if not self.go_back(name):
-                    self.force(name, Pair.like(match.target, value))
-                return
+        if may_differ_in_part and not self._agrees_by_parts(name, value, match):
+            if not self.go_back(name):
+                self.force(name, Pair.like(match.target, value))
+            return
         search.log_pair(
             "matched", name, match.target, ", error %.1e, tolerance %.0e", error, match.tolerance
         )
@@ -227,6 +222,11 @@ class LockStep:
         )
         own_error = math.sqrt(max(error**2 - inherited**2, 0))  # independent errors add as squares
         search.local_errors[op] = max(search.local_errors.get(op, 0.0), own_error)
+
+    def _agrees_by_parts(self, name: str, value: Any, match: Match) -> bool:
+        if compare(match.expected, value, by_parts=True).error <= match.tolerance:
+            return True
+        return bool(self._own.drift_of(name)) and self._own.agrees_by_parts(name, value, match)
 
     def go_back(self, end: str) -> bool:
         """Queue the ops behind a value again, unless they ran on the baseline's values.

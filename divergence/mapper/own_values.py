@@ -9,10 +9,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from divergence.mapper.matcher import Match, Matcher
+from divergence.numerics.compare import compare
 from divergence.numerics.handle import Handle
+from divergence.numerics.values import shaped_like
 from divergence.program.evaluator import Evaluator
 from divergence.program.program import Op, boundary
-from divergence.search.finding import Pair
+from divergence.search.finding import LocalError, Pair, Region, Tensors
+from divergence.search.local_error import is_ill_conditioned
 from divergence.search.state import Search
 
 
@@ -59,15 +62,32 @@ class OwnValues:
             del self._drift[name]
             self._values.forget(name)
 
-    def in_baseline(self, name: str, target: str) -> Any:
-        """Return what the baseline's ops make of the inputs that the subject had for a value."""
+    def agrees_by_parts(self, name: str, value: Any, match: Match) -> bool:
+        """Tell whether rounding explains the parts' error in a value that came from own values.
+
+        The baseline's ops are run on the inputs that the subject had, and stay on their device.
+        """
+        search = self._search
+        region = search.region(name, match.target)
+        inputs = self._baseline_inputs(region)
+        expected = search.baseline.result_as_handle(region.ops, inputs, match.target)
+        tensors = Tensors(inputs, {}, shaped_like(expected, value), value)
+        seen = compare(tensors.expected, value, match.tolerance, by_parts=True)
+        local = LocalError(seen, match.tolerance)
+        if seen.error <= match.tolerance:
+            return True
+        return local.by_parts and is_ill_conditioned(search, region, tensors, local)
+
+    def _baseline_inputs(self, region: Region) -> dict[str, Any]:
+        """Return the computed inputs of a region's ops: the subject's own, where it had those."""
         search, baseline = self._search, self._search.baseline
-        region, given = search.region(name, target), {}
         own = [each for each in self.drifted(boundary(region.nodes)) if each in search.pairs]
         ours = {self._root(search.pairs[each].target): each for each in own}
+        inputs = {}
         for each in boundary(region.ops):
             if self._root(each) in ours and each in baseline.fingerprints:
                 form = Pair.like(each, baseline.fingerprints[each])
-                given[each] = form.convert(self._values.handle(ours[self._root(each)]))
-        results = baseline.run_ops_to_handles(region.ops, search.values.handle, [target], given)
-        return results[target]
+                inputs[each] = form.convert(self._values.handle(ours[self._root(each)]))
+            elif each in baseline.producer or each in baseline.feeds:
+                inputs[each] = search.values.handle(each)
+        return inputs

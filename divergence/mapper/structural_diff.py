@@ -10,6 +10,7 @@ import numpy as np
 from divergence import budgets
 from divergence.numerics.compare import agree, compare
 from divergence.numerics.fingerprint import Fingerprint
+from divergence.numerics.handle import is_tensor
 from divergence.numerics.tolerances import INT8_RMS, MUCH_OF, quantised_remainder
 from divergence.numerics.values import shaped_like
 from divergence.program.op_types import QDQ, STEPPED, kind_of, prominence
@@ -172,9 +173,10 @@ def _agrees_without(search: Search, finding: Finding, source: str, skipped: str)
         return False
     tensors = search.tensors(finding)
     inputs = tensors.baseline_inputs
-    value = np.asarray(inputs[source] if source in inputs else search.values.get(source))
+    value = inputs[source] if source in inputs else search.values.handle(source)
+    value = value if is_tensor(value) else np.asarray(value)
     given = {name: shaped_like(value, baseline.fingerprints.get(name)) for name in names}
-    result = baseline.result(ops, inputs, finding.region.target, given)
+    result = baseline.result_as_handle(ops, inputs, finding.region.target, given)
     result = finding.local.aligned(result, tensors.actual)
     if search.reduced_precision and finding.region.is_quantised:
         left = quantised_remainder(finding.local.difference.relative_rms)

@@ -56,7 +56,7 @@ def for_each(work: Callable[[Block], _T], blocks: Sequence[Block]) -> list[_T]:
         with np.errstate(all="ignore"):  # which each thread sets for itself
             return work(block)
 
-    threads = min(len(blocks) // _BLOCKS_PER_THREAD, _cores()) if len(blocks) > 1 else 0
+    threads = min(len(blocks) // _BLOCKS_PER_THREAD, _cores())
     if threads < 2:
         return list(map(quietly, blocks))
     size = math.ceil(len(blocks) / threads)

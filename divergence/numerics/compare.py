@@ -15,7 +15,7 @@ import numpy as np
 
 from divergence.errors import HangError, LoadError, RunError
 from divergence.numerics.dtypes import Array, as_wide, family
-from divergence.numerics.gaps import Gaps
+from divergence.numerics.gaps import Gaps, index_of
 from divergence.numerics.handle import Handle, is_tensor, on_host
 from divergence.numerics.host_gaps import NonFiniteError, on_scales, on_whole_scale, scale_for
 from divergence.numerics.parts import offsets, part_scales
@@ -152,10 +152,6 @@ def _unlike(kind: str, detail: str) -> Difference:
     return Difference(kind, math.inf, math.inf, math.inf, detail=detail)
 
 
-def _where(position: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(int(i) for i in np.unravel_index(position, shape))
-
-
 def _compare_on_device(
     expected: Any, actual: Any, tolerance: float | None, by_parts: bool
 ) -> Difference | None:
@@ -230,7 +226,7 @@ def _compare_exactly(expected: Array, actual: Array) -> Difference:
         at, worst = np.argmax(gaps), float(gaps.max())
     relative_rms = math.sqrt(count / wrong.size)
     return Difference(
-        "values", 1.0, worst, relative_rms, count, wrong.size, _where(at, wrong.shape)
+        "values", 1.0, worst, relative_rms, count, wrong.size, index_of(at, wrong.shape)
     )
 
 
@@ -246,7 +242,7 @@ def _non_finite(expected: Array, actual: Array) -> Difference:
     left, right = as_wide(expected), as_wide(actual)
     wrong = ~(np.isfinite(left) & np.isfinite(right))
     wrong &= (left != right) & ~(np.isnan(left) & np.isnan(right))
-    index, count = _where(np.argmax(wrong), left.shape), int(np.count_nonzero(wrong))
+    index, count = index_of(np.argmax(wrong), left.shape), int(np.count_nonzero(wrong))
     return _not_finite_at(left, right, index, count)
 
 

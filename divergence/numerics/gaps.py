@@ -1,6 +1,8 @@
 """What the host or a device works out about two float tensors."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 
 class Gaps(NamedTuple):
@@ -11,3 +13,8 @@ class Gaps(NamedTuple):
     squares: float = 0.0
     differing: int = 0
     at: tuple[int, ...] = ()
+
+
+def index_of(position: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Turn a flat position into an index."""
+    return tuple(int(each) for each in np.unravel_index(position, shape))

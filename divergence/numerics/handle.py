@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from divergence.numerics.dtypes import Array
+from divergence.numerics.dtypes import Array, family
 from divergence.numerics.gaps import Gaps
 
 
@@ -76,6 +76,10 @@ class Handle(ABC):
 
 def is_tensor(value: object) -> bool:
     return isinstance(value, np.ndarray | Handle)
+
+
+def holds_floats(value: Any) -> bool:
+    return is_tensor(value) and family(value.dtype) == "float"
 
 
 def on_host(value: Any) -> Any:

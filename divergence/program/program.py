@@ -311,11 +311,15 @@ class Program(Dataflow[Op], ABC):
 
     def result(self, ops: Iterable[Op], inputs: Feeds, name: str, given: Given = None) -> Any:
         """Compute one value of a group of ops from its `inputs` and the program's own weights."""
+        return on_host(self.result_as_handle(ops, inputs, name, given))
 
+    def result_as_handle(
+        self, ops: Iterable[Op], inputs: Feeds, name: str, given: Given = None
+    ) -> Any:
         def fetch(each: str) -> Any:
             return inputs[each] if each in inputs else self.handle(each)
 
-        return self.run_ops(ops, fetch, [name], given)[name]
+        return self.run_ops_to_handles(ops, fetch, [name], given)[name]
 
     def stream(
         self, ops: Iterable[Op], fetch: Fetch, values: dict[str, Any], wanted: Collection[str] = ()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from divergence.numerics import parts
-from divergence.numerics.gaps import Gaps
+from divergence.numerics.gaps import Gaps, index_of
 from divergence.numerics.values import FILL
 from divergence.pytorch.tensors import to_numpy
 
@@ -74,8 +74,7 @@ def _on_scale(
 
 
 def _peak(values: torch.Tensor) -> tuple[int, ...]:
-    position = int(values.reshape(-1).argmax())
-    return tuple(map(int, np.unravel_index(position, tuple(values.shape))))
+    return index_of(int(values.reshape(-1).argmax()), tuple(values.shape))
 
 
 def _part_scales(sizes: torch.Tensor, whole: float) -> list[torch.Tensor]:

@@ -9,6 +9,7 @@ import numpy as np
 from divergence import budgets
 from divergence.numerics.compare import compare, errors
 from divergence.numerics.dtypes import Array, as_wide, epsilon, is_float
+from divergence.numerics.handle import on_host
 from divergence.numerics.tolerances import (
     DRIFT_ULPS,
     FAR_OFF,
@@ -91,7 +92,7 @@ def _relative_errors(search: Search, producer: Region, tensors: Tensors) -> Arra
         for seed in _SEEDS:
             if not far.any():
                 break
-            moved = run_perturbed(search, producer, tensors, seed)
+            moved = on_host(run_perturbed(search, producer, tensors, seed))
             if is_float(moved) and moved.shape == expected.shape:
                 far &= gap > NOISE_MARGIN * np.abs(as_wide(moved) - expected)
         return np.where(far, gap / np.maximum(np.abs(expected), SMALLEST_SCALE), 0)

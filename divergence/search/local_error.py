@@ -8,6 +8,7 @@ import numpy as np
 
 from divergence.numerics.compare import compare
 from divergence.numerics.dtypes import Array, is_float
+from divergence.numerics.handle import Handle, holds_floats, on_host
 from divergence.numerics.metrics import gain_and_rest
 from divergence.numerics.tolerances import (
     FLOAT32_TOLERANCE,
@@ -31,6 +32,7 @@ from divergence.search.step_rounding import is_off_from_the_start, is_step_round
 
 _EXACT = ("Floor", "Ceil", "Round", "Sign")  # these round nothing, so a narrow type excuses nothing
 _INEXACT = ("exp", "pow", "log", "reciprocal", "rsqrt", "linspace")
+_GAIN_SAMPLE = 1 << 16  # elements of a value on a device, which tell its gain as well as all do
 _SUMS = ("Reduce", "Global", "Normalization", "CumSum", "Softmax")
 
 
@@ -57,12 +59,12 @@ def measure_region(
         tolerance = seen.error
     local = LocalError(seen, tolerance)
     if seen.error > tolerance:
-        if _is_ill_conditioned(search, region, tensors, local):
+        if is_ill_conditioned(search, region, tensors, local):
             local = replace(local, kind=Kind.ILL_CONDITIONED)
     elif search.by_parts and not _shares_a_scale(region):
         seen = compare(tensors.expected, tensors.actual, tolerance, by_parts=True)
         hidden = LocalError(seen, tolerance)
-        if seen.error > tolerance and not _is_ill_conditioned(search, region, tensors, hidden):
+        if seen.error > tolerance and not is_ill_conditioned(search, region, tensors, hidden):
             local = hidden
     return Finding(region, local, tensors)
 
@@ -112,16 +114,14 @@ def _terms(region: Region, tensors: Tensors) -> int:
     return int(max(shrinks, along, *largest.shape[-1:]))
 
 
-def _is_ill_conditioned(
-    search: Search, region: Region, tensors: Tensors, local: LocalError
-) -> bool:
+def is_ill_conditioned(search: Search, region: Region, tensors: Tensors, local: LocalError) -> bool:
     """Tell whether moving the inputs by one ulp moves the baseline about as far and as widely.
 
     Random moves mostly cancel in a long sum, whose own roundings need not. So where a region has
     one, its inputs are also all moved upward. In 16 bits that would excuse a sum that stalls.
     """
     seen, expected = local.difference, tensors.expected
-    if seen.kind != "values" or not is_float(expected):
+    if seen.kind != "values" or not holds_floats(expected):
         return False
     if any(chooses(search.baseline, op) for op in region.ops):
         return False  # no error in a choice is a small one
@@ -138,13 +138,18 @@ def _is_ill_conditioned(
     return False
 
 
-def _is_a_gain(tensors: Tensors, moved: Array) -> bool:
+def _is_a_gain(tensors: Tensors, moved: Array | Handle) -> bool:
     """Tell whether a result is off by one factor, which is far more than noise adds up to.
 
     A variance over n - 1 in place of n is no further off than noise, but always the same way.
     """
-    gain, rest = gain_and_rest(tensors.expected, tensors.actual)
-    own_gain, own_rest = gain_and_rest(tensors.expected, moved)
+    results = [tensors.expected, tensors.actual, moved]
+    if isinstance(moved, Handle) and moved.size > _GAIN_SAMPLE:
+        positions = np.random.default_rng(0).integers(moved.size, size=_GAIN_SAMPLE)
+        results = [each.take(positions) for each in results]
+    expected, actual, moved = map(on_host, results)
+    gain, rest = gain_and_rest(expected, actual)
+    own_gain, own_rest = gain_and_rest(expected, moved)
     by_chance = max(abs(own_gain), own_rest / math.sqrt(moved.size))
     return rest < MOST_OF * abs(gain) and abs(gain) > NOISE_MARGIN * by_chance
 
@@ -158,7 +163,7 @@ def run_perturbed(
     *,
     upward: bool = False,
 ) -> Any:
-    """Run the baseline's region with its inputs moved by one ulp.
+    """Run the baseline's region with its inputs moved by one ulp, and return a handle.
 
     The constants that it computes are moved too, since an exporter works those out in its own way.
     """
@@ -171,4 +176,5 @@ def run_perturbed(
         if op.op_type in _INEXACT and not program.depends_on_input(op):
             value = program.result(region.ops, inputs, op.outputs[0], given)
             given[op.outputs[0]] = perturb_one_ulp(value, seed + op.index)
-    return shaped_like(program.result(region.ops, inputs, region.target, given), tensors.expected)
+    result = program.result_as_handle(region.ops, inputs, region.target, given)
+    return shaped_like(result, tensors.expected)

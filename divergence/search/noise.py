@@ -10,8 +10,8 @@ import numpy as np
 
 from divergence.comparison.agreement import Agreement
 from divergence.numerics.compare import compare
-from divergence.numerics.dtypes import Array, epsilon, family, is_whole
-from divergence.numerics.handle import Handle, is_tensor, on_host
+from divergence.numerics.dtypes import Array, epsilon, is_whole
+from divergence.numerics.handle import Handle, holds_floats, on_host
 from divergence.numerics.tolerances import NOISE_MARGIN, perturb_one_ulp, random_signs, ulp_of
 from divergence.numerics.values import scale_of
 from divergence.program.evaluator import Evaluator
@@ -78,7 +78,7 @@ def _noisy(search: Search, tolerance: float) -> Evaluator:
 
     def perturb(name: str, value: Any) -> Any:
         op = program.producer.get(name)
-        has_floats = is_tensor(value) and family(value.dtype) == "float" and value.size
+        has_floats = holds_floats(value) and value.size
         if not has_floats or (op and (op.op_type in LAYOUT or op.op_type in CHOOSING)):
             return value
         seen = errors.get(name, 0.0)

@@ -100,6 +100,32 @@ def test_drift_of_the_subjects_own_values_is_not_blamed(faulty):
     assert f"layers.{faulty}" in [each.module for each in report.suspects]
 
 
+class Tails(nn.Module):
+    """The far tail of a GELU is a small part, which the two sides round in their own ways."""
+
+    def __init__(self):
+        super().__init__()
+        self.ups = nn.ModuleList(nn.Linear(16, 256) for _ in range(40))
+        self.downs = nn.ModuleList(nn.Linear(256, 16) for _ in range(40))
+        self.register_buffer("scales", torch.tensor([1.0] * 15 + [1e-3]))
+        for up in self.ups:
+            up.bias.data[:64] = -5
+
+    def forward(self, x):
+        for up, down in zip(self.ups, self.downs, strict=True):
+            x = x + down(nn.functional.gelu(up(x)))
+        return x * self.scales
+
+
+def test_rounding_of_small_parts_is_excused_on_the_device():
+    module, x = Tails().eval(), torch.randn(16, 64, 16)
+    model = change_weight(export(module, (x,)), "downs.20.bias", lambda b: b + (b == b[-1]))
+    report, share = diagnose(module, model, x)
+    assert summary(report) == summary(dv.find_first_divergence(module, model, x))
+    assert [each.module for each in report.suspects] == ["downs.20"]
+    assert share < 0.05
+
+
 def with_fill(values, fill):
     values[..., :3] = fill
     return values

@@ -1,6 +1,6 @@
 """`attribute`: a fusion took in a scaling, and left out the attribute that stands for it."""
 
-from functools import partial
+from functools import cache, partial
 
 from onnx import AttributeProto
 
@@ -31,14 +31,14 @@ def absent_factor(case: Case) -> Proposals:
         maker = graph.producer.get(graph.origin(name))
         if maker is None or not graph.depends_on_input(maker):
             continue
-        node, clean = graph.ops[maker.index], case.search.corrected(case.search.pairs)
+        node, clean = graph.ops[maker.index], cache(case.search.all_clean)
         reshapes = graph.descendants(node.outputs, set(graph.ancestors([name])))
         for attribute in declared_attributes(case, node):
             if attribute.type != AttributeProto.FLOAT or attribute.name in node.attributes:
                 continue
             for changes in ({attribute.name: factor} for factor in factors):
                 result = graph.run_ops(
-                    [edited(node, with_attributes(changes)), *reshapes], clean.get, [name]
+                    [edited(node, with_attributes(changes)), *reshapes], clean, [name]
                 )
                 wording = partial(changed_attributes, case, [node], changes)
                 yield Edit(wording, values=result, is_guess=False)

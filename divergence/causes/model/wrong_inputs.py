@@ -111,7 +111,7 @@ def lost_input(case: Case) -> Proposals:
                 inputs = list(node.proto.input)
                 inputs += [""] * (at + 1 - len(inputs))
                 inputs[at] = name
-                given = case.search.corrected(case.search.pairs).many([name])
+                given = {name: on_host(case.search.all_clean(name))}
                 wording = partial(_left_out, node, inputs, at)
                 yield Edit(wording, {node: edited(node, reading(inputs))}, given, is_guess=False)
 

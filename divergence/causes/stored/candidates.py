@@ -13,7 +13,7 @@ from divergence.causes.case import Case, torch_ops_of
 from divergence.graph.dataflow import Node
 from divergence.numerics.dtypes import Array, as_wide, family, is_float
 from divergence.numerics.fingerprint import Fingerprint
-from divergence.numerics.handle import is_tensor
+from divergence.numerics.handle import holds_floats, is_tensor
 from divergence.program.op_types import SHAPE_ONLY
 from divergence.program.program import Op, Program, boundary, has_weights, products
 
@@ -102,7 +102,7 @@ def _label(program: Program, name: str) -> str:
 
     def rank(weight: str) -> tuple[bool, int]:
         value = program.handle(weight)
-        return (family(value.dtype) == "float", value.size) if is_tensor(value) else (False, 0)
+        return holds_floats(value), value.size if is_tensor(value) else 0
 
     return program.weight_name(max(named, key=rank, default=name))
 
