@@ -50,6 +50,14 @@ def test_kept_layers_are_not_replayed(monkeypatch, room, replayed):
     assert len({op for _, op, _ in calls if op.op_type == "addmm"}) == replayed
 
 
+def test_graph_that_is_one_window_is_not_run_again(monkeypatch):
+    _, model, x = faulty_layers()
+    calls = calls_of(monkeypatch, OnnxProgram, "run_part")
+    plain = dv.OnnxRuntime(model, optimize=False)
+    report = dv.find_first_divergence(plain, model, x.numpy(), thorough=True)
+    assert (report.verdict, len(report.unchecked), calls) == ("match", 0, [])
+
+
 class WritesUnseen(nn.Module):
     def __init__(self):
         super().__init__()

@@ -177,6 +177,10 @@ def _optimisers(result: StageResult, windows: Windows, thorough: bool) -> None:
         elif is_open:
             bisect(windows, windows.nodes)
     if thorough and all(finding.local.kind is Kind.AMPLIFIES for finding in search.findings):
+        baseline, subject = result.stage.graphs
+        were_run_whole = search is result.search and not (baseline.by_node or baseline.raised)
+        if were_run_whole and result.agreement.agrees:
+            windows.of_the_whole = baseline.by_name, subject.by_name
         sweep(windows)
 
 

@@ -48,7 +48,9 @@ class Windows:
         self.search, self.program, self.subject = search, baseline, subject.backend
         self.nodes = baseline.without_constants(baseline.live)
         self._probed: dict[tuple[Op, ...], Probe] = {}
-        self._live = set(baseline.live)
+        self._live, self._all_nodes = set(baseline.live), list(self.nodes)
+        # Each backend's outputs, if they are at hand: a window of all the nodes would give those.
+        self.of_the_whole: tuple[dict[str, Any], dict[str, Any]] | None = None
 
     def leaving(self, nodes: Sequence[Op]) -> list[str]:
         """Return the values that a window makes for the nodes after it, or as outputs."""
@@ -81,8 +83,14 @@ class Windows:
         program, leaving = self.program, self.leaving(nodes)
         feeds = self.search.values.many(program.needs(nodes))
         outputs = list(dict.fromkeys([*leaving, *exposed]))
-        expected = program.run_part(nodes, feeds, outputs)
-        actual = program.run_part(nodes, feeds, outputs, backend or self.subject)
+        is_the_whole = list(nodes) == self._all_nodes and not exposed and not backend
+        if is_the_whole and self.of_the_whole:
+            expected, actual = (
+                {name: each[name] for name in outputs} for each in self.of_the_whole
+            )
+        else:
+            expected = program.run_part(nodes, feeds, outputs)
+            actual = program.run_part(nodes, feeds, outputs, backend or self.subject)
         is_refused = (
             self.subject.compiles
             and not self.search.raised
