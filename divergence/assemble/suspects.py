@@ -18,7 +18,7 @@ from divergence.report.data import Suspect, Values
 from divergence.reproducer.minimize import save_reproducer
 from divergence.safety import public_call
 from divergence.search.finding import Finding, Region
-from divergence.search.locations import place_of_region, unrecorded_inputs
+from divergence.search.locations import place_of_node, unrecorded_inputs
 from divergence.search.stage_result import StageResult
 from divergence.search.state import Search
 
@@ -85,7 +85,7 @@ def _suspect(
     node = diagnosis.node or region.node
     if region.missing and region.op and search.subject.has_calls:
         node = region.op
-    place = place_of_region(search, region)
+    place = place_of_node(search, region, node)
     if diagnosis.place and not (region.op and search.baseline.is_opaque(region.op)):
         place = diagnosis.place
     group = in_order({*_group(search, region, node), *diagnosis.beside})

@@ -3,7 +3,7 @@
 from collections.abc import Container
 from dataclasses import replace
 
-from divergence.comparison.stages import Stage
+from divergence.comparison.stages import Stage, crossed_outputs_note
 from divergence.mapper.align import align
 from divergence.numerics.compare import compare, is_close
 from divergence.numerics.tolerances import FLOAT32_TOLERANCE, UNRELATED_RMS
@@ -29,7 +29,20 @@ def search_cross_model(result: StageResult, *, thorough: bool) -> StageResult:
     is_narrower = subject.narrowest() > baseline.narrowest()
     reduced_precision = is_narrower or is_quantised(subject) > is_quantised(baseline)
     search = _aligned(result, baseline, subject, reduced_precision, thorough)
+    if order := _crossed_outputs(result, search):
+        return result.noting(crossed_outputs_note(order, all_agree=False))
     return replace(result, search=search, impacts=impacts_of(search))
+
+
+def _crossed_outputs(result: StageResult, search: Search) -> dict[str, str]:
+    """Return the outputs' pairing, if some have traded places once the faults were corrected."""
+    moved = {ours: theirs for ours, theirs in search.crossed.items() if ours != theirs}
+    if not moved or moved.keys() != set(moved.values()):
+        return {}
+    if not result.stage.flipped:
+        moved = {theirs: ours for ours, theirs in moved.items()}
+    first, second = (each.names for each in result.run.variants)
+    return {name: second[moved.get(at, at)] for at, name in enumerate(first)}
 
 
 def has_lone_finding(result: StageResult) -> bool:

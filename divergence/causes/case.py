@@ -16,7 +16,6 @@ from divergence.graph.dataflow import Node
 from divergence.graph.model import dynamic_axes
 from divergence.numerics.compare import Difference, compare
 from divergence.numerics.dtypes import Array, is_float
-from divergence.numerics.handle import on_host
 from divergence.numerics.tolerances import MOST_OF, MUCH_OF, quantised_remainder
 from divergence.numerics.values import shaped_like
 from divergence.program.op_types import IN_FOUR_BITS, QDQ, computes_in_integers
@@ -104,24 +103,18 @@ class Case:
         stops_at: str | None = None,
     ) -> Any:
         """Run one side's region with some ops swapped or values replaced. That cannot crash."""
-        return on_host(self._run_to_handle(side, changed, given, stops_at))
-
-    def _run_to_handle(
-        self,
-        side: Side,
-        changed: Mapping[Op, Op] | None = None,
-        given: Given = None,
-        stops_at: str | None = None,
-    ) -> Any:
         program, ops = self.program_and_ops(side)
         if changed or given:
             program = _guarded_programs(self)[side]
         ops = [(changed or {}).get(op, op) for op in ops]
+        inputs, result = self._ends(side)
+        return program.result(ops, inputs, stops_at or result, given)
+
+    def _ends(self, side: Side) -> tuple[dict[str, Any], str]:
+        """Return the inputs of one side's region, and the name of its result."""
         if side is Side.SUBJECT:
-            inputs, result = self.tensors.subject_inputs, self.region.value
-        else:
-            inputs, result = self.tensors.baseline_inputs, self.region.target
-        return program.result_as_handle(ops, inputs, stops_at or result, given)
+            return self.tensors.subject_inputs, self.region.value
+        return self.tensors.baseline_inputs, self.region.target
 
     def run_baseline(self, changed: Mapping[Op, Op] | None = None, given: Given = None) -> Any:
         return self.run(Side.BASELINE, changed, given)
@@ -133,7 +126,8 @@ class Case:
         """Run one side's region again as it is, once."""
         if side not in self._controls:
             before = self.tensors.actual if side is Side.SUBJECT else self.tensors.expected
-            again = self._run_to_handle(side)
+            program, ops = self.program_and_ops(side)
+            again = program.result_as_handle(ops, *self._ends(side))
             # The first result was put on the subject's grid, where that holds integers.
             on_grid = self.subject.rounded(self.region.value, shaped_like(again, before))
             variation = compare(before, shaped_like(again, before))

@@ -11,6 +11,7 @@ from divergence.causes.messages import Evidence, show
 from divergence.graph.dataflow import Node
 from divergence.numerics.compare import Difference, compare
 from divergence.numerics.dtypes import Array, as_wide, epsilon, is_float
+from divergence.numerics.handle import on_host
 from divergence.numerics.tolerances import DRIFT_ULPS
 from divergence.program.op_types import LAYOUT
 from divergence.program.program import Op, Program, products
@@ -112,7 +113,12 @@ def _float_inputs(case: Case) -> Iterator[tuple[Difference, Array, Array]]:
     pairs, tensors = case.search.pairs, case.tensors
     for name, value in tensors.subject_inputs.items():
         if name in pairs and is_float(value):
-            clean = pairs[name].convert(tensors.baseline_inputs.get(pairs[name].target, value))
+            if (target := pairs[name].target) in tensors.baseline_inputs:
+                clean = pairs[name].convert(tensors.baseline_inputs[target])
+            elif name in case.subject.input_dependent:  # the baseline's ops read a reshape of it
+                clean = on_host(case.search.clean(name))
+            else:
+                clean = value
             yield compare(clean, value), clean, value
 
 

@@ -106,16 +106,20 @@ def _find_obstacle(run: SampleRun) -> str:
             )
     if crossed := run.exact.crossed_outputs():
         order, all_agree = crossed
-        if not all_agree:
-            return (
-                f"The outputs seem to be in another order, {order}, and differ even so. Correct "
-                "the order or output_names, or pass that mapping as outputs=, for a search."
-            )
-        return (
-            f"No op is at fault: the outputs hold the same values in another order, {order}. "
-            "Correct the order or output_names, or pass that mapping as outputs=."
-        )
+        return crossed_outputs_note(order, all_agree=all_agree)
     return ""
+
+
+def crossed_outputs_note(order: dict[str, str], *, all_agree: bool) -> str:
+    seen = (
+        f"The outputs hold nearly the same values in another order, {order}, so no op was searched."
+        if all_agree
+        else f"The outputs seem to be in another order, {order}, and differ even so."
+    )
+    return (
+        f"{seen} Correct the order or output_names, or pass that mapping as outputs=. If the order "
+        "is right, the layers that make them have been swapped."
+    )
 
 
 def _stages(run: SampleRun, *, probe: bool) -> list[Stage]:

@@ -98,6 +98,8 @@ def _settle_output(walk: LockStep, name: str, target: str) -> bool:
         pair = Pair(target, expected.shape, actual.dtype if floats else None)
     if paired and (root(paired.target), paired.shape) == (root(target), pair.shape):
         return True
+    if paired and not agree(expected, actual):
+        _note_crossing(walk, name, paired)
     is_settled = paired or name not in search.subject.producer or agree(expected, actual)
     del actual  # which judging its region computes again
     if is_settled:
@@ -106,6 +108,14 @@ def _settle_output(walk: LockStep, name: str, target: str) -> bool:
     if not walk.go_back(name):
         _resync(walk, name, last_resort=pair)
     return False
+
+
+def _note_crossing(walk: LockStep, name: str, pair: Pair) -> None:
+    """Note an output that has matched the baseline's output at another position."""
+    search, root = walk.search, walk.matcher.root
+    for at, target in enumerate(search.baseline.outputs):
+        if root(target) == root(pair.target):
+            search.crossed[search.subject.outputs.index(name)] = at
 
 
 def _look_behind_mask(walk: LockStep, op: Op, name: str) -> None:

@@ -182,7 +182,8 @@ def _agrees_without(search: Search, finding: Finding, source: str, skipped: str)
         left = quantised_remainder(finding.local.difference.relative_rms)
         return compare(result, tensors.actual).relative_rms <= left
     result = search.subject.rounded(finding.region.value, result)
-    return compare(result, tensors.actual).error <= finding.local.tolerance
+    local = finding.local
+    return compare(result, tensors.actual, by_parts=local.by_parts).error <= local.tolerance
 
 
 def _ends_early(search: Search, region: Region, source: str) -> bool:

@@ -21,7 +21,7 @@ from divergence.numerics.tolerances import (
 from divergence.program.op_types import FOURIER, MATMUL_LIKE
 from divergence.program.program import boundary
 from divergence.search.finding import Finding, Kind, LocalError, Region, Tensors
-from divergence.search.local_error import run_perturbed
+from divergence.search.local_error import measure_region, run_perturbed
 from divergence.search.state import Search
 
 _CANCELLING = ("ReduceSum", "ReduceMean", "ReduceLogSum", "ReduceLogSumExp")
@@ -38,9 +38,10 @@ def blame(search: Search, region: Region, tensors: Tensors) -> Finding:
     """Return the amplifier itself, or the op before it that is far off where it matters."""
     found = as_amplifier(region, tensors, tolerance_of(tensors.expected, tensors.actual))
     for producer in islice(_upstream(search, region), budgets.UPSTREAM_OPS):
-        # A sum's error is relative to its terms, so a small result that is far off shows nothing.
+        # A sum's error is relative to its terms, so one small result that is far off shows nothing.
         sums = any(op.op_type in MATMUL_LIKE or op.op_type in _CANCELLING for op in producer.nodes)
-        if not sums and (culprit := _as_culprit(search, producer, found)):
+        judge = _as_fault_in_a_part if sums else _as_culprit
+        if culprit := judge(search, producer, found):
             return culprit
     return found
 
@@ -58,7 +59,7 @@ def _upstream(search: Search, start: Region) -> Iterator[Region]:
 
 def _as_culprit(search: Search, producer: Region, amplifier: Finding) -> Finding | None:
     """Return the producer's finding, if its far-off elements alone cause the amplifier's error."""
-    tensors, end = search.run_region(producer), amplifier.region.target
+    tensors = search.run_region(producer)
     seen = compare(tensors.expected, tensors.actual)
     if not is_float(tensors.expected) or seen.kind != "values":
         return None
@@ -68,16 +69,33 @@ def _as_culprit(search: Search, producer: Region, amplifier: Finding) -> Finding
     relative = _relative_errors(search, producer, tensors)
     if not relative.any():
         return None
-    baseline, clean = search.baseline, search.values.get(producer.target)
-    mixed = np.where(relative > 0, tensors.actual, tensors.expected).astype(clean.dtype)
-    between = baseline.descendants([producer.target], set(baseline.ancestors([end])))
-    given = {producer.target: mixed.reshape(clean.shape)}
-    result = baseline.run_ops(between, search.values.get, [end], given)[end]
-    if compare(search.values.get(end), result).error < amplifier.local.difference.share(MOST_OF):
+    mixed = np.where(relative > 0, tensors.actual, tensors.expected)
+    if not _sets_off(search, amplifier, producer, mixed):
         return None
     index = tuple(map(int, np.unravel_index(relative.argmax(), relative.shape)))
     seen = replace(seen, count=int(np.count_nonzero(relative)), index=index)
     return Finding(producer, LocalError(seen, tolerance_of(tensors.expected)), tensors, amplifier)
+
+
+def _as_fault_in_a_part(search: Search, producer: Region, amplifier: Finding) -> Finding | None:
+    """Return the producer's finding, if a wrong small part of it sets off the amplifier."""
+    tensors = search.run_region(producer)
+    finding = measure_region(search, producer, tensors, by_parts=True)
+    local = finding.local
+    is_hidden = local.by_parts and local.difference.error > FAR_OFF * local.tolerance
+    return finding if is_hidden and _sets_off(search, amplifier, producer, tensors.actual) else None
+
+
+def _sets_off(search: Search, amplifier: Finding, producer: Region, value: Array) -> bool:
+    """Tell whether the baseline has the amplifier's error, with this as the producer's result."""
+    baseline, end = search.baseline, amplifier.region.target
+    clean = search.values.get(producer.target)
+    between = baseline.descendants([producer.target], set(baseline.ancestors([end])))
+    given = {producer.target: value.astype(clean.dtype).reshape(clean.shape)}
+    result = baseline.run_ops(between, search.values.get, [end], given)[end]
+    return compare(search.values.get(end), result).error >= amplifier.local.difference.share(
+        MOST_OF
+    )
 
 
 def _relative_errors(search: Search, producer: Region, tensors: Tensors) -> Array:

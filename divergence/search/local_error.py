@@ -37,11 +37,17 @@ _SUMS = ("Reduce", "Global", "Normalization", "CumSum", "Softmax")
 
 
 def measure_region(
-    search: Search, region: Region, tensors: Tensors, *, adds_up: bool = False
+    search: Search,
+    region: Region,
+    tensors: Tensors,
+    *,
+    adds_up: bool = False,
+    by_parts: bool = False,
 ) -> Finding:
     """Return a region with its error and its tolerance. `is_fault` tells whether to keep it.
 
-    With `adds_up`, the region may be long enough for its ops' rounding to add up.
+    With `adds_up`, the region may be long enough for its ops' rounding to add up. With `by_parts`,
+    its small parts are judged even if the outputs gave no sign of a fault in one.
     """
     tolerance = _region_tolerance(search, region, tensors)
     if adds_up and tolerance:
@@ -61,7 +67,7 @@ def measure_region(
     if seen.error > tolerance:
         if is_ill_conditioned(search, region, tensors, local):
             local = replace(local, kind=Kind.ILL_CONDITIONED)
-    elif search.by_parts and not _shares_a_scale(region):
+    elif (by_parts or search.by_parts) and not _shares_a_scale(region):
         seen = compare(tensors.expected, tensors.actual, tolerance, by_parts=True)
         hidden = LocalError(seen, tolerance)
         if seen.error > tolerance and not is_ill_conditioned(search, region, tensors, hidden):

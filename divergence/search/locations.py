@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from divergence.program.op_types import kind_of
 from divergence.program.program import Op, Place, Program, boundary
 from divergence.search.finding import Region
 from divergence.search.state import Search
@@ -22,6 +23,19 @@ def place_of_region(search: Search, region: Region) -> Place:
     opaque = seen.module is None or (region.op and search.baseline.is_opaque(region.op))
     module = written.module if opaque and written.module is not None else seen.module
     return Place(module, seen.source or written.source)
+
+
+def place_of_node(search: Search, region: Region, node: Op) -> Place:
+    """Return the place of one node of a region, which may span several modules."""
+    kind = kind_of(node.op_type)
+    ours, theirs = (
+        [op for op in program.computing(ops) if kind_of(op.op_type) == kind]
+        for program, ops in ((search.subject, region.nodes), (search.baseline, region.ops))
+    )
+    has_a_counterpart = node in ours and len(ours) == len(theirs) and not region.missing
+    if has_a_counterpart and node is not region.node:
+        region = replace(region, node=node, op=theirs[ours.index(node)])
+    return place_of_region(search, region)
 
 
 def unrecorded_inputs(search: Search, region: Region) -> list[str]:

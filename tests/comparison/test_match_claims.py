@@ -350,3 +350,20 @@ def test_scores_in_a_map_are_not_taken_for_float64():
     models = classifier("p = Softmax(x)"), classifier("s = LogSoftmax(x)  p = Exp(s)")
     report = dv.find_first_divergence(*models, normal(4, 3))
     assert report.verdict == "match" and "float64" not in str(report)
+
+
+def test_heads_are_not_blamed_when_they_are_crossed_behind_a_fault():
+    model = parse(
+        """g (float[4, 8] x) => (float[4, 8] a, float[4, 8] b) {
+            h = MatMul(x, w)
+            a = Tanh(h)
+            b = Sin(h)
+        }""",
+        w=normal(8, 8),
+    )
+    crossed = change_weight(model, "w", lambda w: w[::-1])
+    for node, name in zip(crossed.graph.node[1:], "ba", strict=True):
+        node.output[0] = name
+    report = dv.find_first_divergence(model, crossed, normal(4, 8))
+    assert (report.verdict, report.suspects) == ("inconclusive", ())
+    assert "another order, {'a': 'b', 'b': 'a'}, and differ even so" in " ".join(report.notes)

@@ -353,7 +353,8 @@ def test_crossed_names_are_no_match_and_no_op_is_blamed():
             Pair(), export(Pair(), (a, b), **options), {"a": a, "b": b}
         )
         assert (report.verdict, report.suspects) == ("inconclusive", ())
-        assert "No op is at fault" in str(report)
+        said = "No op is at fault" if "input_names" in options else "values in another order"
+        assert said in str(report)
 
 
 def test_equal_values_on_two_paths_are_not_confused():

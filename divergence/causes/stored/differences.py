@@ -1,19 +1,39 @@
 """Says how a stored tensor differs from the right one, and what that suggests."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from divergence.causes.messages import Evidence, show
-from divergence.numerics.compare import compare
+from divergence.numerics.compare import Difference, compare
 from divergence.numerics.dtypes import Array, as_wide, is_float
 from divergence.numerics.fingerprint import RELATED, Fingerprint
-from divergence.numerics.tolerances import RESOLVED, tolerance_of
+from divergence.numerics.tolerances import FLOAT32_TOLERANCE, RESOLVED, SMALLEST_SCALE, tolerance_of
 
 _ENOUGH = 64  # values, for their spread to show how they were drawn
 _SHOWN = 6  # values, as in a shape, that are printed in full
 _FULL = 0.9  # of its bound, which the largest of that many uniform values reaches
+
+
+def weights_agree(right: Array, stored: Array, tolerance: float) -> bool:
+    """Tell whether two weights agree as a whole, and also with each channel on its own scale."""
+    error = compare(right, stored).error
+    return not error or (error <= tolerance and _by_channel(right, stored).error <= tolerance)
+
+
+def _by_channel(right: Array, stored: Array, tolerance: float | None = None) -> Difference:
+    """Compare with each channel on its own scale. In a narrow type, the small ones underflow."""
+    is_wide = is_float(right) and tolerance_of(right, stored) <= FLOAT32_TOLERANCE
+    if not (is_wide and right.ndim > 1):
+        return compare(right, stored, tolerance)
+    sizes = np.abs(right)
+    peaks = sizes.max(tuple(range(1, right.ndim)), keepdims=True)
+    if right.ndim == 2:  # a MatMul has its channels last
+        peaks = np.minimum(peaks, sizes.max(0))
+    scales = np.where(np.isfinite(peaks) & (peaks > SMALLEST_SCALE), peaks, 1)
+    return compare(right / scales, stored / scales, tolerance)
 
 
 def how_it_differs(stored: Array, right: Array) -> str:
@@ -32,11 +52,13 @@ def how_it_differs(stored: Array, right: Array) -> str:
         return f"it is {show(stored.ravel())}, not {show(right.ravel())}"
     dot = partial(np.einsum, "i,i->", dtype=np.float64)
     factor = dot(ours, theirs) / dot(theirs, theirs)
-    if compare(theirs * ours.dtype.type(factor), ours).error <= tolerance_of(stored):
+    if weights_agree(as_wide(right) * ours.dtype.type(factor), stored, tolerance_of(stored)):
         return f"it is scaled by {factor:.5g}"
     if _scaled_by_channel(stored, right):
         return "each channel is scaled by a factor of its own"
     seen = compare(right, stored, tolerance_of(stored) / RESOLVED)
+    if not seen.count:
+        seen = replace(seen, count=_by_channel(right, stored, tolerance_of(stored)).count)
     return seen.describe() + _by_a_converter(stored, theirs)
 
 
@@ -46,7 +68,7 @@ def _scaled_by_channel(stored: Array, right: Array) -> bool:
         return False
     ours, theirs = (as_wide(each).reshape(len(each), -1) for each in (stored, right))
     factors = (ours * theirs).sum(1, keepdims=True) / (theirs * theirs).sum(1, keepdims=True)
-    return compare(theirs * factors, ours).error <= tolerance_of(stored)
+    return weights_agree(theirs * factors, stored.reshape(ours.shape), tolerance_of(stored))
 
 
 def _by_a_converter(stored: Array, right: Array) -> str:

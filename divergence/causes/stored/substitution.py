@@ -10,7 +10,7 @@ from divergence import budgets
 from divergence.causes.case import Case, once_per_case
 from divergence.causes.runner import Edit, first_to_agree
 from divergence.causes.stored.candidates import WeightCandidate, fitting, weight_candidates
-from divergence.numerics.compare import compare
+from divergence.causes.stored.differences import weights_agree
 from divergence.numerics.dtypes import Array
 from divergence.numerics.tolerances import RESOLVED, tolerance_of
 
@@ -100,4 +100,4 @@ def _take_first_fitting(
 
 
 def _differs(option: WeightCandidate, stored: Array) -> bool:
-    return compare(option.value, stored).error > tolerance_of(option.value) / RESOLVED
+    return not weights_agree(option.value, stored, tolerance_of(option.value) / RESOLVED)
