@@ -1,9 +1,10 @@
 """Finds the ops that only one side has: without them, both sides agree."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache, partial
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -64,15 +65,16 @@ def _lost_ending(search: Search, finding: Finding) -> _Loss | None:
     if finding.local.kind is Kind.ROUNDS:  # a narrow type's tolerance may hold the value before too
         return None
     source = baseline.origin(region.target)
+    gives = partial(_gives, search, finding, cache(lambda: search.tensors(finding).actual))
     if is_output and source == region.target:
         read = boundary(region.ops)
         origins = set(map(baseline.origin, read))
         reshapes = reversed(baseline.ancestors(read, origins.__contains__))
         starts = dict.fromkeys([*read, *(op.inputs[0] for op in reshapes if baseline.is_alias(op))])
-        source = next((name for name in starts if _gives(search, finding, name)), "")
+        source = next(filter(gives, starts), "")
     elif search.subject.is_alias(region.nodes[-1]) or source == region.target:
         return None
-    if not source or not _gives(search, finding, source):
+    if not source or not gives(source):
         return None
     missing = baseline.descendants([source], set(baseline.ancestors([region.target])))
     op, node = representative_op(baseline, missing), search.subject.producer[region.value]
@@ -81,11 +83,14 @@ def _lost_ending(search: Search, finding: Finding) -> _Loss | None:
     return _Loss(replace(region, missing=missing, op=op, node=node), source, region.target)
 
 
-def _gives(search: Search, finding: Finding, name: str) -> bool:
+def _gives(search: Search, finding: Finding, result: Callable[[], Any], name: str) -> bool:
     """Tell whether a region's result is some other value of the baseline, in its shape too."""
     if name not in search.baseline.input_dependent:
         return False
-    actual, value = search.tensors(finding).actual, search.values.get(name)
+    actual, recorded = result(), search.baseline.fingerprints.get(name)
+    if recorded and is_tensor(actual) and recorded.shape != actual.shape:
+        return False  # without a run up to that value
+    value = search.values.get(name)
     if np.shape(value) != np.shape(actual):
         return False
     left, seen = compare(value, actual, by_parts=finding.local.by_parts), finding.local.difference

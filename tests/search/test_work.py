@@ -21,6 +21,7 @@ from divergence.graph.load import load_model
 from divergence.mapper.matcher import Matcher
 from divergence.program.evaluator import Evaluator
 from divergence.pytorch.tracing.program import EagerProgram
+from divergence.search import state
 from divergence.search.group_testing import Harm, measure_in_groups
 
 
@@ -56,6 +57,27 @@ def test_graph_that_is_one_window_is_not_run_again(monkeypatch):
     plain = dv.OnnxRuntime(model, optimize=False)
     report = dv.find_first_divergence(plain, model, x.numpy(), thorough=True)
     assert (report.verdict, len(report.unchecked), calls) == ("match", 0, [])
+
+
+def test_region_of_an_output_is_not_run_for_each_value_that_it_reads(monkeypatch):
+    monkeypatch.setattr(state, "_TENSOR_BYTES", 0)
+    calls = calls_of(monkeypatch, state.Search, "run_region")
+
+    def runs_with(count):
+        branches = " ".join(f"b{at} = MatMul(h, w{at})" for at in range(count))
+        names = ", ".join(f"b{at}" for at in range(count))
+        weights = {f"w{at}": normal(8, 8, seed=at + 1) for at in range(count)}
+        head = f"g (float[4,8] x) => (float[4,8] y) {{ h = MatMul(x, w) {branches}"
+        right, wrong = (
+            parse(f"{head} y = {op}({names}) }}", w=normal(8, 8) * gain, **weights)
+            for op, gain in (("Sum", 1), ("Max", 2))
+        )
+        calls.clear()
+        report = dv.find_first_divergence(right, wrong, normal(4, 8))
+        assert {each.op_type for each in report.suspects} == {"MatMul", "Max"}
+        return len(calls)
+
+    assert runs_with(24) <= runs_with(3) + 10
 
 
 class WritesUnseen(nn.Module):

@@ -52,7 +52,8 @@ def how_it_differs(stored: Array, right: Array) -> str:
         return f"it is {show(stored.ravel())}, not {show(right.ravel())}"
     dot = partial(np.einsum, "i,i->", dtype=np.float64)
     factor = dot(ours, theirs) / dot(theirs, theirs)
-    if weights_agree(as_wide(right) * ours.dtype.type(factor), stored, tolerance_of(stored)):
+    scaled = as_wide(right) * ours.dtype.type(factor)
+    if weights_agree(scaled, stored if is_float(stored) else as_wide(stored), tolerance_of(stored)):
         return f"it is scaled by {factor:.5g}"
     if _scaled_by_channel(stored, right):
         return "each channel is scaled by a factor of its own"
