@@ -93,9 +93,8 @@ def _sets_off(search: Search, amplifier: Finding, producer: Region, value: Array
     between = baseline.descendants([producer.target], set(baseline.ancestors([end])))
     given = {producer.target: value.astype(clean.dtype).reshape(clean.shape)}
     result = baseline.run_ops(between, search.values.get, [end], given)[end]
-    return compare(search.values.get(end), result).error >= amplifier.local.difference.share(
-        MOST_OF
-    )
+    error = compare(search.values.get(end), result).error
+    return error >= amplifier.local.difference.share(MOST_OF)
 
 
 def _relative_errors(search: Search, producer: Region, tensors: Tensors) -> Array:

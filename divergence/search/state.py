@@ -56,9 +56,8 @@ class Search:
         self.reduced_precision = False  # the subject has fewer bits by design
         self.pairs: dict[str, Pair] = {}  # by the subject's value
         self.matched: set[str] = set()  # the baseline's values that have a pair
-        self.crossed: dict[
-            int, int
-        ] = {}  # a subject's output -> another of the baseline's that it is
+        # The position of each subject output that matched the baseline's output at another one.
+        self.crossed: dict[int, int] = {}
         self.findings: list[Finding] = []
         self.measured: dict[Region, Impact] = {}
         self.local_errors: dict[Op, float] = {}
