@@ -39,7 +39,7 @@ from divergence.pipelines.side import is_program, resolve_pipelines
 from divergence.planner.plan import make_plan
 from divergence.progress import tracking
 from divergence.pytorch.side import Eager, is_module
-from divergence.report.data import CHOSEN, PathLike
+from divergence.report.data import PathLike, is_chosen
 from divergence.report.plan import PrecisionPlan
 from divergence.report.report import ExportDiagnosis, Report
 from divergence.rewriter.promote import promote
@@ -180,7 +180,7 @@ def assert_consistent(
     if report.verdict != "match":
         raise AssertionError(report)
     # Nobody reads the report of a test that passes.
-    warned = [f"The outputs agree, but {each}." for each in report.caveats if each not in CHOSEN]
+    warned = [f"The outputs agree, but {each}." for each in report.caveats if not is_chosen(each)]
     for message in warned + [note for note in report.notes if note.startswith(FALLBACK)]:
         warnings.warn(message, stacklevel=2)
     return report

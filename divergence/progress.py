@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from numbers import Real
 from typing import Any
 
+from divergence.dialect import option_with
 from divergence.errors import DivergenceError, OutOfTime
 from divergence.interrupts import raise_if_interrupted
 
@@ -71,7 +72,9 @@ def tracker() -> Tracker:
 def tracking(show: bool | None, time_limit: float | None = None) -> Iterator[Tracker]:
     """`show=None` draws a bar only on a terminal or in a notebook."""
     if time_limit is not None and not (isinstance(time_limit, Real) and time_limit > 0):
-        raise DivergenceError(f"time_limit={time_limit!r} is not usable. Give seconds, or omit it.")
+        raise DivergenceError(
+            f"{option_with('time_limit', time_limit)} is not usable. Give seconds, or omit it."
+        )
     if show is None:
         show = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
     bar = _bar() if show else None

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 from divergence.collector import fewer_full_collections
+from divergence.dialect import option
 from divergence.errors import DivergenceError, MachineError, OutOfTime, first_line
 from divergence.interrupts import hearing_interrupts
 
@@ -34,7 +35,7 @@ def public_call() -> Iterator[None]:
     except OutOfTime:
         raise DivergenceError(
             "The time limit passed before both sides had run once, so there is no verdict. Raise "
-            "time_limit, or check the graph for a Loop that never ends."
+            f"{option('time_limit')}, or check the graph for a Loop that never ends."
         ) from None
     except MemoryError as error:
         raise MachineError("The process ran out of memory. Use smaller inputs.") from error

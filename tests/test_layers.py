@@ -9,9 +9,10 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "divergence"
 FILES = sorted(PACKAGE.rglob("*.py"))
-LAYERS = """errors interrupts collector budgets files progress safety random_state numerics program
-report graph rewriter backends watching pytorch comparison processing search mapper bisector planner
-reproducer causes inquiry assemble explore pipelines rows api __init__ cli __main__""".split()  # noqa: SIM905
+LAYERS = """errors dialect interrupts collector budgets files progress safety random_state numerics
+program report graph rewriter backends watching pytorch comparison processing search mapper bisector
+planner reproducer causes inquiry assemble explore pipelines rows api __init__ cli
+__main__""".split()  # noqa: SIM905
 # What a layer may not import, although it lies below.
 APART = {"mapper": {"backends", "pytorch", "comparison"}, "causes": {"mapper", "bisector"}}
 

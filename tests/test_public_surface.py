@@ -42,7 +42,7 @@ FIELDS = {
     "Report": (
         "verdict reference candidate first suspects outputs steps unchecked notes fallback "
         "environment sample samples samples_diverged sessions figures caveats diverged_at "
-        "metric score target calls explored"
+        "metric score target calls explored models input_shapes"
     ),
     "Suspect": (
         "node op_type path nodes module source stage cause explanation error impact optimizers "
@@ -91,7 +91,8 @@ LITERALS = {
 FLAGS = (
     "command model other module provider provider_option optimize inputs shape seed outputs "
     "thorough rtol atol save_fix reproducer save verbose time_limit python precision runner "
-    "metric target explore save_inputs"
+    "metric target explore save_inputs where where_not session_option disable_optimizers "
+    "custom_op_library"
 )
 
 

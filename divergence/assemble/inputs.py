@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from divergence.bisector.recording.mismatch import OBSTACLE, Mismatch
+from divergence.dialect import without_reproducer
 from divergence.errors import DivergenceError
 from divergence.numerics.compare import compare
 from divergence.numerics.dtypes import Array
@@ -21,7 +22,9 @@ class _Handle:
         return Values({}, self.ours, self.theirs)
 
     def save_reproducer(self, folder: Path) -> Path:
-        raise DivergenceError("No node is at fault, so there is nothing to cut out. Use values().")
+        raise DivergenceError(
+            f"No node is at fault, so there is nothing to cut out. {without_reproducer()}"
+        )
 
 
 def values_suspect(what: str, values: tuple[Array, Array], **fields: Any) -> Suspect:

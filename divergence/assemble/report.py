@@ -9,6 +9,7 @@ from pathlib import Path
 from divergence.assemble.environment import environment
 from divergence.assemble.inputs import with_mismatch
 from divergence.assemble.nodes import rows, unchecked_nodes
+from divergence.assemble.subjects import input_forms, model_names
 from divergence.assemble.suspects import suspects
 from divergence.backends.ort.worker.pool import pool
 from divergence.bisector.accounts import COARSER_THAN_FLOAT64
@@ -17,6 +18,7 @@ from divergence.bisector.verdict import of_stage
 from divergence.comparison.pairing.masks import masked_input_note
 from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.stages import narrowness
+from divergence.dialect import option_with
 from divergence.graph.model import Model, dynamic_axes
 from divergence.inquiry import Conclusion, Searched
 from divergence.numerics.dtypes import is_float
@@ -27,10 +29,10 @@ from divergence.progress import tracker
 from divergence.report.data import (
     BY_TARGET,
     BY_TOLERANCE,
-    BY_WHERE,
     Output,
     Step,
     Suspect,
+    by_where,
 )
 from divergence.report.report import Report
 from divergence.report.text import counted, listed
@@ -82,6 +84,8 @@ def assemble(
         sessions=tracker().sessions,
         figures=tuple(rows(steps)),
         caveats=_caveats(conclusion),
+        models=model_names(run.variants),
+        input_shapes=input_forms(run.by_name),
         _inputs=(run.by_name,),
         _model_files=_users_files(run),
         _annotate=partial(save_annotated, _annotated(run, steps)),
@@ -165,7 +169,7 @@ def _untried_sizes(conclusion: Conclusion) -> str:
         return ""
     return (
         f"Only one size of {listed(once, 3)} was tried, though the file takes any. "
-        "explore=True (--explore) tries others."
+        f"{option_with('explore', True)} tries others."
     )
 
 
@@ -186,7 +190,7 @@ def _caveats(conclusion: Conclusion) -> tuple[str, ...]:
     if any(each.needs_users_tolerance for each in agreements):
         found.append(BY_TOLERANCE if agreements[0].acceptance.has_tolerance else BY_TARGET)
     if any(each.acceptance.masks for each in agreements):
-        found.append(BY_WHERE)
+        found.append(by_where())
     if conclusion.left_out:
         found.append(conclusion.left_out)
     elif tracker().not_reached:

@@ -1,7 +1,7 @@
 """Turns one stage's findings into suspects."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from divergence.assemble.environment import versions
@@ -12,12 +12,12 @@ from divergence.causes.registry import Diagnoses
 from divergence.causes.verify_fixes import Fixes
 from divergence.errors import OutOfTime
 from divergence.graph.dataflow import Node
-from divergence.numerics.picture import picture
+from divergence.numerics.picture import Picture, is_colour_image, picture
 from divergence.program.program import Op, boundary, in_order
 from divergence.report.data import Suspect, Values
 from divergence.reproducer.minimize import save_reproducer
 from divergence.safety import public_call
-from divergence.search.finding import Finding, Region
+from divergence.search.finding import Finding, Region, Tensors
 from divergence.search.locations import place_of_node, unrecorded_inputs
 from divergence.search.stage_result import StageResult
 from divergence.search.state import Search
@@ -134,10 +134,22 @@ def _suspect(
         estimated=impact.estimated,
         context=node.context,
         observation=observation(finding, computing if is_inner else (), _doubt(search, region)),
-        picture=picture(tensors.expected, tensors.actual) if tensors else None,
+        picture=_picture(tensors, is_flipped=result.stage.flipped) if tensors else None,
         remedy=_gist(diagnosis),
         _live=handle,
     )
+
+
+def _picture(tensors: Tensors, *, is_flipped: bool) -> Picture | None:
+    """Return where a result differs, with both sides' if it may be a colour image."""
+    expected, actual = tensors.expected, tensors.actual
+    found = picture(expected, actual)
+    if found is None or not is_colour_image(expected):
+        return found
+    from divergence.processing.pictures.thumbnails import thumbnails
+
+    images = thumbnails(expected, actual)
+    return replace(found, images=images[::-1] if is_flipped else images)
 
 
 def _doubt(search: Search, region: Region) -> str:

@@ -55,8 +55,29 @@ def by_name(model: Model, given: Mapping[str, Any], notes: list[str]) -> dict[st
         problems = [f"Input {name!r} is missing." for name in missing[:5]]
         problems += [f"The graph has no input {name!r}." for name in extra[:5]]
         raise DivergenceError(f"{' '.join(problems)} Pass exactly: {listing(model)}.")
-    feeds = {name: conform(declared[name], value, notes) for name, value in given.items()}
-    return {value.name: None for value in model.inputs} | feeds
+    feeds: dict[str, Any] = {value.name: None for value in model.inputs}
+    for name, value in given.items():
+        try:
+            feeds[name] = conform(declared[name], value, notes)
+        except DivergenceError:
+            _refuse_swapped(name, given, declared)
+            raise
+    return feeds
+
+
+def _refuse_swapped(
+    name: str, given: Mapping[str, Any], declared: Mapping[str, onnx.ValueInfoProto]
+) -> None:
+    """Raise if an input that does not fit and another one would each fit the other's place."""
+    for other, value in given.items():
+        if fits(declared[other], value):
+            continue
+        if fits(declared[name], value) and fits(declared[other], given[name]):
+            raise DivergenceError(
+                f"Inputs {name!r} and {other!r} seem to be swapped: the graph takes "
+                f"{_declared(declared[name])} and {_declared(declared[other])}, and each got what "
+                "fits the other. Check their order."
+            ) from None
 
 
 def conform(value: onnx.ValueInfoProto, given: Any, notes: list[str]) -> Any:

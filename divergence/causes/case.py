@@ -12,6 +12,7 @@ import numpy as np
 
 from divergence.backends.backend import Backend
 from divergence.comparison.agreement import Agreement
+from divergence.dialect import either_setting
 from divergence.graph.dataflow import Node
 from divergence.graph.model import dynamic_axes
 from divergence.numerics.compare import Difference, compare
@@ -217,7 +218,8 @@ class Case:
     @property
     def for_reference(self) -> str:
         """The words to put after a setting, if it is the user's reference that needs it."""
-        return " to the reference" if self.result.stage.flipped else ""
+        words = either_setting(" to the reference", ", with the reference's file as the candidate")
+        return words if self.result.stage.flipped else ""
 
     @property
     def may_hold_sizes(self) -> bool:

@@ -1,5 +1,6 @@
 """Pieces of evidence that several causes give."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from onnx import helper
 
 from divergence.causes.case import Case, torch_ops_of
-from divergence.causes.messages import Evidence, show
+from divergence.causes.messages import Evidence, op_name, show
 from divergence.graph.dataflow import Node
 from divergence.numerics.compare import Difference, compare
 from divergence.numerics.dtypes import Array, as_wide, epsilon, is_float
@@ -91,9 +92,13 @@ def _with_arguments(program: Program, op: Op) -> str:
     if isinstance(op, Node):
         plain = (a for a in op.proto.attribute if not (a.HasField("t") or a.HasField("g")))
         given = {each.name: helper.get_attribute_value(each) for each in plain}
+    elif op_name(op) != op.op_type:  # its arguments are the tracer's own too
+        return op_name(op)
     else:
-        arguments = torch_ops_of(program, [op])[0].arguments()
-        given = {each.name: each.value for each in arguments if each.value != each.default}
+        given = {}
+        for each in torch_ops_of(program, [op])[0].arguments():
+            if each.value not in (each.default, sys.maxsize):  # the end of an open slice
+                given[each.name] = each.value
     arguments_text = ", ".join(f"{name}={show(value)}" for name, value in given.items())
     return f"{op.op_type}({arguments_text})" if given else op.op_type
 

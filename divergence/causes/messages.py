@@ -7,10 +7,14 @@ from typing import Any
 import numpy as np
 
 from divergence.comparison.stages import Stage
+from divergence.dialect import either
 from divergence.errors import LoadError
+from divergence.numerics.compare import brief
 from divergence.program.program import Op
 from divergence.report.text import listed, percent
 from divergence.search.finding import Finding, Kind
+
+_CLEARLY_PAST = 1.05  # times the tolerance; less would be printed as "1.0 times"
 
 
 class Evidence:
@@ -70,10 +74,8 @@ def observation(finding: Finding, group: Sequence[Op], doubt: str) -> str:
         else "Its inputs agree"
     )
     if group:
-        start = start.replace(
-            "Its inputs",
-            f"It was checked in a group ({listed([op.op_type for op in group], 5)}) whose inputs",
-        )
+        ops = listed(list(map(op_name, group)), 5)
+        start = start.replace("Its inputs", f"It was checked in a group ({ops}) whose inputs")
     start = doubt or start
     if gain := finding.local.gain:
         return f"It is right on identical inputs, and multiplies their rounding by {gain:.2g}."
@@ -83,13 +85,18 @@ def observation(finding: Finding, group: Sequence[Op], doubt: str) -> str:
         return f"{sentence(seen.describe().rstrip('.'))}."
     if seen.kind != "values" or not tolerance or finding.amplifier:
         return f"{start}, and {seen.describe()}".removesuffix(".") + "."
-    gap = f"differ by up to {percent(seen.error)} of their size"
-    if finding.local.kind is Kind.ROUNDS:
-        return f"{start}, and its values {gap}."
-    words = f"{start}, and {seen.count} of {seen.size} values {gap}"
-    if finding.region.is_quantised:  # its scales decide how it rounds, and not its type
-        return f"{words}."
-    return f"{words}, where rounding explains {percent(tolerance)}."
+    # A quantised op's scales decide how it rounds, and not its type.
+    if finding.local.kind is Kind.ROUNDS or finding.region.is_quantised:
+        gap = f"by up to {brief(seen.worst)}, and by {percent(seen.relative_rms)} in rms"
+        return f"{start}, and its values differ {gap}."
+    return f"{start}, and {seen.describe()}{_against_rounding(seen.error / tolerance)}."
+
+
+def _against_rounding(ratio: float) -> str:
+    if ratio < _CLEARLY_PAST:
+        return ""
+    rounded = float(f"{ratio:.2g}")
+    return f". The worst gap is {rounded:,.{int(rounded < 10)}f} times what rounding explains"
 
 
 def call_name(op: Op) -> str:
@@ -97,6 +104,11 @@ def call_name(op: Op) -> str:
     name = (op.call and op.call.name) or op.op_type
     name = name.removesuffix(".default")  # the overload of a custom op
     return name.strip("_") if name.startswith("__") else name
+
+
+def op_name(op: Op) -> str:
+    """Return an op's type. One that only our tracer has goes by the call that the user wrote."""
+    return call_name(op) if op.op_type == "write_through_view" else op.op_type
 
 
 def show(value: Any) -> str:
@@ -108,6 +120,11 @@ def show(value: Any) -> str:
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(show, value[:6])) + (", ...]" if len(value) > 6 else "]")
     return f"{value:.7g}" if isinstance(value, float) else repr(value)
+
+
+def reproducer() -> str:
+    """Name the way to write a suspect's reproducer."""
+    return either("save_reproducer()", "--reproducer")
 
 
 def everywhere(places: int) -> str:

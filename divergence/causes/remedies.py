@@ -3,6 +3,7 @@
 from divergence.backends.backend import Backend, Switch
 from divergence.causes.case import Case
 from divergence.causes.cause import Remedy
+from divergence.dialect import disabled_optimizers
 from divergence.search.finding import Kind
 
 _LISTED = 32  # nodes, past which one line with all their names would fill the screen
@@ -24,7 +25,7 @@ def without_passes(case: Case) -> Remedy:
     for finding in impacts:
         if impacts[finding].matters or finding is case.finding:
             names += [each for each in named.get(finding.region, ()) if each not in names]
-    how = f"pass disabled_optimizers={names}{case.for_reference}"
+    how = f"pass {disabled_optimizers(names)}{case.for_reference}"
     return Remedy(how, setting=lambda backend: backend.without_passes(names))
 
 

@@ -14,6 +14,8 @@ from divergence.backends.ort.side import OnnxRuntime
 from divergence.backends.recording.archive import is_archive
 from divergence.backends.recording.side import Recording
 from divergence.cli import samples
+from divergence.cli.masks import read_masks
+from divergence.cli.options import RUNTIME_FLAGS, changed_flag
 from divergence.cli.programs import are_programs, load_programs
 from divergence.cli.user_module import load_module
 from divergence.errors import DivergenceError
@@ -26,7 +28,7 @@ from divergence.report.report import Report
 
 def run(options: argparse.Namespace) -> Report:
     if are_programs(options):
-        return _compare(*load_programs(options), options)
+        return _compare(*load_programs(options), options, None)
     is_recording = options.other and _is_recording(Path(options.other))
     if options.module and options.other and not is_recording:
         raise DivergenceError("That is three models. Give two files, or one file and --module.")
@@ -34,10 +36,8 @@ def run(options: argparse.Namespace) -> Report:
         raise DivergenceError(
             "--precision and --runner are for a recording. Give one after the model."
         )
-    if is_recording and (options.python or options.provider != "cpu" or options.shape):
-        raise DivergenceError(
-            "A recording has been run already. Leave out --python, --provider and --shape."
-        )
+    if is_recording and (flag := changed_flag(options, RUNTIME_FLAGS)):
+        raise DivergenceError(f"A recording has been run already. Leave out {flag}.")
     model, notes = load_model(options.model), list[str]()
     candidate: Any
     if is_recording:
@@ -47,19 +47,25 @@ def run(options: argparse.Namespace) -> Report:
     else:
         candidate = _runtime(load_model(options.other) if options.other else model, options)
     is_second_file = options.other and not is_recording
-    reference: Any = model if is_second_file else OnnxRuntime(model, optimize=False)
+    reference: Any = OnnxRuntime(
+        model, optimize=bool(is_second_file), custom_op_libraries=_local_libraries(options)
+    )
     given = [None] if is_recording and not options.inputs else _samples(model, options, notes)
     if is_recording and len(given) > 1 and all(is_polygraphy(Path(p)) for p in options.inputs):
         notes.append(f"--inputs holds {len(given)} iterations; the first was used.")
         given = given[:1]
-    report = _compare(
-        load_module(options.module) if options.module else reference, candidate, given, options
-    )
+    if options.module:
+        reference = load_module(options.module)
+    report = _compare(reference, candidate, given, options, model)
     return replace(report, notes=(*notes, *report.notes))
 
 
 def _compare(
-    reference: Any, candidate: Any, given: list[Any], options: argparse.Namespace
+    reference: Any,
+    candidate: Any,
+    given: list[Any],
+    options: argparse.Namespace,
+    model: Model | None,
 ) -> Report:
     return find_first_divergence(
         reference,
@@ -68,7 +74,7 @@ def _compare(
         explore=options.explore,
         rtol=options.rtol,
         atol=options.atol,
-        **_shared_arguments(options, given),
+        **_shared_arguments(options, given, model),
     )
 
 
@@ -76,15 +82,19 @@ def plan(options: argparse.Namespace) -> PrecisionPlan:
     model, notes = load_model(options.model), list[str]()
     candidate = _runtime(load_model(options.other), options)
     given = _samples(model, options, notes)
-    found = plan_precision(model, candidate, **_shared_arguments(options, given))
+    reference = OnnxRuntime(model, custom_op_libraries=_local_libraries(options))
+    found = plan_precision(reference, candidate, **_shared_arguments(options, given, model))
     return replace(found, notes=(*notes, *found.notes))
 
 
-def _shared_arguments(options: argparse.Namespace, samples: list[Any]) -> dict[str, Any]:
+def _shared_arguments(
+    options: argparse.Namespace, samples: list[Any], model: Model | None
+) -> dict[str, Any]:
     return {
         "inputs": samples[0] if len(samples) == 1 else None,
         "samples": samples if len(samples) > 1 else None,
         "outputs": _outputs(options.outputs),
+        "where": read_masks(options, model),
         "metric": options.metric,
         "target": options.target,
         "time_limit": options.time_limit,
@@ -108,11 +118,33 @@ def _is_recording(path: Path) -> bool:
 
 
 def _runtime(model: Model, options: argparse.Namespace) -> OnnxRuntime:
-    settings = dict(_split(each, "--provider-option") for each in options.provider_option)
-    python = _command(options.python)
     return OnnxRuntime(
-        model, options.provider, optimize=options.optimize, provider_options=settings, python=python
+        model,
+        options.provider,
+        optimize=options.optimize,
+        provider_options=dict(
+            _split(each, "--provider-option") for each in options.provider_option
+        ),
+        session_options=dict(map(_session_option, options.session_option)),
+        disabled_optimizers=options.disable_optimizers,
+        custom_op_libraries=options.custom_op_library,
+        python=_command(options.python),
     )
+
+
+def _session_option(text: str) -> tuple[str, Any]:
+    """Read `KEY=VALUE`. A config entry has a dot in its key, and is always text."""
+    key, value = _split(text, "--session-option")
+    if "." in key:
+        return key, value
+    if value.lower() in ("true", "false"):
+        return key, value.lower() == "true"
+    return key, int(value) if value.isdecimal() else value
+
+
+def _local_libraries(options: argparse.Namespace) -> list[str]:
+    """Return the custom-op libraries for the reference. With --python, some are not here."""
+    return [each for each in options.custom_op_library if os.path.exists(each)]
 
 
 def _command(text: str | None) -> str | list[str] | None:

@@ -1,10 +1,31 @@
 """The command line's flags."""
 
 import argparse
+from collections.abc import Mapping
 from functools import partial
 
 from divergence import __version__
 from divergence.numerics.arithmetic import PRECISIONS
+
+# The flags that say how to run a model's file, with their defaults.
+RUNTIME_FLAGS: dict[str, object] = {
+    "python": None,
+    "provider": "cpu",
+    "provider_option": [],
+    "optimize": "all",
+    "session_option": [],
+    "disable_optimizers": [],
+    "custom_op_library": [],
+    "shape": [],
+}
+
+
+def changed_flag(options: argparse.Namespace, defaults: Mapping[str, object]) -> str:
+    """Return the first of these flags that was given, or ""."""
+    for name, default in defaults.items():
+        if getattr(options, name) != default:
+            return "--" + name.replace("_", "-")
+    return ""
 
 
 def parser() -> argparse.ArgumentParser:
@@ -45,8 +66,7 @@ def parser() -> argparse.ArgumentParser:
     demo = commands.add_parser(
         "demo", help="diagnose a built-in example; exits with 0 if it finds the fault"
     )
-    demo.set_defaults(save_fix=None, reproducer=None)
-    _shared(demo)
+    _results(demo)
     return top
 
 
@@ -70,6 +90,11 @@ def _runtime(command: argparse.ArgumentParser) -> None:
     repeated("--provider-option", metavar="KEY=VALUE", help="an option of that provider")
     level = "the candidate's level: none, basic, extended or all"
     add("--optimize", default="all", metavar="LEVEL", help=level)
+    session = "an attribute or a config entry of the candidate's SessionOptions"
+    repeated("--session-option", metavar="KEY=VALUE", help=session)
+    passes = "graph optimisers to switch off"
+    add("--disable-optimizers", action="extend", nargs="+", default=[], metavar="NAME", help=passes)
+    repeated("--custom-op-library", metavar="PATH", help="a shared library with custom ops")
 
 
 def _inputs(command: argparse.ArgumentParser) -> None:
@@ -98,6 +123,10 @@ def _acceptance(command: argparse.ArgumentParser, *, needs_target: bool) -> None
     add = command.add_argument
     outputs = "outputs to compare; REFERENCE=CANDIDATE pairs two"
     add("--outputs", nargs="+", metavar="NAME", help=outputs)
+    kept = "compare only where MASK is not zero; it is an input's name, or an .npy file"
+    add("--where", action="append", default=[], metavar="OUTPUT=MASK", help=kept)
+    dropped = "compare only where MASK is zero, as for a mask that marks the padding"
+    add("--where-not", action="append", default=[], metavar="OUTPUT=MASK", help=dropped)
     add("--metric", default="rms", help="rms (the default), cosine, kl or top1")
     target = "the largest mean of that metric to accept"
     add("--target", type=float, required=needs_target, help=target)
@@ -120,10 +149,6 @@ def _results(command: argparse.ArgumentParser) -> None:
     add("--save-fix", metavar="PATH", help="write the first suspect's patched model")
     add("--save-inputs", metavar="PATH", help="write the input that was diagnosed, as .npz")
     add("--reproducer", metavar="FOLDER", help="write the first suspect's reproducer")
-    _shared(command)
-
-
-def _shared(command: argparse.ArgumentParser) -> None:
-    forms = "write the report as .html or .json, or an annotated .onnx"
-    command.add_argument("--save", action="append", default=[], metavar="PATH", help=forms)
-    command.add_argument("--verbose", action="store_true", help="log the search to stderr")
+    forms = "write the report as .html, .md or .json, or an annotated .onnx"
+    add("--save", action="append", default=[], metavar="PATH", help=forms)
+    add("--verbose", action="store_true", help="log the search to stderr")

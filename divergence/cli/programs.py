@@ -7,22 +7,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from divergence.cli.options import RUNTIME_FLAGS, changed_flag
 from divergence.cli.samples import for_programs
 from divergence.cli.user_module import load_function
 from divergence.errors import DivergenceError
 from divergence.pipelines.side import Pipeline
 
-# The flags that say how to run a model's file, with their defaults.
-_FOR_MODELS: dict[str, object] = {
-    "module": None,
-    "precision": None,
-    "runner": None,
-    "python": None,
-    "provider": "cpu",
-    "provider_option": [],
-    "optimize": "all",
-    "shape": [],
-}
+_FOR_MODELS = {"module": None, "precision": None, "runner": None, **RUNTIME_FLAGS}
 
 
 def are_programs(options: argparse.Namespace) -> bool:
@@ -34,10 +25,8 @@ def load_programs(options: argparse.Namespace) -> tuple[Pipeline, Pipeline, list
     specs = options.model, options.other or ""
     if not all(map(_names_a_function, specs)):
         raise DivergenceError("A program is compared with another. Give two, as file.py:function.")
-    for name, default in _FOR_MODELS.items():
-        if getattr(options, name) != default:
-            flag = name.replace("_", "-")
-            raise DivergenceError(f"--{flag} is for a model's file. Two programs load their own.")
+    if flag := changed_flag(options, _FOR_MODELS):
+        raise DivergenceError(f"{flag} is for a model's file. Two programs load their own.")
     samples = for_programs(options.inputs) or [None]
     first = load_function(specs[0])
     _forget_namesakes(*specs)

@@ -10,13 +10,18 @@ from pathlib import Path
 from divergence.cli import compare, demo, samples
 from divergence.cli.main import BAD_INPUT, CHILD_OFFSET, EXIT_CODES, INTERRUPTED
 from divergence.cli.options import parser
+from divergence.cli.programs import are_programs
 from divergence.cli.user_module import what_went_wrong
+from divergence.dialect import on_command_line
 from divergence.errors import DivergenceError
 from divergence.files import refuse_existing, refuse_folder, refuse_same
 from divergence.progress import log
 from divergence.report.data import Suspect
 from divergence.report.text import safe
 from divergence.safety import is_users_error
+
+_PLAN_FORMATS = ".html", ".onnx"
+_REPORT_FORMATS = ".html", ".md", ".json", ".onnx"
 
 
 def run(options: argparse.Namespace) -> int:
@@ -43,11 +48,11 @@ def run(options: argparse.Namespace) -> int:
     print(report, file=results, flush=True)
     for path in options.save:
         report.save(path)
-    if options.command == "demo":
-        return 0 if report.first and report.first.fix else EXIT_CODES["inconclusive"]
     if options.save_inputs:
         samples.save(report.inputs, Path(options.save_inputs))
     _save_extras(options, report.first)
+    if options.command == "demo":
+        return 0 if report.first and report.first.fix else EXIT_CODES["inconclusive"]
     return EXIT_CODES[report.verdict]
 
 
@@ -68,7 +73,7 @@ def _tell(message: str) -> None:
 
 def _check_destinations(options: argparse.Namespace) -> None:
     """Refuse a bad path now, rather than after minutes of work."""
-    formats = (".html", ".onnx") if options.command == "plan" else (".html", ".json", ".onnx")
+    formats = _PLAN_FORMATS if options.command == "plan" else _REPORT_FORMATS
     for path in map(Path, options.save):
         suffix = path.suffix.lower()
         if suffix not in (*formats, ".htm"):
@@ -94,8 +99,11 @@ def _check_path(path: Path, *, must_be_new: bool) -> None:
 
 
 def _main() -> int:
+    options = parser().parse_args()
+    has_programs = options.command == "compare" and are_programs(options)
     try:
-        return CHILD_OFFSET + run(parser().parse_args())
+        with on_command_line(makes_sessions=not has_programs):
+            return CHILD_OFFSET + run(options)
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:

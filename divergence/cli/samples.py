@@ -51,14 +51,20 @@ def save(sample: Any, path: Path) -> None:
         array = as_array(name, value, []) if hasattr(value, "shape") else None
         if array is None or array.dtype.kind not in "biufc":
             raise DivergenceError(
-                f"An .npz cannot hold input {name!r}, so --save-inputs wrote nothing. Call "
-                "find_first_divergence(), and take report.inputs."
+                f"An .npz cannot hold input {name!r}, so --save-inputs wrote nothing. Only the "
+                "Python API can give you that sample."
             )
         arrays[name] = array
     with atomically(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, array in arrays.items():  # `np.savez` takes the name "file" for its own argument
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array)
+
+
+def read_array(path: Path) -> Any:
+    with reading(path):
+        refuse_unusable(path)
+        return _numpy(path)
 
 
 def for_programs(arguments: Sequence[str]) -> list[Any]:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from divergence.comparison.users_metric import call_metric, equal_outside, takes_sample
+from divergence.dialect import either, option, option_with
 from divergence.errors import DivergenceError
 from divergence.numerics.compare import Difference, Failure, all_close, compare
 from divergence.numerics.dtypes import Array, is_float
@@ -48,16 +49,22 @@ class Acceptance:
         for name, value in (("rtol", self.rtol), ("atol", self.atol), ("target", self.target)):
             is_number = isinstance(value, int | float | np.number)
             if value is not None and not (is_number and value >= 0):
-                raise DivergenceError(f"{name}={value!r} is not usable. Give a number >= 0.")
+                raise DivergenceError(
+                    f"{option_with(name, value)} is not usable. Give a number >= 0."
+                )
         if not callable(self.metric) and self.metric not in list(MEASURES):
+            own = either(", or pass a function of both sides' outputs", "")
             raise DivergenceError(
-                f"metric={self.metric!r} is not known. Choose from {list(MEASURES)}, or pass a "
-                "function of both sides' outputs."
+                f"{option_with('metric', self.metric)} is not known. Choose from "
+                f"{list(MEASURES)}{own}."
             )
         if self.target is not None:  # a NumPy number would make NumPy booleans of our verdicts
             object.__setattr__(self, "target", float(self.target))
         if self.target is not None and self.has_tolerance:
-            raise DivergenceError("Both target= and rtol or atol were given. Pass one of them.")
+            raise DivergenceError(
+                f"Both {option('target')} and {either('rtol or atol', '--rtol or --atol')} were "
+                "given. Pass one of them."
+            )
 
     @property
     def has_tolerance(self) -> bool:

@@ -10,6 +10,7 @@ from divergence.backends.ort.side import OnnxRuntime, is_session, session_side
 from divergence.backends.side import OnnxSide
 from divergence.comparison.capture import Calls
 from divergence.comparison.side_runs import Side
+from divergence.dialect import either
 from divergence.errors import DivergenceError
 from divergence.graph.load import is_model
 from divergence.pytorch.side import Eager, is_module
@@ -72,7 +73,8 @@ def samples_for(
     if samples is None:
         return one_sample(sides, inputs, notes)
     if any(side.is_graph and side.backend.recorded for side in sides):
-        raise DivergenceError("A recording is of one run. Pass that one as inputs, not samples=.")
+        how = either("Pass that one as inputs, not samples=", "Give --inputs only that sample")
+        raise DivergenceError(f"A recording is of one run. {how}.")
     if isinstance(samples, Calls) and samples.left_out:
         notes.append(
             f"The last {samples.left_out} calls were not captured: {samples._why_left_out}. Pass "

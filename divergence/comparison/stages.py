@@ -5,6 +5,7 @@ eager --export--> CPU, unoptimised --provider--> CUDA, unoptimised --optimizer--
 Each side gives a chain of ever simpler variants: without TF32, without its optimiser, on the CPU.
 """
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -17,6 +18,7 @@ from divergence.comparison.agreement import Acceptance, Agreement
 from divergence.comparison.float64 import float32_entries
 from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.variants import GraphVariant, ModuleVariant, Variant
+from divergence.dialect import either
 from divergence.program.op_types import quantises
 from divergence.progress import within_time
 from divergence.report.data import StageName
@@ -116,9 +118,11 @@ def crossed_outputs_note(order: dict[str, str], *, all_agree: bool) -> str:
         if all_agree
         else f"The outputs seem to be in another order, {order}, and differ even so."
     )
+    pairs = shlex.join(f"{ours or 0}={theirs}" for ours, theirs in order.items())
+    how = either("that mapping as outputs=", f"--outputs {pairs}")
     return (
-        f"{seen} Correct the order or output_names, or pass that mapping as outputs=. If the order "
-        "is right, the layers that make them have been swapped."
+        f"{seen} Correct the order or output_names, or pass {how}. If the order is right, the "
+        "layers that make them have been swapped."
     )
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from divergence.assemble.report import assemble
 from divergence.comparison.pairing.masks import Where
 from divergence.comparison.screen import Screen
+from divergence.dialect import either
 from divergence.explore import plan, words
 from divergence.explore.branches import Branches, for_read_values
 from divergence.explore.dimensions import Dimensions
@@ -23,7 +24,6 @@ from divergence.report.text import counted
 from divergence.safety import ignoring_warnings
 
 _RECORDED = "A recording cannot be run again, so no other input was tried."
-_PINNED = "A fixed where= pins the sizes and the padding. A function would not."
 _UNWATCHED = "A module raised while it was watched, so its branches were not explored."
 _NOTHING = "Exploring found no dynamic axis, mask or branch that it could vary."
 
@@ -105,7 +105,10 @@ class _Explorer:
             self._dimensions.free,
             tracker().not_reached,
         )
-        notes = [*self._examiner.notes, *[_PINNED] * self._is_pinned]
+        notes = list(self._examiner.notes)
+        if self._is_pinned:
+            fixed, free = either("where=", "mask"), either("A function", "An input's name")
+            notes.append(f"A fixed {fixed} pins the sizes and the padding. {free} would not.")
         if not is_cut_short:
             declared = dimensions if self._example.has_graph else []
             notes += words.what_it_missed(trials.counted, declared, self._branches)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from divergence.dialect import either
 from divergence.explore.branches import Branches
 from divergence.explore.dimensions import Dimension
 from divergence.explore.recipe import Recipe
@@ -39,7 +40,7 @@ def how_it_fails(failing: Failing, trials: Trials, users: int) -> str:
     cut = f", cut to {_joined(_sizes(failing.control))}" if failing.control.sizes else ""
     return (
         f"{start}, but the results go wrong {_joined(parts)}. This report is for one such "
-        f"input{used}{cut}: report.inputs holds it."
+        f"input{used}{cut}: {either('report.inputs holds', '--save-inputs writes')} it."
     )
 
 

@@ -41,6 +41,7 @@ class Model:
     ) -> None:
         self.skeleton = skeleton
         self.origin = origin
+        self.path = origin if isinstance(origin, Path) else None  # what a report calls it
         self.data_files: set[Path] = set()  # the user's other files that hold it
         graph = skeleton.graph
         self.initializers = {tensor.name: tensor for tensor in graph.initializer}

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from divergence.dialect import option
 from divergence.errors import DivergenceError
 from divergence.graph.tensor_files import numbered, reading
 from divergence.numerics.dtypes import Array
@@ -30,7 +31,9 @@ def iterations(path: Path, runner: str | None = None) -> tuple[list[Iteration], 
             for name, runs in _runs(file):
                 runners.setdefault(name, []).extend(runs)
     if runner not in runners and (runner or len(runners) != 1):
-        raise DivergenceError(f"{path} holds the runners {list(runners)}. Choose one with runner=.")
+        raise DivergenceError(
+            f"{path} holds the runners {list(runners)}. Choose one with {option('runner')}."
+        )
     runner = runner or next(iter(runners))
     return runners[runner], runner
 

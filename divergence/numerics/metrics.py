@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from divergence.dialect import either, option, option_with
 from divergence.errors import DivergenceError
 from divergence.numerics.dtypes import Array, as_real_pairs, as_wide, family
 from divergence.numerics.structure import TensorPair, UnlikeError, tensor_pairs
@@ -124,9 +125,11 @@ def _rows(pair: TensorPair, metric: str) -> tuple[Array, Array, Array | None]:
     while len(shape) > 2 and shape[-1] == 1:  # as a convolutional head leaves them
         shape = shape[:-1]
     if not shape or shape[-1] < 2:
+        other = either("pass a function as metric", "use another metric")
         raise DivergenceError(
-            f"metric={metric!r} needs class scores along the last axis, and an output has shape "
-            f"{list(shape)}. Choose the scores with outputs=, or pass a function as metric."
+            f"{option_with('metric', metric)} needs class scores along the last axis, and an "
+            f"output has shape {list(shape)}. Choose the scores with {option('outputs')}, or "
+            f"{other}."
         )
     if pair.mask is None or pair.mask.ndim < len(shape):
         a, b = (as_wide(each).reshape(-1, shape[-1]) for each in pair.counted())

@@ -12,6 +12,7 @@ DECADES = range(-8, 1)
 _CELLS = 32
 _MOST = 1 << 20
 _CHANNELS = (1, 3, 4)
+_SMALLEST_IMAGE = 16  # pixels
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,14 @@ def is_image(value: Array) -> bool:
         return False
     channels = _CHANNELS if value.ndim == 4 else (3,)
     return value.shape[-3] in channels or value.shape[-1] in channels
+
+
+def is_colour_image(value: Array) -> bool:
+    """Tell whether a value inside a model may be an image, where few channels alone say little."""
+    if not is_image(value) or value.ndim != 4:
+        return False
+    _, channels, height, width = as_planes(value).shape
+    return bool(channels == 3 and min(height, width) >= _SMALLEST_IMAGE)
 
 
 def as_planes(images: Array) -> Array:

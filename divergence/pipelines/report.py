@@ -8,6 +8,7 @@ import numpy as np
 
 from divergence.assemble.environment import versions
 from divergence.assemble.report import closing_notes
+from divergence.assemble.subjects import input_forms
 from divergence.bisector.accounts import why_too_strict
 from divergence.comparison.agreement import Agreement
 from divergence.numerics.compare import compare
@@ -24,12 +25,12 @@ from divergence.progress import tracker
 from divergence.report.data import (
     BY_TARGET,
     BY_TOLERANCE,
-    BY_WHERE,
     Output,
     StageName,
     Step,
     Suspect,
     Verdict,
+    by_where,
 )
 from divergence.report.report import Report
 from divergence.report.text import listed
@@ -80,8 +81,15 @@ def assemble_programs(found: Diagnosis, summary: Summary) -> Report:
         score=summary.score,
         target=acceptance.target,
         calls=calls,
+        models=tuple(map(_models_of, trial.runs)),
+        input_shapes=input_forms(trial.sample),
     )
     return _with_nodes(report, found.searches, len(before))
+
+
+def _models_of(run: Run) -> str:
+    labels = list(dict.fromkeys(call.model.label for call in run.calls))
+    return listed(labels, 4) or "a program that called no model"
 
 
 def _with_nodes(report: Report, searches: list[ModelSearch], position: int) -> Report:
@@ -227,4 +235,4 @@ def _caveats(summary: Summary) -> Iterator[str]:
     if any(each.needs_users_tolerance for each in agreements):
         yield BY_TOLERANCE if agreements[0].acceptance.has_tolerance else BY_TARGET
     if any(each.acceptance.masks for each in agreements):
-        yield BY_WHERE
+        yield by_where()

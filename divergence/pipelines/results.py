@@ -15,6 +15,7 @@ from divergence.backends.feeds import as_array
 from divergence.comparison.agreement import Acceptance, Agreement
 from divergence.comparison.pairing.masks import masks_by_position
 from divergence.comparison.pairing.output_pairing import Selection, select
+from divergence.dialect import option
 from divergence.errors import DivergenceError
 from divergence.numerics.compare import Failure
 from divergence.numerics.dtypes import Array, as_text, family, is_float
@@ -245,5 +246,6 @@ def _refuse_unknown_types(names: list[str], ours: list[Any], theirs: list[Any]) 
             if isinstance(value, type):
                 raise DivergenceError(
                     f"The result's part {name!r} is a {value.__name__}, which cannot be compared. "
-                    "Return arrays, numbers or strings, or choose the other parts with outputs=."
+                    "Return arrays, numbers or strings, or choose the other parts with "
+                    f"{option('outputs')}."
                 )

@@ -3,6 +3,7 @@
 from typing import Any
 
 from divergence import budgets
+from divergence.dialect import option
 from divergence.pipelines.calls import Run
 from divergence.pipelines.faults import Fault, place_of
 from divergence.pipelines.links import is_alike
@@ -71,5 +72,5 @@ def _located(first: Run, again: Run, outcome: Outcome, role: str, label: str) ->
         one,
         other,
         f"Between two of its own runs, {describe_gap(one, other)}.",
-        Named("varies", f"{words}, or leave this part out with outputs=."),
+        Named("varies", f"{words}, or leave this part out with {option('outputs')}."),
     )

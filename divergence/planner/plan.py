@@ -10,6 +10,7 @@ from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.screen import Screen
 from divergence.comparison.stages import narrowness
 from divergence.comparison.variants import GraphVariant
+from divergence.dialect import either
 from divergence.errors import DivergenceError
 from divergence.mapper.align import align
 from divergence.planner.choice import ENOUGH_SAMPLES, Choice
@@ -92,12 +93,16 @@ def _gathered(
     return runs, left_out
 
 
+def _comparing() -> str:
+    return either("find_first_divergence()", "`divergence compare`")
+
+
 def _refuse_failure(run: SampleRun) -> None:
     for which, side in (("float", run.reference), ("other", run.candidate)):
         if failure := side.failure:
             raise DivergenceError(
                 f"The {which} model fails on sample {run.index}: {failure.message.rstrip('.')}. "
-                "find_first_divergence() names the node."
+                f"{_comparing()} names the node."
             )
 
 
@@ -157,7 +162,7 @@ def _search(
         if least > target:
             notes.append(
                 f"Even with every layer in float the score is {least:.3g}, so the models differ in "
-                "more than precision. find_first_divergence() tells where."
+                f"more than precision. {_comparing()} tells where."
             )
             choice.aim_at(least)
         if not is_ranked:
@@ -216,7 +221,7 @@ def _notes_on(layers: Layers, kept: Sequence[Layer]) -> Iterator[str]:
     if any(name.startswith("#") for name in names):
         yield (
             "Nodes without a name are given by position, and no quantiser can leave those out. "
-            "Use plan.model, or name the nodes first."
+            f"Use {either('plan.model', 'the model that --save writes')}, or name the nodes first."
         )
     known = {node.name for node in layers.wide.model.nodes}
     if split := [n for n in names if n not in known and n.removesuffix("_MatMul") in known]:

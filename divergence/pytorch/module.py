@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from divergence.dialect import either
 from divergence.errors import DivergenceError, first_line
 from divergence.numerics.compare import agree
 from divergence.numerics.dtypes import Array
@@ -80,6 +81,12 @@ class Module:
         exact = copy.copy(self)
         exact.arithmetic = tf32.disabled
         return exact
+
+    @property
+    def class_name(self) -> str:
+        """The name of the user's class, also behind `torch.compile` or TorchScript."""
+        inner = getattr(self.target, "_orig_mod", self.target)
+        return str(getattr(inner, "original_name", type(inner).__name__))
 
     @property
     def label(self) -> str:
@@ -218,9 +225,10 @@ class Module:
         tensors = {name: leaf for name, leaf in call.leaves().items() if torch.is_tensor(leaf)}
         for name, leaf in tensors.items():
             if leaf.is_floating_point() and leaf.dtype not in self._floats:
+                other = either("use Eager(dtype=...)", "the module")
                 return (
-                    f"Input {name!r} is {leaf.dtype}, which none of the module's weights are, and "
-                    f"it raised: {first_line(error)}. Convert the input, or use Eager(dtype=...)."
+                    f"The argument {name!r} of forward is {leaf.dtype}, which none of the module's "
+                    f"weights are, and it raised: {first_line(error)}. Convert it, or {other}."
                 )
         return None
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import onnx
 
+from divergence.dialect import option
 from divergence.errors import DivergenceError
 from divergence.numerics.picture import Picture
 from divergence.program.program import Source, node_label
@@ -43,11 +44,17 @@ CauseName = Literal[
     "unknown",
 ]
 OUTSIDE_MODELS = ("inputs", "between-calls", "outputs")  # the stages in which no node is to blame
-# The caveats that the user chose.
 BY_TOLERANCE, BY_TARGET = "your rtol and atol decided that", "your target decided that"
-BY_WHERE = "where= left elements out"
-CHOSEN = BY_TOLERANCE, BY_TARGET, BY_WHERE
 _T = TypeVar("_T")
+
+
+def by_where() -> str:
+    return f"{option('where')} left elements out"
+
+
+def is_chosen(caveat: str) -> bool:
+    """Tell whether a caveat only repeats what the user asked for."""
+    return caveat in (BY_TOLERANCE, BY_TARGET, by_where())
 
 
 class Values(NamedTuple):
@@ -340,3 +347,5 @@ class ReportData:
     target: float | None = None
     calls: tuple[CallPair, ...] = ()
     explored: str = ""
+    models: tuple[str, ...] = ()
+    input_shapes: Mapping[str, str] = field(default_factory=dict)

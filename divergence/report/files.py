@@ -11,6 +11,7 @@ from divergence.errors import DivergenceError, first_line
 from divergence.files import atomically
 from divergence.numerics.picture import Picture
 from divergence.program.program import Source
+from divergence.report import markdown
 from divergence.report.data import CallPair, Fix, Output, ReportData, Row, Step, Suspect, Unchecked
 from divergence.report.html import fragment, page
 from divergence.report.text import render
@@ -38,11 +39,13 @@ def save(report: ReportData, path: Path) -> None:
     suffix = path.suffix.lower()
     if suffix in (".html", ".htm"):
         _write(path, page(report))
+    elif suffix == ".md":
+        _write(path, markdown.render(report))
     elif suffix == ".json":
         _write(path, to_json(report))
     else:
         raise DivergenceError(
-            f"Cannot tell a format from {path.name!r}. End it in .html, .json or .onnx."
+            f"Cannot tell a format from {path.name!r}. End it in .html, .md, .json or .onnx."
         )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from divergence.numerics.picture import Picture
 from divergence.report import charts, text
 from divergence.report.charts import escape
-from divergence.report.data import ReportData, Row, Suspect
+from divergence.report.data import OUTSIDE_MODELS, ReportData, Row, Suspect
 from divergence.report.modules import by_module
 from divergence.report.neighbourhood import neighbourhood
 
@@ -21,7 +21,7 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 def page(report: ReportData) -> str:
-    return as_page(report.verdict, fragment(report))
+    return as_page(f"{text.title(report)}: {report.verdict}", fragment(report))
 
 
 def as_page(title: str, body: str) -> str:
@@ -29,7 +29,7 @@ def as_page(title: str, body: str) -> str:
         f'<!doctype html><html lang="en"><head><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>divergence: {escape(title)}</title>"
+        f"<title>{escape(title)} - divergence</title>"
         "<style>:root{color-scheme:light dark}body{margin:24px auto;padding:0 "
         "16px;max-width:960px}</style>"
         f"</head><body>{body}</body></html>"
@@ -47,6 +47,7 @@ def styled(sections: Iterable[str]) -> str:
 
 def _sections(report: ReportData) -> Iterator[str]:
     yield f"<p class=dv-head>{_badge(report.verdict)} {escape(text.headline(report))}</p>"
+    yield f"<p class=dv-note>{'<br>'.join(map(escape, text.background(report)))}</p>"
     yield from (f"<p>{escape(line)}</p>" for line in text.subheads(report))
     if len(report.steps) > 1 and report.figures:
         steps = (f"{escape(name)} {_badge(verdict)}" for name, verdict in text.steps(report))
@@ -85,9 +86,15 @@ def _is_in(suspect: Suspect, row: Row) -> bool:
 def _suspects(ranked: list[tuple[int, Suspect]], first: Suspect | None) -> Iterator[str]:
     if ranked:
         header = "#", "node", "op", "module", "stage", "impact", "cause"
-        yield table(header, map(_ranked, ranked))
+        rows = []
+        for rank, each in ranked:
+            mark = " (first)" if each is first and len(ranked) > 1 else ""
+            place = each.label, each.op_type, text.module_name(each.module), each.stage
+            rows.append((f"{rank}{mark}", *place, text.impact(each), each.cause))
+        yield table(header, rows)
     if len(ranked) > 1:
-        yield f"<p class=dv-note>{text.impact_legend([each for _, each in ranked])}.</p>"
+        legend = text.impact_legend([each for _, each in ranked])
+        yield f"<p class=dv-note>{escape(legend.capitalize())}.</p>"
     for _, each in sorted(ranked, key=lambda item: item[1] is not first):
         yield _suspect(each, each is first)
 
@@ -98,12 +105,13 @@ def _appendices(report: ReportData) -> Iterator[str]:
         for name, o in report.outputs.items()
     ]
     unchecked = [(each.node, each.reason) for each in report.unchecked]
-    environment = [*report.environment.items(), ("sessions", str(report.sessions))]
+    environment = [*text.compared(report), *text.versions(report).items()]
+    environment.append(("whole models loaded", str(report.sessions)))
     for title, header, rows in (
         ("Outputs", ("output", "agrees", "error", "largest gap", "worst at"), outputs),
         ("Unchecked nodes", ("node", "reason"), unchecked),
         ("Nodes on the CPU", ("node",), [(name,) for name in report.fallback]),
-        ("Environment", ("", ""), environment),
+        ("Settings and versions", ("", ""), environment),
     ):
         if rows:
             cut = f" (first {_LISTED} of {len(rows)})" if len(rows) > _LISTED else ""
@@ -125,17 +133,18 @@ def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return charts.scrolling(f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>")
 
 
-def _ranked(item: tuple[int, Suspect]) -> tuple[str, ...]:
-    rank, s = item
-    place = s.label, s.op_type, text.module_name(s.module), s.stage
-    return str(rank), *place, text.impact(s), s.cause
+def _pictures(picture: Picture, *, is_of_node: bool) -> str:
+    """Show two images as they are. A node's result also gets the plots, for what is too faint."""
+    parts = [_images(picture.images)] if picture.images else []
+    if picture.heat and (is_of_node or not picture.images):
+        plots = charts.histogram(picture) + charts.heat_map(picture)
+        parts.append(f"<div class=dv-pictures>{plots}</div>")
+    return "".join(parts)
 
 
-def _pictures(picture: Picture) -> str:
-    if not picture.images:
-        return f"<div class=dv-pictures>{charts.histogram(picture)}{charts.heat_map(picture)}</div>"
+def _images(images: tuple[str, ...]) -> str:
     figures = []
-    for side, image in zip(("reference", "candidate"), picture.images, strict=True):
+    for side, image in zip(("reference", "candidate"), images, strict=True):
         source = f"data:image/png;base64,{escape(image)}"
         caption = f"<figcaption>{side}</figcaption>"
         figures.append(f'<figure><img src="{source}" alt="The {side} image">{caption}</figure>')
@@ -156,7 +165,7 @@ def _suspect(suspect: Suspect, is_first: bool) -> str:
     if len(suspect.nodes) > 1:
         parts.append(f"<p class=dv-note>Group: {escape(', '.join(suspect.nodes[:_DETAILED]))}</p>")
     if suspect.picture:
-        parts.append(_pictures(suspect.picture))
+        parts.append(_pictures(suspect.picture, is_of_node=suspect.stage not in OUTSIDE_MODELS))
     return (
         f"<details class=dv-suspect{' open' if is_first else ''}>"
         f"<summary>{escape(title)}</summary>{''.join(parts)}</details>"

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import onnx
 
+from divergence.dialect import either
 from divergence.errors import DivergenceError
 from divergence.files import atomically
 from divergence.report import charts, html, text
@@ -100,7 +101,10 @@ class PrecisionPlan:
             self._model.save(Path(path))
         elif suffix in (".html", ".htm"):
             with atomically(Path(path)) as draft:
-                draft.write_text(html.as_page("plan", self._repr_html_()), encoding="utf-8")
+                draft.write_text(
+                    html.as_page(f"Precision plan: {_verdict(self)}", self._repr_html_()),
+                    encoding="utf-8",
+                )
         else:
             raise DivergenceError(
                 f"Cannot tell a format from {str(path)!r}. End it in .onnx or .html."
@@ -171,7 +175,8 @@ def _rows(plan: PrecisionPlan) -> Iterator[tuple[str, ...]]:
 
 
 def _how_to(plan: PrecisionPlan) -> str:
-    return f"Use plan.save(path), or {'quantise' if plan.quantised else 'convert'} again with"
+    saving = either("plan.save(path)", "--save mixed.onnx")
+    return f"Use {saving}, or {'quantise' if plan.quantised else 'convert'} again with"
 
 
 def _argument(plan: PrecisionPlan) -> str:

@@ -47,6 +47,8 @@ class Report(ReportData):
         calls: Each pair of model calls in order, if the sides are programs.
         explored: How the input that fails differs from yours, or what the made-up inputs
             covered; "" if there was no exploring.
+        models: What the reference and the candidate ran: a module's class, or a file's name.
+        input_shapes: The type and shape of each input of that sample, as in "float32[1, 3]".
 
     Example:
         >>> report = find_first_divergence(module, "model.onnx", x)
@@ -93,7 +95,8 @@ class Report(ReportData):
         """Write the report to a file. If that fails, an earlier file there stays as it was.
 
         Args:
-            path: Ends in `.html`, in `.json`, or in `.onnx` for a model annotated for Netron.
+            path: Ends in `.html`, `.md` (for a bug tracker), `.json`, or `.onnx` (a model
+                annotated for Netron).
 
         Raises:
             DivergenceError: The suffix is another, the file cannot be written, or it is a model

@@ -5,20 +5,26 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby, takewhile
+from itertools import chain, groupby, takewhile
 from operator import attrgetter
 
 import numpy as np
 
+from divergence.dialect import either, option_with
 from divergence.numerics.compare import brief
 from divergence.report.data import BY_TARGET, OUTSIDE_MODELS, CallPair, ReportData, Suspect
 
 WIDTH = 100
 CALL_HEADER = "call", "outcome", "reference", "candidate", "made at"
+FIRST_MARK = "<- first"
 _ROWS, _DETAILED = 6, 3
 _CELL, _MODULE_CELL, _LONGEST = 36, 32, 200
 _BETWEEN_MODELS = ("model", "export", "post-export")
-_SETTING = re.compile(r"session_options=\{.*?\}")  # to be pasted, so it stays on one line
+# These are to be pasted, so they stay on one line.
+_SETTING = re.compile(r"session_options=\{.*?\}|--(session-option|where|where-not) ('.*?'|\S+)")
+_MAIN_LIBRARIES = "divergence", "onnxruntime", "torch", "onnx"
+_LIBRARIES = *_MAIN_LIBRARIES, "numpy", "python"
+_NAMED_INPUTS = 4
 _METRICS = {
     "rms": "relative rms error",
     "cosine": "cosine distance",
@@ -94,27 +100,72 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def render(report: ReportData) -> str:
+    return "\n".join([*findings(report), *map(paragraph, background(report))])
+
+
+def findings(report: ReportData, *, points_to_more: bool = True) -> list[str]:
+    """Return the lines that say what was found.
+
+    With `points_to_more`, they say how to get the patch and the rest, which only the caller can.
+    """
     lines = [paragraph(f"{report.verdict.upper()}  {headline(report)}")]
     lines += map(paragraph, subheads(report))
     if len(report.steps) > 1 and report.verdict != "match":
         lines.append("Steps: " + ", ".join(f"{name} {verdict}" for name, verdict in steps(report)))
-    first = report.first
-    rounds = first and first.cause == "precision" and first.stage in _BETWEEN_MODELS
-    if first and rounds and len(report.suspects) > 1:
-        lines += ["", *_detail("Largest share", first, "report.first")]
-    elif first:
-        lead = "First divergence" if report.verdict == "diverged" else "First suspect"
-        lines += ["", *_detail(lead, first, "report.first")]
+    if first := report.first:
+        how = either("report.first.fix.save(path)", "--save-fix") if points_to_more else ""
+        lines += ["", *_detail(_lead(report, first), first, how)]
         if others := sum(_fault(each) == _fault(first) for each in report.suspects) - 1:
             lines.append(f"  The same fault is in {counted(others, 'more place')}.")
     for at, other in _other_faults(report):
-        lines += ["", *_detail("Another suspect", other, f"report.suspects[{at}]")]
+        how = either(f"report.suspects[{at}].fix.save(path)", "") if points_to_more else ""
+        lines += ["", *_detail("Another suspect", other, how)]
     is_all_said = report.calls and len(report.suspects) == 1  # the table of calls says the rest
     if report.suspects and not is_all_said:
-        lines += ["", *_ranking(report.suspects, first)]
+        lines += ["", *_ranking(report.suspects, first, points_to_more=points_to_more)]
     if report.calls:
-        lines += ["", *_calls(report.calls)]
-    return "\n".join([*lines, "", *map(paragraph, footnotes(report))])
+        lines += ["", *_calls(report.calls, points_to_more=points_to_more)]
+    return [*lines, "", *map(paragraph, footnotes(report))]
+
+
+def _lead(report: ReportData, first: Suspect) -> str:
+    only_rounds = first.cause == "precision" and first.stage in _BETWEEN_MODELS
+    if only_rounds and len(report.suspects) > 1:
+        return "Largest share"
+    return "First divergence" if report.verdict == "diverged" else "First suspect"
+
+
+def title(report: ReportData) -> str:
+    """Name the models, or the sides where an older report does not hold those."""
+    return " vs ".join(dict.fromkeys(report.models or (report.reference, report.candidate)))
+
+
+def compared(report: ReportData) -> Iterator[tuple[str, str]]:
+    """Yield each side with its model and all its settings, and then each input."""
+    labels = {"reference": report.reference, "candidate": report.candidate}
+    for at, (role, label) in enumerate(labels.items()):
+        parts = [*report.models[at : at + 1], label]
+        yield role, ", ".join(dict.fromkeys(parts))
+        if (settings := report.environment.get(role, label)) not in label:
+            yield f"{role}'s settings", settings
+    for name, form in report.input_shapes.items():
+        yield f"input {name!r}" if name else "input", form
+
+
+def versions(report: ReportData) -> dict[str, str]:
+    return {name: report.environment[name] for name in _LIBRARIES if name in report.environment}
+
+
+def background(report: ReportData) -> Iterator[str]:
+    """Yield the models, the inputs and the main versions, in brief."""
+    if report.models:
+        yield f"Models: {title(report)}"
+    if report.input_shapes:
+        inputs = [f"{name} {form}".strip() for name, form in report.input_shapes.items()]
+        yield f"Inputs: {listed(inputs, _NAMED_INPUTS)}"
+    main = [f"{name} {it}" for name, it in versions(report).items() if name in _MAIN_LIBRARIES]
+    if main:
+        yield f"Versions: {', '.join(main)}"
 
 
 def headline(report: ReportData) -> str:
@@ -200,13 +251,13 @@ def impact(suspect: Suspect) -> str:
 
 def impact_legend(shown: Sequence[Suspect]) -> str:
     mark = "; ~ marks an estimate" if any(each.estimated for each in shown) else ""
-    return f"impact is its share of the error in the outputs{mark}"
+    return f"rows go by impact, which is each one's share of the error in the outputs{mark}"
 
 
-def _detail(lead: str, suspect: Suspect, handle: str) -> Iterator[str]:
+def _detail(lead: str, suspect: Suspect, how_to_save: str) -> Iterator[str]:
     name = f" {shorten(suspect.label, 200)!r}" if suspect.node is not None else ""
-    title, stage = safe(f"{lead}: {suspect.op_type}{name}"), f"stage: {suspect.stage}"
-    yield f"{title.ljust(WIDTH - 22)}  {stage}"
+    heading = safe(f"{lead}: {suspect.op_type}{name}")
+    yield f"{heading.ljust(WIDTH - 22)}  stage: {suspect.stage}"
     if place := where(suspect):
         yield paragraph(f"in {place}", "  ")
     if suspect.source and suspect.source.text:
@@ -214,7 +265,7 @@ def _detail(lead: str, suspect: Suspect, handle: str) -> Iterator[str]:
     yield paragraph(suspect.observation, "  ")
     yield paragraph(f"Cause ({suspect.cause}): {suspect.explanation}", "  ")
     if suspect.fix:
-        more = f" See {handle}.fix." if suspect.fix.is_patch else ""
+        more = f" {how_to_save} writes that model." if how_to_save and suspect.fix.is_patch else ""
         yield paragraph(f"Fix (checked): {suspect.fix.description}{more}", "  ")
 
 
@@ -247,11 +298,17 @@ def call_rows(calls: Sequence[CallPair]) -> list[tuple[str, ...]]:
     return rows
 
 
-def _calls(calls: Sequence[CallPair]) -> list[str]:
+def _calls(calls: Sequence[CallPair], *, points_to_more: bool) -> list[str]:
     rows = call_rows(calls)
     shown = [[*row[:2], *(shorten(cell, _CELL) for cell in row[2:])] for row in rows[:_ROWS]]
-    more = [f" ... and the rest of {len(calls)} in report.calls"] if rows[_ROWS:] else []
-    return [*table(CALL_HEADER, shown), *more]
+    lines = table(CALL_HEADER, shown)
+    if rows[_ROWS:]:
+        lines.append(f" ... and the rest of {len(calls)}{_whereabouts('calls') * points_to_more}")
+    return lines
+
+
+def _whereabouts(field: str) -> str:
+    return either(f" in report.{field}", ", which --save report.json lists")
 
 
 def _fault(suspect: Suspect) -> object:
@@ -262,27 +319,35 @@ def _fault(suspect: Suspect) -> object:
     return suspect.op_type, suspect.stage, suspect.cause, suspect.remedy, suspect.sample
 
 
-def _ranking(suspects: Sequence[Suspect], first: Suspect | None) -> list[str]:
-    staged = len({suspect.stage for suspect in suspects}) > 1
+def _ranking(
+    suspects: Sequence[Suspect], first: Suspect | None, *, points_to_more: bool
+) -> list[str]:
+    """Return the table of the leading faults. The first suspect's row is always there, marked."""
     places: dict[object, list[Suspect]] = {}
     for suspect in suspects:
         places.setdefault(_fault(suspect), []).append(suspect)
-    faults = sorted(places.values(), key=_rank_of_fault)
-    shown = [min(each, key=lambda one: (one.path[:1], one is not first)) for each in faults[:_ROWS]]
-    nodes = shortened([each.label for each in shown], _CELL)
-    modules = shortened([module_name(each.module) for each in shown], _MODULE_CELL)
+    shown: dict[int, list[Suspect]] = {}  # each fault's places, by its rank
+    for rank, fault in enumerate(sorted(places.values(), key=_rank_of_fault), 1):
+        if rank <= _ROWS or any(each is first for each in fault):
+            shown[rank] = sorted(fault, key=lambda each: (each is not first, each.path[:1]))
+    leaders = [fault[0] for fault in shown.values()]
+    nodes = shortened([each.label for each in leaders], _CELL)
+    modules = shortened([module_name(each.module) for each in leaders], _MODULE_CELL)
+    has_several_stages = len({suspect.stage for suspect in suspects}) > 1
     rows = []
-    for at, one in enumerate(shown):
-        place = _places(nodes[at], faults[at]), one.op_type, modules[at]
-        cause = f"{one.cause} ({one.stage})" if staged else one.cause
-        if one.sample is not None:
-            cause += f", in sample {one.sample}"
-        rows.append((str(at + 1), *place, _total_impact(faults[at]), cause))
-    lines = table(("#", "node", "op", "module", "impact", "cause"), rows)
-    if rest := sum(map(len, faults[_ROWS:])):
-        lines.append(f" ... and {rest} more in report.suspects")
-    legend = impact_legend([one for places in faults[:_ROWS] for one in places])
-    return [*lines, f" ({legend})"] if len(rows) > 1 else lines
+    for (rank, fault), node, module in zip(shown.items(), nodes, modules, strict=True):
+        leader = fault[0]
+        cause = f"{leader.cause} ({leader.stage})" if has_several_stages else leader.cause
+        if leader.sample is not None:
+            cause += f", in sample {leader.sample}"
+        mark = FIRST_MARK if leader is first and len(shown) > 1 else ""
+        place = _places(node, fault), leader.op_type, module
+        rows.append((str(rank), *place, _total_impact(fault), cause, mark))
+    lines = table(("#", "node", "op", "module", "impact", "cause", ""), rows)
+    in_table = list(chain.from_iterable(shown.values()))
+    if rest := len(suspects) - len(in_table):
+        lines.append(f" ... and {rest} more{_whereabouts('suspects') * points_to_more}")
+    return [*lines, f" ({impact_legend(in_table)})"] if len(rows) > 1 else lines
 
 
 def _rank_of_fault(places: list[Suspect]) -> tuple[bool, float]:
@@ -327,8 +392,8 @@ def footnotes(report: ReportData) -> Iterator[str]:
         )
         yield f"Checked {total - skipped} of {total} nodes.{why}"
     elif report.verdict == "match" and not (report.calls and report.suspects):
-        yield "Only the outputs were compared; thorough=True checks every node."
+        yield f"Only the outputs were compared; {option_with('thorough', True)} checks every node."
     if report.fallback:
         names = listed(shortened(report.fallback, _CELL), 3)
-        yield f"{len(report.fallback)} node(s) fell back to the CPU: {names}"
+        yield f"{counted(len(report.fallback), 'node')} fell back to the CPU: {names}"
     yield from (f"Note: {note}" for note in report.notes)

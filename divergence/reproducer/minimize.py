@@ -7,6 +7,7 @@ from pathlib import Path
 
 from divergence import budgets
 from divergence.backends.program import OnnxProgram
+from divergence.dialect import either, without_reproducer
 from divergence.errors import DivergenceError
 from divergence.numerics.compare import Failure, compare
 from divergence.numerics.handle import on_host
@@ -31,10 +32,12 @@ def save_reproducer(
 ) -> Path:
     """`passes` are those whose disabling is known to resolve the finding."""
     if not search.subject.can_be_cut:
-        raise DivergenceError("Both sides are modules, so there is no graph to cut. Use values().")
+        raise DivergenceError(
+            f"Both sides are modules, so there is no graph to cut. {without_reproducer()}"
+        )
     if search.graphs[1].backend.recorded:
         raise DivergenceError(
-            "A recording cannot be run again, so it has no reproducer. Use values()."
+            f"A recording cannot be run again, so it has no reproducer. {without_reproducer()}"
         )
     # An error under the tolerance shows only together with the op that magnifies it.
     program, region, end = search.graphs[1], finding.region, finding.amplifier or finding
@@ -45,9 +48,10 @@ def save_reproducer(
         if example := cutter.example(nodes):
             break
     else:
+        inputs = either("report.inputs", "the file that --save-inputs writes")
         raise DivergenceError(
             "The fault does not show once these nodes are cut out of the model. Report the whole "
-            "model, with suspect.values()."
+            f"model, with {inputs}."
         )
     # From the back, since dropping a node also drops all that only it needed.
     tries = (

@@ -16,6 +16,7 @@ import onnx
 
 from divergence.backends.backend import Backend, run_model, try_loading
 from divergence.backends.ort.worker.program import is_packed
+from divergence.dialect import without_reproducer
 from divergence.errors import DivergenceError, LoadError, first_line
 from divergence.files import atomically
 from divergence.graph.arrays import tensor_of
@@ -55,7 +56,7 @@ def write_reproducer(
     values = [*example.feeds.values(), example.expected]
     if not all(isinstance(value, np.ndarray) for value in values):
         raise DivergenceError(
-            "This suspect works on sequences, which .npz cannot hold. Use values()."
+            f"This suspect works on sequences, which .npz cannot hold. {without_reproducer()}"
         )
     if os.path.exists(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise DivergenceError(f"{folder} exists and is not empty. Give a new folder.")
@@ -90,7 +91,7 @@ def _write_and_run(
             return
     said = first_line(printed.strip().rpartition("\n")[2])
     raise DivergenceError(
-        f"The reproducer did not show the fault in a fresh process ({said}). Use values()."
+        f"The reproducer did not show the fault in a fresh process ({said}). {without_reproducer()}"
     )
 
 

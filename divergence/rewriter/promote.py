@@ -1,10 +1,12 @@
 """Makes inner values into outputs."""
 
 import difflib
+import shlex
 from collections.abc import Iterable, Sequence
 
 import onnx
 
+from divergence.dialect import either
 from divergence.errors import DivergenceError
 from divergence.graph.model import Model
 from divergence.program.program import Op
@@ -56,8 +58,13 @@ def spread_over(nodes: Sequence[Op], count: int) -> list[str]:
 
 
 def how_to_promote(nodes: Sequence[Op]) -> str:
-    return (
-        f"Run promote_outputs(model, {spread_over(nodes, _SUGGESTED)}) there, and record its "
-        "inputs and all its outputs. With no names it promotes every value, which finds the node "
-        "in one go unless a fusion is at fault."
+    names = spread_over(nodes, _SUGGESTED)
+    python = (
+        f"Run promote_outputs(model, {names}) there, and record its inputs and all its outputs. "
+        "With no names it promotes every value"
     )
+    command = (
+        f"Record these values there too: `divergence record --values {shlex.join(names)}`. "
+        "Without that flag it records every value"
+    )
+    return f"{either(python, command)}, which finds the node in one go unless a fusion is at fault."

@@ -45,7 +45,7 @@ def taking_a_batch(side: Side) -> Side:
     if 1 not in first_axes or any(isinstance(size, str) for size in first_axes):
         return side
     model = Model(deepcopy(side.model.skeleton), side.model.weights)
-    model.data_files = side.model.files
+    model.data_files, model.path = side.model.files, side.model.path
     for value, size in zip(model.inputs, first_axes, strict=True):
         if size == 1:
             value.type.tensor_type.shape.dim[0].dim_param = "batch"

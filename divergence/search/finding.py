@@ -112,6 +112,7 @@ class LocalError:
     kind: Kind = Kind.WRONG
     gain: float = 0.0  # by which it multiplies rounding, if no op is at fault and it does so most
     exceeds: Allowance | None = None  # what its 16-bit type gives, if it was measured to be past it
+    varies_on: str = ""  # the label of the backend on which it gives other results in each run
 
     @property
     def raised(self) -> bool:

@@ -54,4 +54,4 @@ def test_note_on_a_mask_is_not_read_backwards_to_fit():
     assert "where=" not in str(dv.find_first_divergence(model, at_real_tokens, feeds))
     at_padding = change_weight(model, "gain", lambda gain: 2 - keep.reshape(2, 6, 1))
     notes = dv.find_first_divergence(model, at_padding, feeds).notes
-    assert any("where={'y': (keep == 1.0).reshape(2, 6)}" in note for note in notes)
+    assert any("where={'y': keep != 0}" in note for note in notes)

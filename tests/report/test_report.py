@@ -14,7 +14,7 @@ from graphs import change_weight, mlp, run
 
 import divergence as dv
 from divergence.report.modules import by_module
-from divergence.report.text import percent, shortened
+from divergence.report.text import shortened
 
 HOSTILE = "<script>alert(1)</script>[bold]\x1b[31m\"'../../x\n"
 
@@ -41,11 +41,10 @@ def test_sides_and_steps_have_names_of_their_own():
 
 def test_the_op_has_one_figure_and_it_is_explained():
     report = diverged()
-    assert re.findall(r"[\d.]+%", report.first.observation) == [
-        percent(report.first.error),
-        "0.003%",
-    ]
-    assert "of their size" in report.first.observation
+    _, expected, actual = report.first.values()
+    gap, times = re.findall(r"(?:up to|gap is) ([\d.,]*\d)", report.first.observation)
+    assert float(gap) == pytest.approx(abs(actual - expected).max(), rel=0.05)
+    assert float(times.replace(",", "")) == pytest.approx(report.first.error / 3e-5, rel=0.05)
     other = replace(report.suspects[1], cause="unknown")
     assert "share of the error in the outputs" in str(
         replace(report, suspects=(report.first, other))

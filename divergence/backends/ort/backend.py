@@ -12,6 +12,7 @@ from divergence.backends.ort.provider_options import in_effect, is_on
 from divergence.backends.ort.providers import CPU, CUDA, NVIDIA, TENSORRT, is_before
 from divergence.backends.ort.session import RECORDS_PLACEMENT, Session, open_session
 from divergence.backends.ort.settings import EXACT_INT8, OPTIMISED, UNOPTIMISED, Settings
+from divergence.dialect import either_setting, entries
 from divergence.graph.model import Model
 from divergence.numerics.arithmetic import Precision
 from divergence.rewriter.uint8_weights import with_unsigned_weights
@@ -76,13 +77,16 @@ class OrtBackend(Backend):
 
     def how_to(self, switch: Switch) -> str:
         if switch in _SESSION_OPTIONS:
-            level = "optimize=True, " if switch == "exact int8" else ""
-            return f"pass {level}session_options={_SESSION_OPTIONS[switch]}"
+            optimised = either_setting("optimize=True, ", "--optimize all ")
+            level = optimised if switch == "exact int8" else ""
+            return f"pass {level}{entries('session_options', _SESSION_OPTIONS[switch])}"
         if switch == "no tf32" and self._has_tf32_option:
-            return "pass provider_options={'use_tf32': '0'}"
+            return "pass " + entries("provider_options", {"use_tf32": "0"})
         if switch == "no tf32" and self.provider in NVIDIA:
             return f"set {_TF32_OVERRIDE}=0 before Python starts"
-        return "pass optimize=False (ORT_DISABLE_ALL)" if switch == "no optimizer" else ""
+        if switch == "no optimizer":
+            return f"pass {either_setting('optimize=False', '--optimize none')} (ORT_DISABLE_ALL)"
+        return ""
 
     @property
     def may_use_fewer_threads(self) -> bool:
@@ -103,7 +107,8 @@ class OrtBackend(Backend):
         if before := str(self.settings.options.get(ASSIGNMENT, "")):
             rules = before if rules in before else f"{before};{rules}"
         entry = {ASSIGNMENT: rules}
-        return self._changed(options={**self.settings.options, **entry}), f"session_options={entry}"
+        moved = self._changed(options={**self.settings.options, **entry})
+        return moved, entries("session_options", entry)
 
     def placement(self, runner: Runner) -> dict[str, bool] | None:
         if not isinstance(runner, Session) or runner.placement is None:

@@ -6,6 +6,7 @@ import shlex
 from divergence.backends.ort.providers import CPU, cuda_requirement, short_name
 from divergence.backends.ort.worker.host import Host
 from divergence.backends.ort.worker.program import TOO_OLD
+from divergence.dialect import either, option
 from divergence.errors import CrashError, MachineError, RunError, TooOldError, first_line
 
 _NODE_NAME = r"Non-zero status code returned while running \w+ node. Name:'.*?' Status Message: "
@@ -116,10 +117,11 @@ def killed() -> MachineError:
 def cannot_start(host: Host, said: str) -> MachineError:
     if not host.python:
         return MachineError(f"a worker could not start ({said})")
+    command = either("a command as a list", "a command in quotes")
     return MachineError(
-        f"`{shlex.join(host.python)}` did not start a worker: {said.rstrip('.')}. python= takes "
-        "an interpreter's path, or a command as a list. It needs Python 3.8 or later with numpy "
-        "and ONNX Runtime, and must pass its input on, as `docker exec -i` does."
+        f"`{shlex.join(host.python)}` did not start a worker: {said.rstrip('.')}. "
+        f"{option('python')} takes an interpreter's path, or {command}. It needs Python 3.8 or "
+        "later with numpy and ONNX Runtime, and must pass its input on, as `docker exec -i` does."
     )
 
 

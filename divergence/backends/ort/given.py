@@ -16,6 +16,7 @@ from divergence.backends.ort.user_session import UserSession, fallback_note
 from divergence.backends.ort.worker.pool import pool
 from divergence.backends.probes import check_device
 from divergence.backends.side import GraphSide, Loaded
+from divergence.dialect import either_setting, entries
 from divergence.errors import CrashError, DivergenceError, LoadError, RunError
 from divergence.graph.mixed_types import mismatches
 from divergence.graph.model import Model
@@ -120,16 +121,19 @@ def _diagnosable(model: Model, backend: OrtBackend, error: RunError) -> LoadErro
 
 
 def _cannot_load(backend: OrtBackend, error: RunError) -> DivergenceError:
+    libraries = either_setting("custom_op_libraries", "--custom-op-library")
     if re.search(r"provider option|EP option|The value for the key", str(error)):
+        name = either_setting("provider_options", "--provider-option")
         return DivergenceError(
-            f"{backend.provider} refused provider_options: {str(error).rstrip('.')}. Check the "
+            f"{backend.provider} refused {name}: {str(error).rstrip('.')}. Check the "
             "name and the value against the provider's documentation."
         )
     if backend.provider != CPU:
         check_device(backend)
         return DivergenceError(
             f"{backend.provider} works, but cannot load this model: {str(error).rstrip('.')}. It "
-            "may lack an op or a type, or need custom_op_libraries. Try optimize=False too."
+            f"may lack an op or a type, or need {libraries}. Try "
+            f"{either_setting('optimize=False', '--optimize none')} too."
         )
     if "IR version" in str(error):
         return DivergenceError(
@@ -139,6 +143,6 @@ def _cannot_load(backend: OrtBackend, error: RunError) -> DivergenceError:
     options, version = backend.settings.options, f" {backend.settings.version}".rstrip()
     return DivergenceError(
         f"ONNX Runtime{version} cannot load the model: {error} Check it with onnx.checker; it "
-        "may need a newer runtime, another provider or custom_op_libraries."
-        + (f" Try it without session_options={dict(options)} too." if options else "")
+        f"may need a newer runtime, another provider or {libraries}."
+        + (f" Try it without {entries('session_options', options)} too." if options else "")
     )

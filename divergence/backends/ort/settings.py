@@ -13,6 +13,7 @@ from divergence.backends.ort import provider_options
 from divergence.backends.ort.providers import CPU, runtime, short_name
 from divergence.backends.ort.worker.host import Host
 from divergence.backends.ort.worker.program import session_options
+from divergence.dialect import either, option_with
 from divergence.errors import DivergenceError
 
 OPTIMISED, UNOPTIMISED = "ORT_ENABLE_ALL", "ORT_DISABLE_ALL"
@@ -123,16 +124,18 @@ def level_name(optimize: Any) -> str:
     for name, level in levels.items():
         if name == wanted or key == str(int(level)):
             return str(name)
-    raise DivergenceError(
-        f"optimize={optimize!r} is not a level. Use True, False, 'basic', 'extended' or 'all'."
-    )
+    known = either("True, False, 'basic', 'extended' or 'all'", "none, basic, extended or all")
+    raise DivergenceError(f"{option_with('optimize', optimize)} is not a level. Use {known}.")
 
 
 def check_settings(settings: Settings) -> None:
     try:
         session_options(settings.config({}))
     except Exception as error:
+        names = either(
+            "session_options or custom_op_libraries", "--session-option or --custom-op-library"
+        )
         raise DivergenceError(
-            f"ONNX Runtime refused session_options or custom_op_libraries: {error}. "
+            f"ONNX Runtime refused {names}: {error}. "
             "Use attributes of SessionOptions, its config keys, and paths of existing libraries."
         ) from error

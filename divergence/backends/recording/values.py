@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from divergence.backends.storage import in_shape, in_type, narrowed_to, with_open_rows
+from divergence.dialect import option
 from divergence.errors import DivergenceError
 from divergence.numerics.arithmetic import Precision
 from divergence.numerics.compare import compare
@@ -116,7 +117,8 @@ class Recorded:
         return DivergenceError(
             f"The recorded {self.place_of(name)} has {has}, and the model gives "
             f"{like.dtype}{list(like.shape)}, which takes {like.nbytes} bytes. Check that it is "
-            "whole, of that type, and from the same inputs. For 16-bit floats, pass precision=."
+            "whole, of that type, and from the same inputs. For 16-bit floats, pass "
+            f"{option('precision')}."
         )
 
 

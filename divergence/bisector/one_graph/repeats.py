@@ -94,7 +94,8 @@ def repeat_nodes(search: Search, backend: Backend, nodes: list[Op]) -> None:
         name, expected, actual = varying
         if agree(search.values.get(name), actual):  # its impact is measured from that one
             expected, actual = actual, expected
-        local = LocalError(compare(expected, actual), tolerance_of(expected), Kind.VARIES)
+        seen, tolerance = compare(expected, actual), tolerance_of(expected)
+        local = LocalError(seen, tolerance, Kind.VARIES, varies_on=backend.label)
         region = Region.in_one_graph(program.with_constants([node]), name, node)
         search.compared.update(region.nodes)
         search.add(Finding(region, local, Tensors(feeds, feeds, expected, actual)))

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from divergence.backends.recording.values import Recorded
+from divergence.dialect import either, option
 from divergence.numerics.compare import Failure
 from divergence.program.evaluator import Evaluator
 from divergence.program.program import Op, boundary
@@ -17,10 +18,13 @@ from divergence.search.overflow import add_overflows
 from divergence.search.stage_result import StageResult
 from divergence.search.state import Search
 
-_HIDDEN = (
-    "The outputs were right once the inner values were exposed, so a fusion is at fault. Record "
-    "only a few with values=, or search that side through OnnxRuntime(python=...) or CustomRuntime."
-)
+
+def _hidden_fusion_note() -> str:
+    live = either("OnnxRuntime(python=...) or CustomRuntime", "--python")
+    return (
+        "The outputs were right once the inner values were exposed, so a fusion is at fault. "
+        f"Record only a few with {option('values')}, or search that side through {live}."
+    )
 
 
 class _RecordedSearch(Search):
@@ -66,7 +70,7 @@ def search_recording(result: StageResult, recorded: Recorded) -> StageResult:
         _replay(search, made)
         add_overflows(result, search, search.recorded_result)
         measure_impacts(search)
-    notes = [_HIDDEN] if _hides(result, search) else []
+    notes = [_hidden_fusion_note()] if _hides(result, search) else []
     return result.noting(*notes, search=search)
 
 

@@ -3,6 +3,7 @@
 from divergence.causes.case import Case
 from divergence.causes.cause import A_RESULT, ONE_GRAPH, Diagnosis, Need, cause
 from divergence.causes.messages import Evidence
+from divergence.dialect import either
 from divergence.numerics.arithmetic import PRECISIONS, Precision, rounded_to
 from divergence.numerics.compare import compare
 from divergence.numerics.tolerances import MOST_OF
@@ -33,10 +34,8 @@ def their_precision(case: Case) -> Diagnosis | None:
         "Its error is that of {precision} arithmetic: computed so, {baseline} moves about as far. "
         "{Subject} seems to work in {precision}."
     )
-    advice = (
-        f"Turn that off there, or have each node judged by it: CustomRuntime and Recording take "
-        f"precision={found!r}."
-    )
+    how = either(f"CustomRuntime and Recording take precision={found!r}", f"--precision {found}")
+    advice = f"Turn that off there, or have each node judged by it: {how}."
     return Diagnosis("precision", Evidence(template, precision=found), advice=advice)
 
 

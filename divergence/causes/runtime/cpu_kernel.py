@@ -8,7 +8,7 @@ from divergence.backends.ort.schemas import attributes_of
 from divergence.causes.case import Case
 from divergence.causes.cause import AN_EXPORT, Diagnosis, Need, cause
 from divergence.causes.clauses import example, magnified_later
-from divergence.causes.messages import Evidence
+from divergence.causes.messages import Evidence, reproducer
 from divergence.causes.runner import CouldNotRunError
 from divergence.causes.second_runtime import is_affordable, reference_program, reference_result
 from divergence.causes.trace_guards import cannot_be_frozen
@@ -68,7 +68,7 @@ def _on_the_reference(case: Case, detail: Evidence | None) -> Diagnosis | None:
                 "runtime's kernel is at fault.{detail}"
             )
             more = Evidence(" {detail}", detail=detail) if detail else example(case)
-            advice = "Report it with save_reproducer(), and try other arguments or another release."
+            advice = f"Report it with {reproducer()}, and try other arguments or another release."
             return Diagnosis(
                 "kernel", Evidence(template, op=node.op_type, detail=more), advice=advice, node=node
             )

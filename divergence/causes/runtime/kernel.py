@@ -5,7 +5,7 @@ import numpy as np
 from divergence.causes.case import Case
 from divergence.causes.cause import Diagnosis, Need, cause
 from divergence.causes.clauses import example, magnified_later
-from divergence.causes.messages import Evidence
+from divergence.causes.messages import Evidence, reproducer
 from divergence.causes.remedies import keep_on_cpu
 from divergence.causes.runtime.device_patch import device_patch
 from divergence.causes.runtime.trigger import trigger
@@ -18,7 +18,6 @@ from divergence.report.text import listed
 from divergence.search.finding import Kind
 
 _BEFORE, _AFTER = 32, 8  # nodes around a suspect that count as its neighbours
-_REPORT_IT = "Report it with save_reproducer()."
 
 _A_PROVIDER = Need(lambda case: case.stage == "provider", "this is not the provider stage")
 _NOT_NUMERIC = Need(
@@ -42,11 +41,12 @@ def kernel(case: Case) -> Diagnosis | None:
     return _among_neighbours(case, is_refused) if _recurs_among_neighbours(case) else None
 
 
-def _with_remedies(case: Case, words: Evidence, advice: str = _REPORT_IT) -> Diagnosis:
+def _with_remedies(case: Case, words: Evidence, advice: str = "") -> Diagnosis:
     """Offer a patch that stays on the device, and then the CPU."""
     patching, on_cpu = device_patch(case), keep_on_cpu(case)
     remedies = (*patching.remedies, *on_cpu)
-    tried = " Keeping it on the CPU did not help." if on_cpu else ""
+    tried = " It was also run on the CPU, which did not help." if on_cpu else ""
+    advice = advice or f"Report it with {reproducer()}."
     return Diagnosis(
         "kernel", words, remedies, advice, if_unfixed=tried, if_unpatched=patching.otherwise
     )
@@ -76,7 +76,7 @@ def _compiled(case: Case) -> Diagnosis | None:
         "seen to, as when a pattern is fused wrongly.{example}"
     )
     words = Evidence(template, ops=listed([op.op_type for op in working], 8), example=example(case))
-    advice = "Write the pattern another way, or report it with save_reproducer()."
+    advice = f"Write the pattern another way, or report it with {reproducer()}."
     return _with_remedies(case, words, advice)
 
 

@@ -94,7 +94,7 @@ def _backend_varies(case: Case) -> Diagnosis | None:
             return _diagnosis(case, backend.label, backend.may_use_fewer_threads, worst, remedies)
     if case.local.kind is Kind.VARIES:
         has_threads = all(each.backend.may_use_fewer_threads for each in case.search.graphs)
-        return _diagnosis(case, "One side", has_threads, case.local.difference)
+        return _diagnosis(case, case.local.varies_on, has_threads, case.local.difference)
     return None
 
 
@@ -124,10 +124,11 @@ def _is_part_of_it(case: Case, seen: Difference) -> bool:
 def _diagnosis(
     case: Case, side: str, has_threads: bool, seen: Difference, remedies: tuple[Remedy, ...] = ()
 ) -> Diagnosis:
-    template = side + " disagrees with itself here: between runs on the same inputs, {seen}."
+    template = "{side} disagrees with itself here: between runs on the same inputs, {seen}."
     advice = "Its kernel may have a race, or read stale memory. Try another way to write it"
     if has_threads:
         advice = "Threads may be racing. Try one thread"
     has_indices = any(_WRITES_BY_INDEX.search(op.op_type) for op in case.region.nodes)
     advice += ", or indices that do not repeat." if has_indices else "."
-    return Diagnosis("nondeterministic", Evidence(template, seen=seen.describe()), remedies, advice)
+    words = Evidence(template, side=side, seen=seen.describe())
+    return Diagnosis("nondeterministic", words, remedies, advice)

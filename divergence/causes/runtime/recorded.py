@@ -7,6 +7,7 @@ from divergence.causes.cause import ONE_GRAPH, Diagnosis, Need, cause
 from divergence.causes.clauses import example, magnified_later
 from divergence.causes.messages import Evidence
 from divergence.causes.second_runtime import third_opinion
+from divergence.dialect import either, option_with
 from divergence.numerics.compare import agree
 from divergence.numerics.dtypes import is_float
 from divergence.numerics.values import decimals
@@ -40,9 +41,8 @@ def few_decimals(case: Case) -> Diagnosis | None:
         "off by at most {steps} units of the last. That may be their rounding alone."
     )
     words = Evidence(template, count=count, steps=_STEPS)
-    return Diagnosis(
-        "precision", words, advice='Save the values in full, or pass precision="float16".'
-    )
+    advice = f"Save the values in full, or pass {option_with('precision', 'float16')}."
+    return Diagnosis("precision", words, advice=advice)
 
 
 @cause(ONE_GRAPH, _A_RECORDING, cheap=True)
@@ -76,7 +76,8 @@ def recorded(case: Case) -> Diagnosis | None:
     if has_weights and not graph.backend.recorded.is_of_this_model:
         template += " That is its kernel's fault only if that run had the same weights."
     more = Evidence(" {it}", it=magnified_later(case)) if case.finding.amplifier else example(case)
-    advice = "To try remedies, run that side through OnnxRuntime(python=...) or CustomRuntime."
+    live = either("OnnxRuntime(python=...) or CustomRuntime", "--python")
+    advice = f"To try remedies, run that side through {live}."
     return Diagnosis(
         "kernel", Evidence(template, more=more, opinion=third_opinion(case)), advice=advice
     )

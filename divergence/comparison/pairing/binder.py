@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 from divergence.backends import feeds
 from divergence.comparison.pairing.binding import Binding, Known, Pairing, Partner, Rival
 from divergence.comparison.pairing.orders import crossings
+from divergence.dialect import either
 from divergence.errors import DivergenceError
 from divergence.graph.model import Model
 from divergence.numerics.compare import agree
-from divergence.report.text import listed
+from divergence.report.text import counted, listed
 
 if TYPE_CHECKING:
     from divergence.pytorch.module import Module
@@ -117,8 +118,8 @@ def named(model: Model, sample: Any) -> dict[str, Any]:
             values = [sample]
     if len(values) != len(model.inputs):
         raise DivergenceError(
-            f"Got {len(values)} input(s), but the graph takes {len(model.inputs)}. "
-            f"Pass a tuple or a mapping of: {feeds.listing(model)}."
+            f"Got {counted(len(values), 'input')}, but the graph takes {len(model.inputs)}. "
+            f"{either('Pass a tuple or a mapping of', 'Give --inputs')}: {feeds.listing(model)}."
         )
     return {each.name: value for each, value in zip(model.inputs, values, strict=True)}
 

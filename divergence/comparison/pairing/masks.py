@@ -1,5 +1,6 @@
 """`where=`: the elements of the outputs that count."""
 
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from divergence.comparison.agreement import Agreement
 from divergence.comparison.pairing.output_pairing import Pairs, select_pair
 from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.variants import Variant
+from divergence.dialect import either, option
 from divergence.errors import DivergenceError
 from divergence.numerics.compare import Failure
 from divergence.numerics.dtypes import Array, family
@@ -50,18 +52,25 @@ def masks_by_position(
     """Check each mask against its output, which either side's name may give."""
     found = {}
     for name, mask in masks.items():
-        at = pairs.index(select_pair(name, pairs, "where="))
+        at = pairs.index(select_pair(name, pairs, option("where")))
         values = [each for each in (expected[at], actual[at]) if not isinstance(each, Failure)]
-        if not any(fits_mask(value, mask) for value in values):
-            shape = [len(values[0])] if isinstance(values[0], list | dict) else np.shape(values[0])
-            raise DivergenceError(
-                f"where[{name!r}] has shape {list(mask.shape)}, but that output has "
-                f"{list(shape)}. Give a mask over its leading axes."
-            )
-        if mask.all():
-            continue
-        found[at] = mask
+        fitted = _fitted(name, mask, values)
+        if not fitted.all():
+            found[at] = fitted
     return found
+
+
+def _fitted(name: str, mask: Array, values: list[Any]) -> Array:
+    """Return a mask in the shape of either side's output, or refuse it."""
+    if not values or any(fits_mask(value, mask) for value in values):
+        return mask
+    if (reshaped := _over(mask, values[0])) is not None:
+        return reshaped
+    shape = [len(values[0])] if isinstance(values[0], list | dict) else np.shape(values[0])
+    raise DivergenceError(
+        f"{either(f'where[{name!r}]', f'The mask for {name!r}')} has shape {list(mask.shape)}, but "
+        f"that output has {list(shape)}. Give a mask over its leading axes."
+    )
 
 
 def masked_input_note(run: SampleRun) -> str:
@@ -72,25 +81,26 @@ def masked_input_note(run: SampleRun) -> str:
         if not _is_mask(value):
             continue
         kept = np.asarray(value == value.max())  # of 0 and 1, or of a huge negative value and 0
-        readings = [(kept, f"{name} == {value.max()}")]
-        if kept.mean() <= 0.5:  # few positions may agree by chance, whichever way the mask is meant
-            readings.append((~kept, f"{name} != {value.max()}"))
-        for mask, how in readings:
+        # Few positions may agree by chance, so the opposite mask must keep at least half.
+        for mask in [kept, ~kept] if kept.mean() <= 0.5 else [kept]:
             if cured := _outputs_cured_by(run, mask):
-                where = ", ".join(f"{output!r}: {_as(how, mask, its)}" for output, its in cured)
+                how = _how_to_mask(cured, name, keeps_zeros=not value[mask].any())
                 return (
                     f"The sides differ only at positions that input {name!r} masks. If nothing "
-                    f"reads those, pass where={{{where}}}."
+                    f"reads those, pass {how}."
                 )
     return ""
 
 
-def _as(expression: str, mask: Array, shaped: Array) -> str:
-    return expression if shaped.shape == mask.shape else f"({expression}).reshape{shaped.shape}"
+def _how_to_mask(outputs: list[str], name: str, *, keeps_zeros: bool) -> str:
+    flag, test = ("--where-not", "==") if keeps_zeros else ("--where", "!=")
+    masks = ", ".join(f"{output!r}: {name} {test} 0" for output in outputs)
+    flags = [f"{flag} {shlex.quote(f'{output}={name}')}" for output in outputs]
+    return either(f"where={{{masks}}}", " ".join(flags))
 
 
-def _outputs_cured_by(run: SampleRun, mask: Array) -> list[tuple[str, Array]]:
-    """Return the outputs that differ, each with this mask in its shape, if they agree under it."""
+def _outputs_cured_by(run: SampleRun, mask: Array) -> list[str]:
+    """Return the outputs that differ, if they all agree under this mask."""
     expected, actual, masks = run.reference.outputs, run.candidate.outputs, {}
     for at, accepted in enumerate(run.agreement.accepted):
         shaped = None if accepted else _over(mask, expected[at])
@@ -104,7 +114,7 @@ def _outputs_cured_by(run: SampleRun, mask: Array) -> list[tuple[str, Array]]:
 
     if not (after.is_within_rounding() and all(map(is_cured, masks))):
         return []
-    return [(run.output_names[at], shaped) for at, shaped in masks.items()]
+    return [run.output_names[at] for at in masks]
 
 
 def _is_mask(value: Any) -> bool:

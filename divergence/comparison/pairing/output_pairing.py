@@ -9,6 +9,7 @@ from divergence.comparison.pairing import hugging_face
 from divergence.comparison.pairing.binding import plain_name
 from divergence.comparison.pairing.by_value import nearest_pairs, rearranged
 from divergence.comparison.variants import Variant
+from divergence.dialect import either, option
 from divergence.errors import DivergenceError
 from divergence.numerics.compare import Failure, compare, is_close
 from divergence.numerics.dtypes import family
@@ -44,7 +45,7 @@ class OutputPairing:
         for label, variant in (("reference", reference), ("candidate", candidate)):
             if alone := _unpaired(variant):
                 caveats.append(f"only the {label} has output {listed(alone, 4)}")
-                notes.append(f"O{caveats[-1][1:]}; not compared. outputs= pairs by hand.")
+                notes.append(f"O{caveats[-1][1:]}; not compared. {_how_to_pair()}")
         return caveats
 
     def settle(self, reference: Variant, candidate: Variant) -> None:
@@ -65,13 +66,18 @@ def select(
     else:
         pairs = pair_all()
         if selection is not None:
-            pairs = [select_pair(name, pairs, "outputs=") for name in selection]
+            pairs = [select_pair(name, pairs, option("outputs")) for name in selection]
     if not pairs:
         raise DivergenceError(
             f"No outputs were paired between {_names(first)} and {_names(second)}. "
-            "Pair them with outputs={reference_name: candidate_name}."
+            + _how_to_pair()
         )
     return list(dict.fromkeys(pairs))
+
+
+def _how_to_pair() -> str:
+    how = either("outputs={reference_name: candidate_name}", "--outputs REFERENCE=CANDIDATE")
+    return f"To pair outputs by hand, pass {how}."
 
 
 def _key(first: _Outputs, second: _Outputs) -> object:
@@ -88,7 +94,8 @@ def _refuse_unknown_types(variant: Variant) -> None:
         if not isinstance(value, Failure) and not is_comparable(value):
             raise DivergenceError(
                 f"Output {name!r} is or holds a {type(value).__name__}, which cannot be compared. "
-                "Return tensors, numbers or strings, or choose the other outputs with outputs=."
+                "Return tensors, numbers or strings, or choose the other outputs with "
+                f"{option('outputs')}."
             )
 
 
@@ -120,17 +127,19 @@ def _find(name: Any, outputs: Mapping[str, Any]) -> str:
     for known, shown in zip(outputs, _names(outputs), strict=True):
         if str(name) in (known, shown):
             return known
-    raise DivergenceError(f"outputs= names {name!r}, but that side has only {_names(outputs)}.")
+    raise DivergenceError(
+        f"{option('outputs')} names {name!r}, but that side has only {_names(outputs)}."
+    )
 
 
-def select_pair(name: Any, pairs: Pairs, option: str) -> tuple[str, str]:
+def select_pair(name: Any, pairs: Pairs, given_to: str) -> tuple[str, str]:
     for side in (0, 1):
         for pair in pairs:
             if str(name) in (pair[side], pair[side] or "0"):
                 return pair
     known = sorted({name for pair in pairs for name in _names(pair)})
     raise DivergenceError(
-        f"{option} names {name!r}, which both sides do not have. Choose from {known}."
+        f"{given_to} names {name!r}, which both sides do not have. Choose from {known}."
     )
 
 

@@ -1,4 +1,4 @@
-"""Draws two image inputs for the HTML report."""
+"""Draws two images for the HTML report."""
 
 import base64
 import io
@@ -18,8 +18,12 @@ def picture_of_values(ours: Array, theirs: Array) -> Picture | None:
     found = picture(ours, theirs)
     if not (is_image(ours) and is_image(theirs)):
         return found
-    images = tuple(map(_png, most_unlike(ours, theirs)))
-    return replace(found or Picture(ours.shape, (), (), False), images=images)
+    return replace(found or Picture(ours.shape, (), (), False), images=thumbnails(ours, theirs))
+
+
+def thumbnails(ours: Array, theirs: Array) -> tuple[str, ...]:
+    """Return the two images of a batch that differ most, as PNG files in base64."""
+    return tuple(map(_png, most_unlike(ours, theirs)))
 
 
 def _png(planes: Array) -> str:
