@@ -1,7 +1,7 @@
 """Takes the samples in turn, until each is explained, and then gives the verdict.
 
 A sample is explained if its outputs are accepted, if a search finds a fault or measures rounding,
-or if a checked fix cures it. Once one fault is known, the samples that are plainly no match are
+or if a checked fix cures it. Once one fault is known, further samples that clearly differ are
 searched only for as long as that turns up new faults.
 """
 
@@ -31,7 +31,7 @@ from divergence.search.finding import Finding
 from divergence.search.stage_result import Account, StageResult
 
 _SEVERITY = {"match": 0, "inconclusive": 1, "diverged": 2}
-Places = frozenset[object]  # of a fault: its stage with each of its nodes
+Places = frozenset[object]  # identifies a fault: a (stage, node) for each of its nodes
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def inquire(screen: Screen, samples: Iterable[Any], *, thorough: bool) -> Conclu
 
 
 def inquire_about(screen: Screen, run: SampleRun, agreeing: Iterable[SampleRun]) -> Conclusion:
-    """Explain one run that has been made, beside others on which the sides agree."""
+    """Explain one finished run, given other runs on which the sides agree."""
     inquiry = _Inquiry(screen, thorough=False)
     inquiry.add_all(replace(each, index=at) for at, each in enumerate([run, *agreeing]))
     inquiry.search_in_turn()
@@ -96,7 +96,7 @@ class _Inquiry:
         self._idle = 0  # searches since the first fault that found no new one
 
     def add_all(self, runs: Iterable[SampleRun]) -> None:
-        """Take in every run. One that differs, and finds no room, is searched at once."""
+        """Add every run. One that differs and cannot be kept in memory is searched at once."""
         for run in runs:
             dropped = self._all.add(run)
             # With a target, only the mean tells whether anything needs explaining.
@@ -148,7 +148,7 @@ class _Inquiry:
         )
 
     def _hides_a_fault(self, index: int) -> bool:
-        """Tell whether a sample has a fault that only the width of a 16-bit tolerance covers."""
+        """Tell whether a sample has a fault that the wide 16-bit tolerance would let pass."""
         faults = self._lead.faults() if self._lead and self._lead.run.index == index else ()
         is_given = self._all.agreements[index].acceptance.given
         return not is_given and any(finding.local.exceeds for finding, _ in faults)
@@ -211,7 +211,7 @@ class _Inquiry:
         return Searched(run, rank(plan, results, fixes.checked), diagnoses, fixes, mismatch)
 
     def _take(self, searched: Searched) -> None:
-        """Note a search's evidence. Keep the search if it leads, or has found a new fault."""
+        """Record a search's evidence. Keep the search if it is the new lead or has a new fault."""
         index, lead = searched.run.index, self._lead
         known = [places for each in self._faults.values() for places in each]
         self._stages[index] = tuple(result.account for result in searched.results)
@@ -272,7 +272,7 @@ class _Inquiry:
 
 
 def _release(results: Iterable[StageResult]) -> None:
-    """Make room for whole runs. A search can compute again whatever it is asked for later."""
+    """Free the searches' memory for whole runs. A search recomputes what it needs later."""
     for result in results:
         if result.search:
             result.search.release()

@@ -84,16 +84,16 @@ class Acceptance:
 
     @property
     def default(self) -> Acceptance:
-        """The same elements, without the user's tolerance or target."""
+        """This acceptance without the user's tolerance or target. The masks stay."""
         return replace(self, rtol=None, atol=None, target=None)
 
     @property
     def smooth(self) -> Acceptance:
-        """The same, with a metric that tells small errors apart: few of them change a top class."""
+        """This acceptance with KL in place of top-1, which small errors seldom change."""
         return replace(self, metric="kl") if self.metric == "top1" else self
 
     def score(self, expected: Sequence[Any], actual: Sequence[Any]) -> float:
-        """Return the metric for one sample. A named one is that of the worst output."""
+        """Return the metric for one sample. A built-in metric scores the worst output."""
         if any(isinstance(value, Failure) for value in (*expected, *actual)):
             return math.inf
         if isinstance(self.metric, str):
@@ -123,7 +123,10 @@ class Acceptance:
 
     @property
     def without_sample(self) -> Acceptance:
-        """The same for an input that we made up, which a metric of the sample cannot score."""
+        """This acceptance for an input that the user did not give.
+
+        A metric that takes the sample cannot score one, so rms replaces it, without a target.
+        """
         if not takes_sample(self.metric):
             return self
         return replace(self, metric="rms", target=None, sample=None)
@@ -185,7 +188,8 @@ class Agreement:
     ) -> None:
         self.acceptance = acceptance
         self.differences, self.accepted = list[Difference](), list[bool]()
-        # Past float64's rounding and within float32's, as with scalars that are stored in that.
+        # Whether a float64 output is off by more than float64's rounding but within float32's, as
+        # when scalars are stored as float32.
         self.exceeds_float64 = False
         for at, (left, right) in enumerate(zip(expected, actual, strict=True)):
             seen = acceptance.compare(at, left, right)
@@ -194,7 +198,7 @@ class Agreement:
             if FLOAT64_ACCUMULATED < seen.error <= accumulated_rounding(0.0):
                 self.exceeds_float64 |= _is_float64([left, right])
         self.error = max(each.error for each in self.differences)
-        # As if no part had a scale of its own.
+        # The error on each output's overall scale, not on each part's own.
         self.whole_error = max(each.whole_error or each.error for each in self.differences)
         self.relative_rms = min(max(each.relative_rms for each in self.differences), UNRELATED_RMS)
         self.is_blank = not self.error and all(
@@ -225,7 +229,7 @@ class Agreement:
         return other
 
     def resolves(self, before: Agreement, tolerance: float = 0.0) -> bool:
-        """Tell whether the error that there was before a change is gone, but for rounding.
+        """Tell whether a change removed the error in `before`, leaving only rounding.
 
         `tolerance` is that of the ops, if both sides have 16 bits. A fault may then be only a few
         times the rounding that stays.

@@ -42,7 +42,7 @@ class Calls(Sequence[Any]):
         return f"<{len(self)} captured calls, and {self.left_out} left out>"
 
     def _add(self, size: Callable[[], int], copied: Callable[[], Any]) -> None:
-        """Keep only a run of first calls, so that a sample's position is its step."""
+        """Copy a call, unless one was left out already: a sample's index must equal its step."""
         if not self.left_out:
             try:
                 self._room -= size()

@@ -1,4 +1,4 @@
-"""What the untouched runs of all samples came to, with as many of them as there is room for."""
+"""Collects the end-to-end results of all samples, and keeps as many runs as fit in memory."""
 
 from dataclasses import replace
 from statistics import fmean
@@ -10,13 +10,16 @@ from divergence.report.text import listed
 
 
 class EndToEnd:
-    """`agreements` has every sample's, by its position. The worst run is kept whatever its size."""
+    """Every sample's agreement, by index, and the runs that fit in the memory budget.
+
+    The worst run is kept whatever its size.
+    """
 
     def __init__(self) -> None:
         self.agreements: list[Agreement] = []
         self.notes: dict[str, None] = {}
         self._caveats: dict[str, None] = {}
-        self._vacuous: dict[str, str] = {}  # why an output shows nothing; "" once it has shown any
+        self._vacuous: dict[str, str] = {}  # why an output is blank; "" once it has had data
         self._kept: dict[int, SampleRun] = {}
         self._worst: SampleRun | None = None
         self._room = budgets.KEPT_SAMPLE_BYTES
@@ -63,7 +66,7 @@ class EndToEnd:
 
     @property
     def caveats(self) -> list[str]:
-        """Why agreeing shows less than it seems to."""
+        """Reasons why a match is weaker evidence than it seems."""
         names: dict[str, list[str]] = {}
         for name, reason in self._vacuous.items():
             if reason:
@@ -72,7 +75,7 @@ class EndToEnd:
         return [*vacuous, *self._caveats]
 
     def to_search(self, run: SampleRun) -> SampleRun:
-        """Return a run with what the other samples tell about it."""
+        """Return a run with the input shapes of the other samples on which the sides agree."""
         agreeing = [
             each for each in self._kept.values() if each.exact.agreement.is_within_rounding()
         ]

@@ -24,7 +24,10 @@ from divergence.rewriter.promote import promote
 def record_side(
     side: GraphSide, sample: Any, path: Path, names: Iterable[str] | None, notes: list[str]
 ) -> None:
-    """Exposing a value blocks its fusion, so the outputs also come from a run without that."""
+    """Run a side on one sample, and save its inputs, inner values and outputs to `path`.
+
+    Exposing a value blocks its fusion, so the outputs are also saved from an unmodified run.
+    """
     refuse_same(path, side.model.files)
     _refuse_other_file(path)
     feeds = TwoGraphs(side.model, side.model).bind(sample, notes).given[0]

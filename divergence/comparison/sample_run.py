@@ -17,17 +17,20 @@ Shapes = dict[str, tuple[int, ...]]
 
 @dataclass(frozen=True, eq=False)
 class SampleRun:
-    """The user's two sides as they are, unless this is another run's `exact` one."""
+    """Both sides' variants for one sample, and how well they agree.
+
+    The sides have the user's own settings, unless this is another run's `exact` copy.
+    """
 
     reference: Variant
     candidate: Variant
     binding: Binding
     agreement: Agreement
     notes: tuple[str, ...] = ()
-    caveats: tuple[str, ...] = ()  # why agreeing would show less than it seems to
+    caveats: tuple[str, ...] = ()  # why a match would be weaker evidence than it seems
     index: int = 0
     agreeing_shapes: tuple[Shapes, ...] = ()  # of other samples, on which the sides agree
-    is_without_tf32: bool = False  # although the user's sides have it
+    is_without_tf32: bool = False  # TF32 was turned off here, although the user's sides use it
     as_given: Any = None  # the user's own form of the sample, if their `where` function needs it
 
     @property
@@ -66,7 +69,7 @@ class SampleRun:
         reference, candidate = (each.without_tf32 or each for each in self.variants)
         if (reference, candidate) == self.variants:
             return None
-        # The user's tolerance is about their sides as they are, so this run has float32's.
+        # The user's tolerance is for the sides with TF32, so this run uses the default one.
         agreement = Agreement(reference.outputs, candidate.outputs, self.acceptance.default)
         return replace(
             self,

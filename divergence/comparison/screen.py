@@ -1,6 +1,6 @@
-"""Runs both sides untouched on every sample, and compares their outputs.
+"""Runs both sides unmodified on every sample, and compares their outputs.
 
-Only this shows what the user sees.
+Only these runs give the outputs that the user would see.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -39,7 +39,10 @@ _LABEL = "The last item of each sample fits no input; it was taken as the label.
 
 @dataclass(frozen=True)
 class _Sample:
-    """A sample in the form that each side takes. With a `reference`, it waits for the device."""
+    """A sample in the form that each side takes.
+
+    If `reference` is set, that side has run, and the candidate is waiting for the shared device.
+    """
 
     index: int
     binding: Binding
@@ -55,10 +58,11 @@ class _Sample:
 
 
 class Screen:
-    """With `several`, the samples come from the user's iterable, and sessions stay between them.
+    """Runs samples on both sides, and pairs and compares their outputs.
 
-    With `explores`, they stay afterwards too, for made-up inputs, until `release` is called.
-    `left_out` says which of the user's samples were not run, if any.
+    With `several`, the samples come from the user's iterable, and sessions stay loaded between
+    them. With `explores`, sessions stay loaded afterwards too, for made-up inputs, until `release`
+    is called. `left_out` says which of the user's samples were not run, if any.
     """
 
     def __init__(
@@ -97,7 +101,10 @@ class Screen:
         self._runs.make_room()
 
     def run_all(self, samples: Iterable[Any]) -> Iterator[SampleRun]:
-        """Yield each sample's run. A device holds one whole model at a time, so there in rounds."""
+        """Yield each sample's run.
+
+        A device holds one whole model at a time, so sessions that share one take turns, in rounds.
+        """
         tracker().begin("Running both sides")
         if isinstance(samples, Calls) and samples.left_out:
             calls = counted(samples.left_out, "call")
@@ -136,12 +143,15 @@ class Screen:
     def compare_made_up(
         self, binding: Binding, reference: Variant, candidate: Variant, masks: Mapping[str, Array]
     ) -> SampleRun:
-        """The user's metric and target are for their own samples, so only a tolerance holds."""
+        """Compare both sides' runs of a made-up sample.
+
+        Only the user's tolerance applies: their metric and target are for their own samples.
+        """
         acceptance = Acceptance(self.acceptance.rtol, self.acceptance.atol)
         return self._compare(_Sample(0, binding, masks, acceptance, ()), reference, candidate)
 
     def completed(self, run: SampleRun) -> SampleRun:
-        """Give a made-up sample's run what a search needs: a proof, and twins without TF32."""
+        """Prepare a made-up sample's run for a search: check its pairing, and run without TF32."""
         return self._finish([self._proof.check(run)])[0]
 
     def _start_pairing(self) -> None:
@@ -244,7 +254,7 @@ class Screen:
         )
 
     def _is_near(self, run: SampleRun) -> bool:
-        """Tell whether the inputs were paired rightly, which TF32 must not put in doubt."""
+        """Tell whether the outputs are close enough to confirm the pairing, allowing for TF32."""
         seen = run.agreement
         if seen.acceptance.given:  # the user's tolerance may be tighter than rounding
             seen = Agreement(run.reference.outputs, run.candidate.outputs, run.acceptance.default)

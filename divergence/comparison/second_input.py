@@ -1,4 +1,4 @@
-"""Makes another sample like the user's, to tell a fix from a patch that suits one input."""
+"""Makes another sample like the user's, to check that a fix works on more than one input."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

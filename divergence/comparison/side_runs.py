@@ -1,4 +1,4 @@
-"""Runs the user's two sides whole, with at most one model of ours on a device at a time."""
+"""Runs the user's two sides whole, with at most one of our sessions on a device at a time."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ Side: TypeAlias = "GraphSide | Module"
 
 
 class SideRuns:
-    """`fallback` holds the nodes that a provider left to the CPU."""
+    """Runs each side, and decides which sessions stay loaded.
+
+    `fallback` holds the nodes that a provider left to the CPU.
+    """
 
     def __init__(self, sides: tuple[Side, Side]) -> None:
         self._sides = sides
@@ -47,13 +50,13 @@ class SideRuns:
         return self._run(side or self._sides[at], given, keep)
 
     def run_both(self, given: tuple[Any, Any], keep: bool) -> tuple[Variant, Variant]:
-        """A device goes last, so that the other side's time tells when it counts as hung."""
+        """Run both sides. A device goes last, so that the other's time sets its hang timeout."""
         order = (1, 0) if self._sides[0].on_device else (0, 1)
         variants = {at: self.run(at, given[at], keep) for at in order}
         return variants[0], variants[1]
 
     def add_run_without_tf32(self, at: int, variant: Variant, keep: bool) -> None:
-        """Give a variant its twin with TF32 off, if its side uses TF32."""
+        """Set `variant.without_tf32` to a run with TF32 off, if its side uses TF32."""
         if side := self.without_tf32[at]:
             variant.without_tf32 = self._run(side, variant.given, keep)
             variant.without_tf32.names = variant.names
@@ -86,7 +89,7 @@ class SideRuns:
             self._have_run.add(id(side))
             side.check_on(feeds)
         loaded = self._kept[id(side)][1] if id(side) in self._kept else self._load(side)
-        if keep:  # otherwise it goes at once, so that two sessions never share the memory
+        if keep:  # otherwise it is freed at once, so that two sessions never compete for memory
             self._kept[id(side)] = side, loaded
         results = run_model(side, loaded.runner, feeds)
         self._attached = variant = GraphVariant(side.model, side.backend, feeds, results)

@@ -18,7 +18,7 @@ from divergence.rewriter.promote import promote
 
 
 def resolve_sides(reference: Any, candidate: Any) -> tuple[Side, Side]:
-    """Load both. If they hold equal models, they share one, which is how that is known later."""
+    """Load both sides. Equal models become one shared object, so later code can test with `is`."""
     first, second = resolve_side(reference), resolve_side(candidate)
     if first.is_graph and second.is_graph and first.model.same_as(second.model):
         # A recording may have none of the outputs, and only inner values to compare.

@@ -1,4 +1,4 @@
-"""Puts variants between the two sides that differ in one thing each.
+"""Plans the stages between the two sides: pairs of variants that differ in one thing.
 
 eager --export--> CPU, unoptimised --provider--> CUDA, unoptimised --optimizer--> CUDA
 
@@ -38,7 +38,7 @@ class Stage:
 
     @property
     def adds_tf32(self) -> bool:
-        """Whether the variants are one side without TF32, and as it is."""
+        """Whether the subject is the baseline with TF32 on."""
         return self.subject.without_tf32 is self.baseline
 
     @property
@@ -85,7 +85,7 @@ def plan_stages(run: SampleRun, *, thorough: bool, obstacle: str = "") -> Plan:
     """Plan one sample's stages. With an `obstacle`, or if nothing differs, none is searched."""
     inner = run.exact
     if run.agreement.agrees:
-        # The sides are accepted as they are, and nothing that shows without TF32 overrules that.
+        # The sides were accepted with TF32 on, and the run without it cannot overrule that.
         inner = replace(inner, agreement=run.agreement)
     obstacle = obstacle or _find_obstacle(run)
     if obstacle:
@@ -127,13 +127,16 @@ def crossed_outputs_note(order: dict[str, str], *, all_agree: bool) -> str:
 
 
 def _stages(run: SampleRun, *, probe: bool) -> list[Stage]:
-    """Walk down from the reference and up to the candidate. Only with `probe` is anything run."""
+    """Return the stages from the reference down to the simplest variants, up to the candidate.
+
+    With `probe`, each CPU variant is run, and left out if only it raises.
+    """
     first, last = run.variants
     same = first.is_graph and first.model is last.model
     to_cpu = not same or not (first.exposes_values or last.exposes_values)
     down, up = (_simpler_variants(each, to_cpu=to_cpu, probe=probe) for each in (first, last))
     ends = [each.backend for each in (down[-1], up[-1]) if each.is_graph]
-    if same and ends[0] == ends[1]:  # they meet in one variant; keep it once, unless it is a side
+    if same and ends[0] == ends[1]:  # the chains meet: drop one copy, but never a user's side
         if down[-1] is not run.exact.reference:
             down.pop()
         elif up[-1] is not run.exact.candidate:
@@ -166,14 +169,20 @@ def _unoptimised(variant: GraphVariant) -> Backend:
 
 
 def _cpu_can_stand_in(variant: GraphVariant) -> bool:
-    """The CPU runs float16 chains in float32, which would hide what another runtime shows."""
+    """Tell whether ONNX Runtime's CPU provider can be the baseline for another runtime.
+
+    The CPU runs float16 chains in float32, which would hide what the other runtime shows.
+    """
     return find_spec("onnxruntime") is not None and not (
         variant.has_16bit_floats and variant.exposes_values
     )
 
 
 def _stage_between(a: Variant, b: Variant, is_slight: bool) -> Stage:
-    """`is_slight` if float64 outputs agree as far as float32 goes, so that casts may be why."""
+    """Return the stage between two neighbouring variants, with the more trusted as baseline.
+
+    `is_slight` says that float64 outputs agree only to float32's precision, so casts may be why.
+    """
     kind: StageName
     if a.without_tf32 is b or b.without_tf32 is a:
         kind, flipped = "provider", a.without_tf32 is b

@@ -30,7 +30,10 @@ Change = Callable[["Module"], AbstractContextManager[None]]  # holds for one exp
 
 
 class _Variant(ABC):
-    """`names` are the outputs that are compared, in the same order on every variant."""
+    """What module and graph variants have in common.
+
+    `names` are the outputs that are compared, in the same order on every variant.
+    """
 
     names: Sequence[str]
     without_tf32: Variant | None = None  # the same run with TF32 off, if this one uses it
@@ -141,7 +144,7 @@ class ModuleVariant(_Variant):
 
 
 class GraphVariant(_Variant):
-    """Without `results`, it runs when its outputs are first asked for."""
+    """A graph on one backend. Without `results`, it runs when its outputs are first needed."""
 
     is_graph: Literal[True] = True
 
@@ -189,7 +192,7 @@ class GraphVariant(_Variant):
         self._results = self._results and detached(self._results)
 
     def drop_large_results(self) -> None:
-        """Let go of large outputs of our own run, which is made again if they are asked for."""
+        """Free large outputs that this variant computed itself. They are recomputed on demand."""
         is_large = size_of(list((self._results or {}).values())) > budgets.LARGE_OUTPUT_BYTES
         if is_large and not self._is_given:
             self._results, self._has_dropped_results = None, True

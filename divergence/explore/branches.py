@@ -1,7 +1,7 @@
-"""Finds inputs on the other side of each decision that a module's Python code made.
+"""Finds inputs that flip each decision that a module's Python code made.
 
-Only the module runs here. A decision's level moves with a size or a value, so two runs give a
-slope, and that tells where the outcome changes.
+Only the module runs here. A decision's `level` changes with an input's size or value, so two runs
+give a slope, from which the point where the outcome flips is extrapolated.
 """
 
 import math
@@ -25,9 +25,10 @@ _SCALES, _SHIFTS = (4, 1 / 4, -1, 0, 32, 1 / 64, 1024), (1, -1, 8, -8)
 
 
 class Branches:
-    """`watch` runs the module on a recipe, and gives None if it refuses that input.
+    """Searches for recipes that flip a module's decisions.
 
-    `arrays` are the inputs whose values may be changed.
+    `watch` runs the module on a recipe, and returns None if the module refuses that input. `arrays`
+    are the inputs whose values may be changed.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class Branches:
         self._watched: dict[Recipe, Watched | None] = {}
         self._first: dict[Site, tuple[Recipe, Decision]] = {}
         self.other_side: dict[Site, Recipe] = {}
-        self.too_large: dict[Site, Recipe] = {}  # where a decision would turn
+        self.too_large: dict[Site, Recipe] = {}  # recipes that would flip a decision
         bounds = budgets.FEWEST_WATCHED_RUNS, budgets.WATCHED_RUNS
         self._budget = budgets.affordable(budgets.WATCHED_BYTES, room.largest, *bounds)
 
@@ -57,7 +58,7 @@ class Branches:
         self._look(start)
         self._look(Recipe())
         done = set[Site]()
-        # A branch's other side may hold further ones, which come to light on the way.
+        # Flipping a branch may reveal further branches, which join the queue.
         while waiting := [site for site in self._first if site not in done]:
             site = min(waiting, key=lambda each: not self._first[each][1].is_branch)
             done.add(site)
@@ -79,7 +80,7 @@ class Branches:
         seen = self._watched[recipe] = self._watch(recipe)
         for site, decision in seen.decisions.items() if seen else ():
             _, first = self._first.setdefault(site, (recipe, decision))
-            # NaN turns any comparison. It is only meant for the tests that look for it.
+            # NaN flips any comparison. It is only meant for checks that look for NaN.
             if decision.outcome != first.outcome and (recipe.is_finite or first.level is None):
                 self.other_side.setdefault(site, recipe)
         return seen
@@ -90,7 +91,7 @@ class Branches:
         return level if level is not None and math.isfinite(level) else None
 
     def _attempts(self, site: Site) -> Iterator[Recipe]:
-        """Yield recipes that may turn a decision, each from what those before it showed."""
+        """Yield recipes that may flip a decision. Each is computed from the earlier results."""
         home, decision = self._first[site]
         if not decision.inputs.isdisjoint(self._roles) and self._paddings:
             yield from (replace(home, padding=each) for each in (*self._paddings, "none"))
@@ -108,9 +109,10 @@ class Branches:
             yield from map(home.with_edit, _guesses(name, self._arrays[name], decision))
 
     def _solve_size(self, site: Site, dimension: Dimension) -> Iterator[Recipe]:
+        """Yield sizes that move a decision's level to its goal, by the secant method."""
         home, decision = self._first[site]
         size, level = home.size_of(dimension), decision.level
-        # A stride hides a step of one, and a smaller input is the cheaper.
+        # A stride may hide a change of one, and a smaller input is cheaper.
         for other in [size // 2] * (size >= 8) + [2 * size or 2, size + 1]:
             yield (probe := home.with_size(dimension, other))
             if (moved := self._level(site, probe)) is not None:
@@ -132,6 +134,7 @@ class Branches:
             size, level = other, moved
 
     def _solve_value(self, site: Site, name: str, kind: EditKind) -> Iterator[Recipe]:
+        """Yield scales or shifts that move a decision's level to its goal, by the secant method."""
         home, decision = self._first[site]
         if (level := decision.level) is None or not math.isfinite(level):
             return
@@ -167,12 +170,15 @@ def turned_branch(one: Watched | None, other: Watched | None) -> Decision | None
 
 
 def _editable(arrays: Mapping[str, Array], roles: Mapping[str, Role]) -> list[str]:
-    """A mask's other values are its paddings."""
+    """Return the inputs whose values may be edited. A mask is varied by padding instead."""
     return [name for name in arrays if name not in roles or isinstance(roles[name], Lengths)]
 
 
 def _further(home: Recipe, decision: Decision, turned: Recipe) -> Iterator[Recipe]:
-    """Go on past a threshold: a stride may drop the one position that has crossed it."""
+    """Yield sizes well past a branch's threshold.
+
+    Just past it, a stride may drop the one position that has crossed it.
+    """
     for dimension in turned.resized if decision.is_branch else ():
         size = turned.size_of(dimension)
         if size > home.size_of(dimension) + 1:
@@ -180,7 +186,10 @@ def _further(home: Recipe, decision: Decision, turned: Recipe) -> Iterator[Recip
 
 
 def _largest_factor(decision: Decision) -> float:
-    """No code names a threshold for the values behind a count, so they stay near the example's."""
+    """Return how far an input may be scaled to flip a decision.
+
+    For a count, the code names no threshold for the values, so they stay near the example's.
+    """
     return _PLAUSIBLE_FACTOR if decision.is_count else _LARGEST_FACTOR
 
 
@@ -218,7 +227,7 @@ def _guesses(name: str, value: Array, decision: Decision) -> Iterator[Edit]:
 
 
 def _other_values(name: str, value: Array) -> list[Edit]:
-    """Return changes under which a number that Python takes from an input is likely another."""
+    """Return edits that are likely to change a number that Python reads from an input."""
     if not value.size or family(value.dtype) == "text" or value.dtype.kind == "c":
         return []
     if family(value.dtype) == "bool":

@@ -17,7 +17,7 @@ _TERM = re.compile(r"([-+]?)(?:(\d+)\*)?(\w+)")
 
 @dataclass(frozen=True)
 class Dimension:
-    """Axes that have one size, which is `size` in the example and moves by `step`."""
+    """Axes that share one size, which is `size` in the example and changes by `step`."""
 
     axes: tuple[Axis, ...]
     size: int
@@ -35,14 +35,18 @@ class Dimension:
 
 @dataclass(frozen=True)
 class Sum:
-    """Axes whose size follows from others', each times a factor."""
+    """Axes whose size is a weighted sum of other axes' sizes, such as `past + new`."""
 
     axes: tuple[Axis, ...]
     terms: tuple[tuple[Axis, int], ...]
 
 
 class Dimensions:
-    """`free` are those that may vary. `spans` has the cache and the new tokens under a mask."""
+    """Groups the example's dynamic axes into dimensions.
+
+    `free` are those that may vary. `spans` maps a decoder's mask to the two axes that it covers:
+    the cache's and the new tokens'.
+    """
 
     def __init__(self, example: Example, roles: Mapping[str, Role], *, are_pinned: bool) -> None:
         self._example, self._roles = example, roles
@@ -78,11 +82,11 @@ class Dimensions:
         return found
 
     def join(self, dimensions: Iterable[Dimension]) -> None:
-        """Make one of several, which the model takes only together."""
+        """Merge dimensions that the model accepts only when they change together."""
         self._join([each.axes[0] for each in dimensions])
 
     def _open_axes(self) -> dict[Axis, list[str]]:
-        """Return the axes that no file fixes, with their names. Two modules fix none."""
+        """Return the axes that no graph fixes, with their names. Between modules, that is all."""
         found = {}
         for name, value in self._example.arrays.items():
             for at in range(value.ndim):
@@ -101,7 +105,10 @@ class Dimensions:
         return one[1] == other[1] and self._is_data(one[0]) and self._is_data(other[0])
 
     def _would_broadcast(self, one: Axis, other: Axis) -> bool:
-        """Tell two batches of one, either of which the model would take alone by accident."""
+        """Tell whether both are batch axes of size one.
+
+        They must change together: if only one did, the model would accept it by broadcasting.
+        """
         are_rows = not (self._counts_positions(one) or self._counts_positions(other))
         return one[1] == other[1] == 0 and self.size(one) == 1 and are_rows
 
@@ -126,7 +133,7 @@ class Dimensions:
         self._groups = [group for group in self._groups if axis not in group]
 
     def _read_formulas(self) -> None:
-        """Follow a name such as `past + new`, if the example does."""
+        """Derive each axis with a name such as `past + new`, if the example's sizes obey it."""
         by_name = {name: axis for axis, names in self._names.items() for name in names}
         for group in list(self._groups):
             for name in self._names[group[0]]:
@@ -186,7 +193,7 @@ class Dimensions:
                 self._pin(group[0])
 
     def _described_by(self, axis: Axis) -> Axis | None:
-        """Return the axis of the data that goes best with one of a mask or the like."""
+        """Return the data axis that best matches an axis of a mask, lengths or positions."""
         name, at = axis
         place = 1 if self._counts_positions(axis) else at  # where data usually has that axis
         ranks = {}

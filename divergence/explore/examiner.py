@@ -20,13 +20,17 @@ from divergence.program.decisions import Decision
 from divergence.progress import tracker
 from divergence.report.report import Report
 
-# What a made-up input provokes in a sound model. Repeated values give ties and equal indices.
+# Causes that a made-up input provokes even in a correct model. Repeated values give ties and equal
+# indices.
 _HARMLESS = ("tie", "amplified", "precision", "unspecified", "nondeterministic")
 _OTHER_OPS = ("missing-op", "extra-op")
 
 
 class Examiner:
-    """`users` are the runs of the user's own samples. `notes` grow by each harmless difference."""
+    """Diagnoses the trials that differ, and sets the harmless ones aside.
+
+    `users` are the runs of the user's own samples. `notes` gains one for each harmless difference.
+    """
 
     def __init__(
         self,
@@ -51,7 +55,8 @@ class Examiner:
     def unexplained(self) -> list[Trial]:
         """Return the trials that differ, and are not known to be harmless.
 
-        The worst is first, but other sizes come after the rest: they bring other values too.
+        Clear differences come first. Among those, resized inputs come last, because resizing
+        changes the values too. Then the largest error comes first.
         """
 
         def rank(trial: Trial) -> tuple[bool, bool, float]:
@@ -78,7 +83,7 @@ class Examiner:
         return self._diagnose(Failing(trial.recipe, trial.recipe), run, [])
 
     def _best_with(self, found: Report, waiting: list[Trial]) -> Report:
-        """If other values showed a fault and not its cause, see whether other sizes show that."""
+        """Return `found`, or, if its cause is unknown, a resized input's report that has one."""
         resized = [it for it in waiting if it.recipe.sizes and it.outcome is Outcome.CLEAR]
         if _cause(found) != "unknown" or waiting[0].recipe.sizes or not resized:
             return found
@@ -86,7 +91,7 @@ class Examiner:
         return found if other is None or _cause(other) == "unknown" else other
 
     def _examine(self, trial: Trial) -> Report | None:
-        """Diagnose an input, as small as its diagnosis allows. Return None if it is harmless."""
+        """Shrink and diagnose an input that differs. Return None if it is harmless."""
         faults: list[Report] = []
         if trial.outcome is Outcome.SLIGHT or self._is_lossy or trial.is_unfair:
             faults = self._fault_as_found(trial)  # most such inputs are not worth shrinking
@@ -107,7 +112,10 @@ class Examiner:
         return max(faults, key=_how_much_it_tells)
 
     def _fault_as_found(self, trial: Trial) -> list[Report]:
-        """Search an input as it is. Return its report if it shows a fault, and else excuse it."""
+        """Search an input without shrinking it.
+
+        Return a list of its report if it shows a fault. Otherwise mark it harmless, and return [].
+        """
         report = self._search(Failing(trial.recipe, trial.recipe))
         if report is not None and self._is_fault(report, trial):
             return [report]
@@ -148,7 +156,10 @@ class Examiner:
         return [each for each in [*near, failing.control] if each in passing]
 
     def _diagnose(self, failing: Failing, run: SampleRun, controls: list[SampleRun]) -> Report:
-        """A fix must also keep right the inputs that were, and a cause looks at their sizes."""
+        """Search a failing run, and build its report.
+
+        The runs that agree are passed too: a fix must not break them, and causes use their sizes.
+        """
         agreeing = [each for each in [*controls, *self._users.runs] if each.agreement.agrees]
         conclusion = inquire_about(self._screen, run, agreeing)
         report = assemble(conclusion, self._screen.fallback, self.notes, is_explored=True)
@@ -176,14 +187,14 @@ class Examiner:
         )
 
     def _follows_values(self, branch: Decision | None) -> bool:
-        """Tell whether values may decide the way that Python takes, or a size that it reads."""
+        """Tell whether input values may decide which branch Python takes, or a size it reads."""
         if branch:
             return bool(branch.inputs)
         runs = self._trials.watch_example().values()
         return any(each.is_count for seen in runs for each in seen.decisions.values())
 
     def _turned_branch(self, failing: Failing) -> Decision | None:
-        """Return where Python parts ways for an input that fails and one that passes."""
+        """Return the first branch that a failing and a passing input take differently."""
         watch, control = self._trials.watch, [*self._controls(failing), Recipe()][0]
         for at in self._trials.watch_example():
             if branch := turned_branch(watch(at, failing.recipe), watch(at, control)):
@@ -196,7 +207,7 @@ def _cause(report: Report) -> str:
 
 
 def _how_much_it_tells(report: Report) -> tuple[bool, bool, int]:
-    """Of reports that tell as much, the one with the smallest input is the best."""
+    """Rank reports: diverged first, then with a known cause, then by the smallest input."""
     inputs = report.inputs.values() if isinstance(report.inputs, dict) else report.inputs
     size = sum(math.prod(getattr(each, "shape", ())) for each in inputs)
     return report.verdict == "diverged", _cause(report) != "unknown", -size

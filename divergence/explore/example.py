@@ -42,7 +42,7 @@ class Example:
         return {**self._values, **changed}
 
     def as_the_user_has_it(self, changed: Mapping[str, Array]) -> Any:
-        """Return the same in the form of the user's own sample, for their `where` function."""
+        """Return the changed example in the form that the user gave, for a `where` function."""
         return _replaced(self.run.as_given, "", dict(self.arrays), changed)
 
 
@@ -52,7 +52,11 @@ def _how_much_it_shows(run: SampleRun) -> tuple[bool, int, int]:
 
 
 def _replaced(value: Any, key: str, unmet: dict[str, Array], changed: Mapping[str, Array]) -> Any:
-    """Find each input in a nest by its values, and among equal ones by its key or its turn."""
+    """Return a nested sample with the `changed` inputs replaced.
+
+    Each input is recognised by its values; among equal ones, by its key or else by its order.
+    `unmet` holds the inputs that have not been found yet.
+    """
     if isinstance(value, Mapping):
         return {k: _replaced(item, str(k), unmet, changed) for k, item in value.items()}
     if isinstance(value, list | tuple):

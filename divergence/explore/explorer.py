@@ -63,7 +63,7 @@ class _Explorer:
         return self._match() if found is None else found
 
     def _first_fault(self) -> Report | None:
-        """Try what needs no solving first, and then the other side of each branch."""
+        """Try the standard sizes and paddings first, and then inputs that flip each branch."""
         tracker().begin("Exploring other inputs")
         plan.join_what_goes_together(self._dimensions, self._trials.is_taken)
         dimensions, paddings, arrays = self._dimensions.free, self._paddings, self._example.arrays
@@ -91,7 +91,7 @@ class _Explorer:
         return self._examiner.first_fault()
 
     def _for_blank_data(self) -> tuple[Edit, ...]:
-        """Give values to an example of zeros or ones, on which most faults do not show."""
+        """Return edits that randomise a constant example, on which most faults do not show."""
         arrays = self._example.arrays
         data = [name for name in arrays if name not in self._roles and arrays[name].ndim > 1]
         if not all(is_constant(arrays[name]) for name in data):

@@ -1,4 +1,4 @@
-"""Keeps a made-up input from ending the user's process, or their use of a GPU."""
+"""Keeps a made-up input from crashing the user's process, or making their GPU unusable."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from divergence.program.decisions import Watched
 
 
 class Guard:
-    """Tries an input where a failure does no harm, before a side that could come to harm gets it.
+    """Tries an input first where a failure is harmless, if it could crash or hang a side.
 
     A GPU asserts on a wrong index, some of torch's CPU kernels trust theirs, and older ones of
     ONNX Runtime divide integers by zero unchecked. A `while` loop may never end. `watched` is a
@@ -23,7 +23,7 @@ class Guard:
         self._needs_checks = may_go_wrong or not side.is_on_cpu
         self._runner: Runner | None = None
         self._isolated = None
-        # What the first side has taken is a valid input, which the user might give as well.
+        # An input that the first side accepts is valid, so only that side needs isolating.
         if side.is_graph and is_first and not side.on_device:
             is_at_risk = divides_by_a_size(side.bare_program())
             self._isolated = side.backend.switched("isolated") if is_at_risk else None
@@ -40,5 +40,5 @@ class Guard:
             try:
                 self._runner(given)
             except RunError:
-                self._runner = None  # it may have gone with its process
+                self._runner = None  # the child process may have died
                 raise

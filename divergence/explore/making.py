@@ -18,7 +18,11 @@ from divergence.numerics.dtypes import Array
 
 @dataclass(frozen=True)
 class MadeUp:
-    """The inputs that are not the example's, and for each padded length the real positions."""
+    """A made-up input.
+
+    `changed` has the inputs that differ from the example's. `kept` has a mask of the real positions
+    for each padded sequence.
+    """
 
     changed: dict[str, Array]
     kept: list[Array]
@@ -78,7 +82,7 @@ class Maker:
             length = shape[role.along]
             return kept_positions(own, int(np.prod(shape)) // length, length, padding)
         rows = int(np.prod(shape))
-        # Lengths tell only of padding on the right, and many models take the longest for the size.
+        # Lengths can only express right padding, and many models take the longest as the size.
         if padding == "left" or (padding == "right" and rows == 1):
             padding = "none"
         length = self._size(role.along, sizes)
@@ -106,6 +110,7 @@ class Maker:
         return edited(resized(value, shape, moves), edits)
 
     def _companion(self, name: str, sizes: Mapping[Axis, int], kept: Mapping[str, Array]) -> Array:
+        """Build a mask, lengths or positions for the new sizes."""
         role, shape = self._roles[name], self._shape(name, sizes)
         if isinstance(role, PaddingMask):
             return np.where(kept[name], role.keep, role.drop).reshape(shape)
@@ -119,14 +124,17 @@ class Maker:
         return stretched(self._arrays[name], shape)
 
     def _first_position(self, role: Positions, sizes: Mapping[Axis, int]) -> int:
-        """A decoder's new tokens come after those in its cache."""
+        """Return where positions start. A decoder's new tokens come after those in its cache."""
         caches = [cache for cache, _ in self._dimensions.spans.values()]
         caches += [axis for axis in sizes if axis[1] and CACHE.search(axis[0])]
         following = [axis for axis in caches if self._dimensions.size(axis) == role.start]
         return self._size(following[0], sizes) if following else role.start
 
     def _padded(self, kept: Mapping[str, Array], sizes: Mapping[Axis, int]) -> list[Array]:
-        """Return the masks that have padding, and of one that spans a cache its new part too."""
+        """Return the masks that have padding.
+
+        For a mask that spans a cache, the part over the new tokens is included separately too.
+        """
         found = list(kept.values())
         for name, (_, tokens) in self._dimensions.spans.items():
             if name in kept:

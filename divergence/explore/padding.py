@@ -57,7 +57,7 @@ def padded_like(expected: Any, actual: Any, kept: Sequence[Array]) -> Any:
 
 
 def _longest(kept: Array) -> int:
-    """Return how many positions come before those that no row keeps."""
+    """Return the length up to the last position that any row keeps."""
     return int(np.nonzero(kept)[1].max(initial=0)) + 1
 
 
@@ -69,6 +69,7 @@ def all_of(masks: Sequence[Array], shape: tuple[int, ...]) -> Array:
 
 
 def _laid_over(kept: Array, shape: tuple[int, ...]) -> Iterator[Array]:
+    """Yield a mask reshaped for each way in which it could cover an output's axes."""
     rows, length = kept.shape
     for at, size in enumerate(shape):
         if size == kept.size:  # one row, or all of them flattened

@@ -34,7 +34,7 @@ class Room:
 
 
 def join_what_goes_together(dimensions: Dimensions, takes: Callable[[Recipe], bool]) -> None:
-    """Join dimensions of one size in several inputs, if the reference takes them only together.
+    """Merge equal-sized dimensions of several inputs, if the model takes them only together.
 
     The TorchScript exporter names each axis by itself, unless it is given names.
     """
@@ -68,7 +68,10 @@ def starting_point(
 
 
 def is_batch(dimension: Dimension) -> bool:
-    """A first axis is one unless its name or its size says otherwise, as for a cloud of points."""
+    """Tell whether a dimension is the batch.
+
+    A first axis is, unless its name or its size says otherwise, as for a point cloud.
+    """
     name, is_first = dimension.name.lower(), all(at == 0 for _, at in dimension.axes)
     return "batch" in name or (is_first and len(name) < 2 and dimension.size <= _LARGEST_BATCH)
 
@@ -94,7 +97,7 @@ def recipes(
 def _alone(
     start: Recipe, dimension: Dimension, dimensions: Sequence[Dimension], room: Room
 ) -> Iterator[Recipe]:
-    """Yield the smallest sizes, those beside the example's, and larger ones."""
+    """Yield recipes that vary one dimension: smallest sizes, nearby ones, and larger ones."""
     size, is_cheap = dimension.size, room.is_cheap(start)
     if is_batch(dimension):
         sizes = [1, 2, 3, size + 1, *([2 * size] if room.is_cheap(Recipe()) else [])]
@@ -103,7 +106,7 @@ def _alone(
     for each in sizes:
         yield start.with_size(dimension, max(each, 1))
     if not is_batch(dimension):
-        # In a large model, half of the height pays for twice the width.
+        # In a large model, halve the other axes to offset the cost of doubling this one.
         others = [] if is_cheap else [each for each in dimensions if not is_batch(each)]
         halved = _at(start, others, lambda each: each.size // 2 or each.size)
         yield halved.with_size(dimension, 2 * size)

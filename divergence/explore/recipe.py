@@ -36,7 +36,7 @@ class Edit:
 
 @dataclass(frozen=True)
 class Recipe:
-    """With nothing set, it gives the example itself."""
+    """Changes to the example's sizes, padding and values. An empty recipe is the example."""
 
     sizes: frozenset[tuple[Dimension, int]] = frozenset()
     padding: Padding = "own"
@@ -69,7 +69,7 @@ class Recipe:
         return replace(self, edits=(*self.edits, edit))
 
     def simpler(self) -> Iterator[Recipe]:
-        """Yield this recipe less each one of its changes."""
+        """Yield this recipe with one of its changes undone, for each change in turn."""
         for edit in self.edits:
             yield replace(self, edits=tuple(each for each in self.edits if each is not edit))
         if self.padding != "own":

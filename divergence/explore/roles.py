@@ -19,7 +19,7 @@ _MASK = re.compile("mask|pad|valid|keep", re.IGNORECASE)
 _LENGTHS = re.compile(r"len(s|gths?)?(\b|_)", re.IGNORECASE)
 _POSITIONS = re.compile(r"(\b|_)pos(itions?)?(\b|_)", re.IGNORECASE)
 _TOKENS = re.compile("ids|token|segment|label", re.IGNORECASE)
-_ADDED = -1e4  # for padding, where a mask that is added to the scores has none yet
+_ADDED = -1e4  # the padding value for an additive mask whose example has no padding
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def find_roles(arrays: Mapping[str, Array]) -> dict[str, Role]:
             for each in arrays
             if each != name and each not in roles and not _has_telling_name(each)
         ]
-        # Values alone tell only of an input that comes after what it describes.
+        # An input without a telling name gets a role only if it comes after a data input.
         is_first = not any(each in data for each in takewhile(name.__ne__, arrays))
         if data and (_has_telling_name(name) or not is_first):
             others = {each: arrays[each].shape for each in data}

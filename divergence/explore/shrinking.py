@@ -1,4 +1,4 @@
-"""Makes an input that fails as plain and as small as it can be."""
+"""Shrinks a failing input to the fewest changes and the smallest sizes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from divergence.explore.trials import Outcome, Trial, Trials
 
 @dataclass(frozen=True)
 class Failing:
-    """An input that fails. Less the changes that it `needs`, it is a `control` that passes."""
+    """A failing `recipe`. Without the changes that it `needs`, it is `control`, which passes."""
 
     recipe: Recipe
     needs: Recipe
@@ -25,8 +25,8 @@ class Shrinker:
     def shrunk(self, dimensions: Sequence[Dimension]) -> Iterator[Failing]:
         """Yield the smallest input that fails, and then larger ones.
 
-        Those are for a diagnosis that the smallest defeats: an axis of one broadcasts, and equal
-        sizes cannot be told apart.
+        The larger ones are for when the smallest cannot be diagnosed: an axis of size one
+        broadcasts, and axes of equal size cannot be told apart.
         """
         plain, seen = self._plainest(), set()
         for least in (1, 2, None):
@@ -50,7 +50,10 @@ class Shrinker:
         return recipe
 
     def _smallest(self, plain: Recipe, dimensions: Sequence[Dimension], least: int) -> Failing:
-        """Shrink the sizes that do not matter, as far as that alone does no harm; then the rest."""
+        """Shrink the dimensions that the failure does not need, and then those that it does.
+
+        One of the former shrinks only while the input still fails and its control still passes.
+        """
         recipe, needs, control = plain, plain, Recipe()
         for dimension in (it for it in dimensions if it not in plain.resized and self._is_open(it)):
             sizes = 1, 2, dimension.size // 4, dimension.size // 2
@@ -71,7 +74,10 @@ class Shrinker:
         return Failing(recipe, needs, control)
 
     def _find_end(self, recipe: Recipe, dimension: Dimension) -> None:
-        """Try the sizes that show where a fault of small inputs ends, unless larger ones fail."""
+        """Bisect for the size at which a fault of small inputs stops.
+
+        The trials are used in the report. Nothing is tried if sizes above the example's fail too.
+        """
         low, high = recipe.size_of(dimension), dimension.size
         sizes = {
             each.recipe.size_of(dimension)
@@ -84,16 +90,26 @@ class Shrinker:
             low, high = (middle, high) if is_wrong else (low, middle)
 
     def _is_open(self, dimension: Dimension) -> bool:
-        """A width that the model fixes may still take a size of one, which it broadcasts."""
+        """Tell whether the model has accepted a size other than one and the example's.
+
+        Size one proves nothing: even a fixed width may accept it by broadcasting.
+        """
         taken = {each.recipe.size_of(dimension) for each in self._trials.counted}
         return bool(taken - {1, dimension.size})
 
     def _fails(self, recipe: Recipe) -> bool:
-        """A clear failure must stay one, or rounding might take its place."""
+        """Tell whether a recipe still fails.
+
+        A clear failure must stay clear, or shrinking might trade it for rounding.
+        """
         return self._trials.run(recipe).outcome in (self._found.outcome, Outcome.CLEAR)
 
     def _least_size(self, recipe: Recipe, dimension: Dimension, least: int) -> int:
-        """A fault is often slight where it starts, so the first attempt takes any difference."""
+        """Return the smallest failing size along a dimension, from `least` up.
+
+        A fault is often slight at the size where it starts, so with `least` 1 any difference
+        counts.
+        """
 
         def fails_at(size: int) -> bool:
             other = recipe.with_size(dimension, size)

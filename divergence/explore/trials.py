@@ -29,7 +29,7 @@ from divergence.progress import log, tracker
 from divergence.safety import describe_error, is_users_error
 
 _T = TypeVar("_T")
-_LIKE_THE_USERS = 4  # times the error on their own sample, which was accepted
+_LIKE_THE_USERS = 4  # times the accepted error on the user's own sample
 _FIXED_BY_SESSION = "Got invalid dimensions"  # as with an override of a dynamic axis
 
 
@@ -42,17 +42,23 @@ class Outcome(Enum):
 
 @dataclass(frozen=True)
 class Trial:
-    """`error` is the outputs' relative rms error; it is infinite for another shape."""
+    """The outcome of one recipe.
+
+    `error` is the outputs' relative rms error; it is infinite if their shapes differ.
+    """
 
     recipe: Recipe
     outcome: Outcome
     error: float = 0.0
     has_raised: bool = False
-    reads_padding: bool = False  # every result that differs does
+    reads_padding: bool = False  # every output element that differs depends on padding
 
     @property
     def is_unfair(self) -> bool:
-        """Whether sides may well differ on this input, unless one has frozen a branch."""
+        """Whether correct sides may differ on this input.
+
+        Then the difference is a fault only if a value was frozen, or the candidate raised.
+        """
         return self.reads_padding or not self.recipe.is_finite
 
     @property
@@ -62,7 +68,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class _Begun:
-    """An input that the side which runs first has taken."""
+    """An input that the first side has run, and the second has yet to."""
 
     recipe: Recipe
     made: MadeUp
@@ -71,7 +77,7 @@ class _Begun:
 
 
 class Trials:
-    """Each recipe is run once, with TF32 off: that rounding would hide a slight fault."""
+    """Runs each recipe once, with TF32 off, whose rounding would hide a slight fault."""
 
     def __init__(
         self, screen: Screen, example: Example, maker: Maker, where: Where, *, has_sizes: bool
@@ -87,7 +93,7 @@ class Trials:
         self._has_sizes = has_sizes
         self._watched: dict[tuple[int, Recipe], Watched | None] = {}
         self._guards: dict[int, Guard] = {}
-        self.candidate_refuses: dict[Recipe, str] = {}  # what only it raised on, as a module
+        self.candidate_refuses: dict[Recipe, str] = {}  # errors that only a candidate module raised
         self.worst: tuple[Trial, SampleRun] | None = None
 
     @property
@@ -104,7 +110,10 @@ class Trials:
         return self._done.get(recipe, self._done[Recipe()])
 
     def run_all(self, recipes: Iterable[Recipe]) -> None:
-        """A device holds one whole model at a time, so two sides that share one run in rounds."""
+        """Run each new recipe on both sides.
+
+        A device holds one whole model at a time, so sides that share one take turns, in rounds.
+        """
         held: list[_Begun] = []
         for recipe in recipes:
             if recipe not in self._done and not self._repeats_the_example(recipe):
@@ -122,7 +131,7 @@ class Trials:
         return _unless_refused(partial(self._begin, recipe, exact=True)) is not None
 
     def as_the_user_would(self, recipe: Recipe) -> SampleRun | None:
-        """Run an input on the sides as they are, to be diagnosed."""
+        """Run an input with the user's own settings, TF32 included, to be diagnosed."""
         begun = _unless_refused(partial(self._begin, recipe, exact=False))
         run = _unless_refused(partial(self._compare, begun, exact=False)) if begun else None
         return run and self._screen.completed(run)
@@ -154,7 +163,7 @@ class Trials:
         return self._screen.bind(self._example.sample(made.changed))
 
     def _repeats_the_example(self, recipe: Recipe) -> bool:
-        """Tell a change that changes nothing, such as taking the padding off a full mask."""
+        """Tell whether a recipe changes nothing, as when it unpads a mask without padding."""
         if recipe.sizes:
             return False
         made, own = self._maker.make(recipe).changed, self._example.arrays
@@ -188,7 +197,10 @@ class Trials:
                 self.worst = trial, run
 
     def _compare(self, begun: _Begun, *, exact: bool) -> SampleRun | None:
-        """Run the other side too. A module declares no sizes, so it may raise without fault."""
+        """Run the second side, and compare. Return None if the input does not count.
+
+        A module declares no sizes, so it is no fault if it raises.
+        """
         where, made = self._where, begun.made
         given = self._example.as_the_user_has_it(made.changed) if callable(where) else None
         masks = read_where(where, given)
@@ -213,7 +225,10 @@ class Trials:
         return None if run.agreement.is_blank else run
 
     def _only_padding_differs(self, begun: _Begun, run: SampleRun) -> bool:
-        """Tell whether all that differs reads padding, as a result from the first position does."""
+        """Tell whether every output element that differs depends on the padded positions.
+
+        For example, a result that is read at the first position does under left padding.
+        """
         binding = self._bind(self._maker.with_other_padding(begun.made))
         results, masks = self._run_side(0, binding, exact=True).by_name, list[Array | None]()
         for name, value in zip(run.reference.names, run.reference.outputs, strict=True):
@@ -248,7 +263,10 @@ class Trials:
 
 
 def _unless_refused(run: Callable[[], _T]) -> _T | None:
-    """Return None for any error, also a lack of memory: we chose this input, not the user."""
+    """Return what `run` gives, or None if it raises, even for lack of memory.
+
+    The user did not choose this input, so its errors are not theirs to see.
+    """
     tracker().check_time()
     try:
         return run()
@@ -258,7 +276,10 @@ def _unless_refused(run: Callable[[], _T]) -> _T | None:
 
 
 def _should_take_it(reference: Variant, message: str) -> bool:
-    """Tell whether a graph that raised is at fault. A device lets a wrong index pass."""
+    """Tell whether a candidate graph that raised should have accepted the input.
+
+    A device may let a wrong index pass, so a reference graph there is checked on the CPU too.
+    """
     if _FIXED_BY_SESSION in message:
         return False
     if not reference.is_graph or reference.is_on_cpu:
@@ -272,7 +293,7 @@ def _is_finite(value: object) -> bool:
 
 
 def _judging_only(run: SampleRun, masks: Sequence[Array | None]) -> SampleRun:
-    """Compare a run again, on what these masks keep of the elements that counted so far."""
+    """Compare a run again, with these masks applied on top of its own."""
     merged = dict(run.acceptance.masks)
     for at, (mask, output) in enumerate(zip(masks, run.reference.outputs, strict=True)):
         if mask is not None and not mask.all():

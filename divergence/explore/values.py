@@ -34,8 +34,8 @@ def stretched(value: Array, shape: tuple[int, ...]) -> Array:
 def resized(value: Array, shape: tuple[int, ...], dynamic: Collection[int]) -> Array:
     """Cut or repeat an input's own values, so that ids stay valid.
 
-    What is repeated is also moved along another `dynamic` axis: equal rows would hide an op that
-    mixes them up, and would provoke ties.
+    Each repeat is also rolled along another `dynamic` axis: equal rows would hide an op that mixes
+    them up, and would provoke ties.
     """
     if shape == value.shape:
         return value
@@ -60,7 +60,7 @@ def _grown(value: Array, at: int, size: int, other_axis: int | None) -> Array:
 
 
 def _jittered(value: Array, middle: Any, seed: int) -> Array:
-    """Move each float a little towards the middle of them all. A box's corners keep their order."""
+    """Move each float a little towards the median. A box's corners keep their order."""
     wide, are_coordinates = as_wide(value), value.ndim > 1 and value.shape[-1] <= _COORDINATES
     shape = (*value.shape[:-1], 1) if are_coordinates else value.shape
     shares = np.asarray(np.random.default_rng(seed).uniform(0, 0.4, shape), wide.dtype)

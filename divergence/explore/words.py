@@ -71,14 +71,14 @@ def _other_changes(recipe: Recipe, padding: str | None = None) -> list[str]:
 
 
 def _padding_that_fails(recipe: Recipe, trials: Trials) -> str | None:
-    """Name both sides if padding fails on either, so that one does not seem to be the reason."""
+    """Return a phrase for both left and right padding if both fail, so neither is blamed."""
     sides = {replace(recipe, padding=side) for side in ("left", "right")}
     failed = {each.recipe for each in trials.counted if each.differs}
     return "padding on the left or the right" if recipe in sides and sides <= failed else None
 
 
 def _along(dimension: Dimension, failing: Failing, trials: Trials) -> tuple[str, str]:
-    """Give the sizes that fail and pass, among the inputs that differ in this one alone."""
+    """Describe the sizes that fail and those that pass, all other changes being equal."""
     recipe, wrong, right = failing.recipe, set[int](), set[int]()
     size = recipe.size_of(dimension)
     alike = {each.with_size(dimension, size) for each in (recipe, failing.needs)}
@@ -146,7 +146,10 @@ def what_it_missed(
 
 
 def _lines(branches: Sequence[Branches], counted: list[Recipe], *, are_turned: bool) -> list[str]:
-    """Return the lines whose branch went both ways; or those that depend on values and did not."""
+    """Return the lines whose branch went both ways.
+
+    Without `are_turned`, return instead those that depend on values and went only one way.
+    """
     turned, by_value = [], []
     for each in branches:
         for site, decision in each.decisions.items():

@@ -16,7 +16,10 @@ from divergence.watching.store import Kept
 
 @dataclass(frozen=True)
 class Model:
-    """A module or a session. One that a program builds anew in each run is equal in all of them."""
+    """A module or a session, identified by name and number.
+
+    So a model that a program builds anew in each run compares equal across runs.
+    """
 
     name: str
     number: int  # among the program's models of that name
@@ -46,7 +49,10 @@ class Call:
 
 @dataclass
 class Run:
-    """`error` is what the program raised. `left_out` says which calls were not kept, and why."""
+    """One run of a program: its model calls, and the `parts` of its result.
+
+    `error` is what the program raised. `left_out` says which calls were not kept, and why.
+    """
 
     calls: list[Call]
     parts: Parts
@@ -61,7 +67,7 @@ class Run:
 
     @property
     def model_calls(self) -> list[Call]:
-        """The calls of sessions and of modules with weights; or else all."""
+        """The calls of sessions and of modules with weights; all calls if there are none such."""
         return [each for each in self.calls if each.model.has_weights] or self.calls
 
 

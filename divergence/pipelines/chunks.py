@@ -22,7 +22,7 @@ def are_divided_differently(ours: list[Call], theirs: list[Call]) -> bool:
         _has_other_batch(first) or _has_other_chunks(first, ours, theirs)
     ):
         return True
-    if first.gap.agrees or is_loop(ours):  # a state's rows are no items, and may come round again
+    if first.gap.agrees or is_loop(ours):  # a loop's state is no batch; rows may recur
         return False
     others = ours[1 : budgets.UNORDERED_CALLS]
     return has_rows_of(others, ours[0], theirs[0], first.input_links)

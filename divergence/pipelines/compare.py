@@ -47,7 +47,10 @@ def compare_programs(
 
 
 class _Comparison:
-    """Only the worst sample's runs are kept. Any other is run again if it needs explaining."""
+    """Compares two programs on all samples, and builds the report.
+
+    Only the worst sample's runs are kept. Any other is run again if it needs explaining.
+    """
 
     def __init__(self, programs: tuple[Program, Program], request: Request) -> None:
         self._programs, self._request = programs, request
@@ -103,7 +106,10 @@ class _Comparison:
         return replace(report, notes=(*report.notes, *notes), _inputs=(lead.trial.sample,))
 
     def _explain_in_turn(self, worst: Trial) -> Diagnosis:
-        """Return the first diagnosis that finds a fault, or else the least reassuring."""
+        """Diagnose the differing samples, worst first, until one shows a fault.
+
+        Return that diagnosis. If there is none, prefer one that left its difference unexplained.
+        """
         lead = self._diagnosed(worst)
         for index, sample in self._differing.items():
             if lead.account is Account.FAULT:

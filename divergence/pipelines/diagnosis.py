@@ -1,4 +1,4 @@
-"""Explains why two programs give other results for one sample."""
+"""Explains why two programs give different results for one sample."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
@@ -35,7 +35,7 @@ _NOT_AGAIN = (
 
 @dataclass
 class Diagnosis:
-    """What has been shown of one sample. `guided` is the candidate's run that was put right."""
+    """The findings for one sample. `guided` is the candidate's guided run (see `guide.py`)."""
 
     trial: Trial
     account: Account = Account.UNEXPLAINED
@@ -68,8 +68,8 @@ class _Inquiry:
         self._found, self._trial, self._thorough = found, found.trial, thorough
         self._judge = found.trial.judge.strict
         self._inputs: list[InputFault] = []
-        self._has_other_outputs = False  # the candidate's code is not made for the reference's
-        self._keeps_own: set[Hashable] = set()  # the models whose differences are made up for
+        self._has_other_outputs = False  # the candidate's code cannot use the reference's outputs
+        self._keeps_own: set[Hashable] = set()  # models whose difference a program compensates for
 
     def run(self) -> None:
         varying = self._repeat_both()
@@ -94,9 +94,11 @@ class _Inquiry:
             self._conclude(self._without_cancelling(guided))
 
     def _repeat_both(self) -> list[Fault]:
+        """Run both programs again, and return a fault for each that differs from its first run."""
         trial = self._trial
         seen = self._judge.compare(trial.runs[0].parts, trial.runs[1].result).agreement
-        # Varying explains no more than rounding does. But a first run may also set things up.
+        # A difference within rounding needs no repeat, unless some calls are unpaired: a first run
+        # may make extra calls to set things up.
         is_settled = seen.is_within_rounding() and not any(trial.pairing.strays(trial.runs[1]))
         if is_settled and not self._thorough:
             return []
@@ -118,7 +120,7 @@ class _Inquiry:
         self._found.notes += inputs.doubts
 
     def _search_models(self, guided: Guided) -> None:
-        """Search the models whose outputs differ, and keep the input faults that are borne out."""
+        """Search the models whose outputs differ, and keep only the confirmed input faults."""
         found = self._found
         steps = [each for each in guided.steps if each not in found.harmless]
         telling = telling_steps(
@@ -148,7 +150,10 @@ class _Inquiry:
         return bool(self._inputs or ends_otherwise)
 
     def _keep_what_comes_before(self, varying: list[Fault], guided: Guided) -> None:
-        """From where a program varies, its inputs show nothing. Its models still do."""
+        """Keep only the input faults that come before the point where a program starts to vary.
+
+        Later inputs prove nothing. Faults in the models still count.
+        """
         found = self._found
         is_after_calls = all(each.stage == "outputs" for each in varying)
         start = min((each.position or 0) + (each.stage == "outputs") for each in varying)
@@ -162,7 +167,10 @@ class _Inquiry:
             found.faults += varying
 
     def _after(self, guided: Guided) -> Outcome | None:
-        """Compare a guided run's result, unless it has none or could not be guided throughout."""
+        """Compare a guided run's result with the reference's.
+
+        Return None if the run has no result, or could not be guided throughout.
+        """
         reference = self._trial.runs[0]
         is_partial = reference.left_out or guided.run.left_out or guided.astray_from is not None
         if is_partial or guided.run.error or self._has_other_outputs:
@@ -187,6 +195,7 @@ class _Inquiry:
             self._take_rounding(guided)
 
     def _drop_steps_taken_outside(self) -> None:
+        """Drop each missing or extra op that a program compensates for outside its model."""
         found = self._found
         for at, search in enumerate(found.searches):
             if moved := step_taken_outside(self._trial, search):
@@ -199,9 +208,11 @@ class _Inquiry:
                 )
 
     def _without_cancelling(self, guided: Guided) -> Guided:
-        """Drop a difference between models that the program makes up for, as a built-in softmax.
+        """Drop each difference between models that the program compensates for.
 
-        Such a program is right with its model's own outputs, and wrong with the reference's.
+        For example, one model has a softmax built in, and the other program applies its own. Such a
+        program is right with its model's own outputs, and wrong with the reference's. Return the
+        guided run to go on with.
         """
         found, trial = self._found, self._trial
         faulty = [each for each in found.searches if each.has_fault]
@@ -223,7 +234,7 @@ class _Inquiry:
         return guided
 
     def _wrong_after(self, step: Step, guided: Guided) -> set[Call | None]:
-        """Return the other models' first calls after a step that get other floats.
+        """Return other models' first calls after a step whose float inputs still differ.
 
         None stands for a result that differs.
         """
@@ -238,7 +249,10 @@ class _Inquiry:
         return wrong
 
     def _is_mispaired(self, guided: Guided, after: Outcome | None) -> bool:
-        """Where the programs divide their work differently, the values must bear the pairs out."""
+        """Tell whether the values show that the calls were paired wrongly.
+
+        This is checked only where the programs divide their work differently among their models.
+        """
         has_strays = any(guided.pairing.strays(guided.run))
         if not (has_strays or any(each.habits.opened for each in self._trial.programs)):
             return False
@@ -255,14 +269,17 @@ class _Inquiry:
         return any(each.lingers for each in self._inputs)
 
     def _take_ending(self, guided: Guided, after: Outcome) -> bool:
-        """Blame what follows the last call. Return whether that only rounds."""
+        """Record the faults in the code after the last call.
+
+        Return whether the difference there is only rounding.
+        """
         found, pairs = self._found, [each.pair for each in guided.steps]
         uneven = guided.pairing.uneven(guided.run)
         faults = postprocessing_faults(after, pairs, uneven, is_alone=not found.has_fault)
         tolerance = max(each.gap.tolerance for each in pairs)
         is_named = bool(faults[0].named.kind)
         if self._lingers and not any(each.has_floats_of_one_shape for each in faults):
-            return False  # its own tokens are still in its result
+            return False  # the result still holds the candidate's own wrong tokens
         if is_rounding_of_its_own(self._trial, after, tolerance):
             return True
         lone = next(filter(None, (each.unpaired_output for each in pairs)), "")
@@ -282,7 +299,10 @@ class _Inquiry:
         return False
 
     def _take_rounding(self, guided: Guided) -> None:
-        """The calls differ only by rounding, and nothing else does. See what that rounding does."""
+        """Accept the result's difference as rounding, or else record where rounding grew.
+
+        By this point the calls differ only by rounding, and no other fault was found.
+        """
         trial = self._trial
         own = self._judge.compare(trial.runs[0].parts, trial.runs[1].result)
         # A search may have measured that a model's own rounding adds up to more than is usual.

@@ -33,7 +33,7 @@ def postprocessing_faults(
     *,
     is_alone: bool,
 ) -> list[Fault]:
-    """Return one fault for each kind of difference that is recognised; or else one that is not."""
+    """Return a fault for each recognised kind of difference, or else one unexplained fault."""
     ours, theirs = outcome.arrays()
     results = Results(
         ours,
@@ -88,7 +88,10 @@ def rounding_fault(outcome: Outcome, pairs: Sequence[Pair]) -> Fault:
 def _inputs_past_rounding(
     pairs: Sequence[Pair],
 ) -> Iterator[tuple[Pair, Pair, str, tuple[Array, Array]]]:
-    """Yield the inputs of calls that differ, ids first, with the pair that they come from."""
+    """Yield the calls' inputs that differ, ids first.
+
+    Each is given as the earlier pair that it comes from, its own pair, its name and both values.
+    """
     for before, pair in pairwise(pairs):
         if pair.gap.may_be_rounding:
             continue
@@ -105,6 +108,7 @@ def _cause(named: Named, otherwise: CauseName) -> CauseName:
 
 
 def _tipped(before: Pair, ours: Array, theirs: Array) -> Named:
+    """Explain how rounding in a pair's outputs led to these values: a tie, or amplification."""
     choice = choice_after(before, ours, theirs, is_guided=False)
     if choice and choice.kind == TIE:
         return choice

@@ -1,4 +1,4 @@
-"""Says what an experiment showed of each fault in a program's code, and no more."""
+"""Words the evidence for each fault in a program's code, claiming only what was tested."""
 
 from dataclasses import replace
 
@@ -32,12 +32,12 @@ def with_evidence(
 
 
 def beside_input_faults(fault: Fault, inputs: list[InputFault]) -> Fault | None:
-    """Qualify or drop a fault in the result, if the program's own wrong input may be in it."""
+    """Drop or qualify a fault in the result that may only follow from a fault in an input."""
     is_plain = fault.named.kind and fault.has_floats_of_one_shape
     if any(each.lingers for each in inputs) and not is_plain:
         return None
     if inputs and fault.named.kind == CALLS:
-        return None  # another input makes for more steps, or fewer
+        return None  # a different input can change the number of steps
     if not inputs or fault.named.kind not in ("", POOLING, SCALE) or fault.ours.dtype == object:
         return fault
     # A program may return what it made between its calls, such as boxes, or its input with the
@@ -85,7 +85,10 @@ def _in_its_calls(step: Step, guided: Guided) -> str:
 
 
 def _may_follow(found: InputFault, earlier: list[InputFault]) -> str:
-    """A program may use its own tokens or its own crop again, in what it feeds another model."""
+    """Return a sentence if this fault may only follow from an earlier one, and else "".
+
+    A program may reuse its own tokens or its own crop in what it feeds another model.
+    """
     for each in earlier if found.fault.stage == "between-calls" else ():
         may_reach_it = each.lingers or each.fault.named.kind == "framing"
         if may_reach_it and each.step.pair.first is not found.step.pair.first:

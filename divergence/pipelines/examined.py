@@ -37,7 +37,7 @@ Dependence = Callable[[Call], bool]
 class InputFault:
     fault: Fault
     step: Step
-    lingers: bool  # the program may go on to use its own value, which no call can put right
+    lingers: bool  # the program may keep using its own wrong value, which guiding cannot replace
 
     @property
     def values(self) -> tuple[Array, Array]:
@@ -78,7 +78,7 @@ class ExaminedCall:
         return any(is_alike(outputs[each], own) for each in differing)
 
     def only_rounds(self, name: str) -> bool:
-        """Tell whether an input is off only by the 16 bits in which an earlier call gave it."""
+        """Tell whether an input differs only by the previous call's rounding, as in 16 bits."""
         ours, theirs = self.values(name)
         before = self._guided.pairing.pairs[: self._pair.position][-1:]
         tolerance = max((each.gap.tolerance for each in before), default=0.0)
@@ -110,7 +110,10 @@ class ExaminedCall:
         return named.kind if named.kind in (STATE, CHOICE, "swapped") else name
 
     def _groups(self, names: list[str]) -> list[list[str]]:
-        """Part inputs that can be put back one without the other. Sizes must change together."""
+        """Split the inputs into groups that can be substituted independently.
+
+        Inputs whose shapes differ form one group, since sizes must change together.
+        """
         resized = [
             name for name in names if self.values(name)[0].shape != self.values(name)[1].shape
         ]
@@ -128,7 +131,7 @@ class ExaminedCall:
         return bool(own.flat[0] == cached != hugging_face.cached_length(self._wanted))
 
     def _rank(self, name: str) -> tuple[bool, bool, int]:
-        """Order the inputs of one fault, with the one that it is best known by first."""
+        """Return a sort key that puts first the input by which a fault should be named."""
         return group_of(name) != _CACHE, is_auxiliary(name), self.step.differing.index(name)
 
     @cached_property
@@ -142,6 +145,7 @@ class ExaminedCall:
         return is_a_loop or self._depends(self._pair.original)
 
     def _is_carried(self, name: str) -> bool:
+        """Tell whether an input is a cache or a state from the same model's previous call."""
         value, before = self._wanted[name], self._pair.previous
         if before is None or not is_float(value):
             return False
@@ -150,6 +154,7 @@ class ExaminedCall:
         return bool(hugging_face.slot_of(name)) or any(is_output)
 
     def _choice(self, name: str) -> Named | None:
+        """Explain an input as a different choice of ids from the preceding call's scores."""
         if is_auxiliary(name) or not self._pair.position:
             return None
         before = self._pair.previous or self._guided.pairing.pairs[self._pair.position - 1]
@@ -214,7 +219,10 @@ class ExaminedCall:
 def choice_after(
     pair: Pair, ours: Array, theirs: Array, *, is_guided: bool, are_tokens: bool = False
 ) -> Named | None:
-    """Explain two ids as choices from a pair's outputs. A guided program saw the reference's."""
+    """Explain differing ids as different choices from the scores that a pair's calls gave.
+
+    With `is_guided`, the candidate chose from the reference's outputs.
+    """
     scores = {}
     for name, expected in pair.reference_outputs().items():
         if not hugging_face.slot_of(name):
@@ -234,10 +242,12 @@ def _also_in(names: list[str]) -> str:
 
 
 def _with_last(own: Array, expected: Array) -> Array:
+    """Return `own` with its last position taken from `expected`, or else `expected` whole."""
     if own.ndim != 3 or expected.ndim != 3 or len(own) != len(expected) or not own.size:
         return expected
     return np.concatenate([own[:, :-1], expected[:, -1:].astype(own.dtype)], 1)
 
 
 def group_of(name: str) -> str:
+    """Return the group that an input is reported under. All tensors of a cache share one."""
     return _CACHE if hugging_face.slot_of(name) else name

@@ -52,14 +52,15 @@ def padding_of(ours: Call, theirs: Call, links: Links) -> Padding | None:
         return None
     # The mask itself may be the mistake, so a run of one id shows padding too.
     ends_in_a_run = tokens.shape[1] - shorter > 1 and (tokens[:, shorter:] == tokens[0, -1]).all()
-    # Tokens that only the candidate has may be a mistake too; any that it has lost are no padding.
+    # If the reference is longer, its mask must hide all its extra positions, or the candidate has
+    # lost real tokens. If the candidate is longer, only its last position must be hidden.
     is_hidden = not mask[:, shorter if call is ours else -1 :].any()
     is_padded = is_hidden or ends_in_a_run
     return Padding(one.shape[1], other.shape[1]) if is_padded else None
 
 
 def shared_part(ours: Array, theirs: Array, padding: Padding | None) -> Shared | None:
-    """Return what two outputs of other shapes have in common, if one may rightly be longer."""
+    """Return the common part of two outputs whose shapes differ harmlessly, or else None."""
     if is_one_position_of(theirs, ours):
         return Shared(_position_of(theirs, ours), ALL)
     if is_one_position_of(ours, theirs):
@@ -80,7 +81,10 @@ def shared_part(ours: Array, theirs: Array, padding: Padding | None) -> Shared |
 
 
 def _position_of(part: Array, whole: Array) -> Index:
-    """Return the last position, as a decoder reads it; or the first, as a classifier does."""
+    """Return the index of the position in `whole` that `part` is more like.
+
+    That is the last, which a decoder reads, or the first, which a classifier reads.
+    """
     is_first = similarity(whole[:, 0], part) > similarity(whole[:, -1], part)
     return slice(None), 0 if is_first else -1
 

@@ -1,4 +1,4 @@
-"""Runs the candidate again, and puts it right at every call.
+"""Runs the candidate again, with the reference's values substituted at every call.
 
 An input that differs is replaced by the reference's, and the program gets the reference's outputs
 back. No difference is then inherited from an earlier call: each that shows is a new one.
@@ -45,7 +45,7 @@ class Step:
         return wanted_inputs(self.pair, may_guess=self.may_guess)
 
     def changes(self, but: Collection[str] = ()) -> dict[str, Array]:
-        """Return the inputs that the call was given in place of its own, `but` for some."""
+        """Return the inputs that were substituted in this call, except those named in `but`."""
         values = self.wanted().values if self.is_substituted else {}
         return {name: values[name] for name in self.differing if name in values and name not in but}
 
@@ -68,7 +68,11 @@ class Step:
 
 @dataclass(frozen=True)
 class Guided:
-    """From the pair at position `astray_from` on, the program had outputs of its own again."""
+    """A finished guided run.
+
+    From the pair at position `astray_from` on, the program went on with its own outputs, because it
+    could not take those of the reference's shape.
+    """
 
     run: Run
     pairing: Pairing
@@ -78,7 +82,7 @@ class Guided:
 
 @dataclass(frozen=True)
 class Plan:
-    """How to guide a run. `free` has the pairs of the candidate's own, by the reference's call.
+    """How to guide a run. `free` has the unguided run's pairs, by the reference's call.
 
     The models in `keeps_own` give the program their own outputs. With `keeps_shapes`, so does any
     call for which the reference's outputs have another shape than the program expects.
@@ -139,7 +143,11 @@ class Guide(Steering):
 def run_guided(
     program: Program, sample: Any, free: Pairing, keeps_own: Collection[Hashable] = ()
 ) -> Guided:
-    """Run the candidate until it gets through, has all its calls paired, and needs no bad guess."""
+    """Make a guided run of the candidate, retrying with a better plan where that may help.
+
+    It is retried if a guessed input did not work, if the program raised on outputs of another
+    shape, or if more of its calls can be paired.
+    """
     plan = Plan(free.families, {pair.original: pair for pair in free.pairs}, keeps_own)
     stale = stale_states(free.pairs)
 
@@ -154,7 +162,7 @@ def run_guided(
             break
         plan = better
         guide, guided = follow(plan)
-    # Inputs without telling names were linked by their values, which hides two that are swapped.
+    # Inputs that names could not link were linked by value, which hides two that are swapped.
     if any(
         not each.pair.gap.may_be_rounding and _has_crossed_links(each.pair) for each in guided.steps
     ):

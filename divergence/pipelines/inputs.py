@@ -16,14 +16,17 @@ from divergence.processing.handover import HISTORY, MASK, POSITIONS, STATE
 
 
 class InputSearch:
-    """`harmless` are the steps whose own inputs, although they differ, give the right outputs."""
+    """Collects the input faults of a guided run in `found`.
+
+    `harmless` are the steps whose own inputs, although they differ, give the right outputs.
+    """
 
     def __init__(self, guided: Guided, sample: Any, depends: Dependence) -> None:
         self._guided, self._sample, self._depends = guided, sample, depends
         self.found: list[InputFault] = []
         self.harmless: set[Step] = set()
         self.doubts: list[str] = []
-        self._known: dict[Pair, set[str]] = {}  # by a family's first pair: inputs to pass over
+        self._known: dict[Pair, set[str]] = {}  # by a family's first pair: inputs to skip
 
     def run(self) -> None:
         for step in self._guided.steps:
@@ -54,7 +57,7 @@ class InputSearch:
             known.update(map(group_of, members))
 
     def _doubt(self, found: InputFault) -> str:
-        """An input may be made from an earlier output that could not be compared."""
+        """Return a note if the fault may come from an output that could not be compared."""
         position, fault = found.step.pair.position, found.fault
         is_unexplained = fault.stage == "between-calls" and not fault.named.kind
         for pair in self._guided.pairing.pairs[:position] if is_unexplained else ():
@@ -67,10 +70,11 @@ class InputSearch:
         return ""
 
     def _may_be_new(self, call: ExaminedCall, name: str, known: set[str]) -> bool:
-        """Tell whether an input may differ for a reason of its own.
+        """Tell whether an input's difference may be a new fault, not the effect of a known one.
 
-        A program keeps the tokens and sizes that it made itself, so after a fault in those much
-        else differs too. Such an input counts only if it shows a known mistake of another kind.
+        A program keeps the tokens and sizes that it made itself, so after a fault in those many
+        later inputs differ too. Such an input counts only if it shows a recognised mistake of
+        another kind.
         """
         disturbing = [each for each in self.found if _is_about_ids_or_sizes(*each.values)]
         first = call.step.pair.first

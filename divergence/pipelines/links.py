@@ -45,7 +45,10 @@ def link_inputs(ours: Values, theirs: Values, *, by_value: bool = True) -> Links
 
 
 def link_outputs(ours: Values, theirs: Values) -> Links:
-    """Link by name, then by value. Order decides only where both sides have as many."""
+    """Link by name, then by value, then by order.
+
+    Once some outputs are linked, order is used only if both sides have equally many left.
+    """
     links = _by_name(list(ours), list(theirs))
     links = {b: a for b, a in links.items() if _are_like_outputs(ours[a], theirs[b])}
     left, right = _rest(ours, theirs, links)
@@ -81,7 +84,7 @@ def is_alike(ours: Array, theirs: Array) -> bool:
 
 
 def is_auxiliary(name: str) -> bool:
-    """Tell whether an input only goes with the tokens."""
+    """Tell whether an input accompanies the tokens: a mask, positions or token types."""
     return any(word in name.lower() for word in ("mask", "pos", "type"))
 
 
@@ -111,7 +114,7 @@ def _rest(ours: Values, theirs: Values, links: Links) -> tuple[list[str], list[s
 
 
 def _by_name(ours: list[str], theirs: list[str]) -> Links:
-    """A module's path counts by its last key too, as `features.input_ids` does."""
+    """Link by cache slot, then by name, then by a path's last key, as in `features.input_ids`."""
     links = hugging_face.same_slots(theirs, ours)
     for spelled in (plain_name, lambda name: plain_name(name.rpartition(".")[2])):
         free = {spelled(name): name for name in ours if name not in links.values()}

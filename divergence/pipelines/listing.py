@@ -20,7 +20,7 @@ def call_pairs(found: Diagnosis) -> Iterator[CallPair]:
     for step in steps:
         yield _entry(step.pair, _guided_summary(step, found))
     pairing = found.trial.pairing
-    # Beside models that have no partner, only outputs that agree show that two calls are a pair.
+    # If some models are unpaired, a pair is listed only when its outputs agree.
     is_in_doubt = not steps and any(pairing.strays(found.trial.runs[1]))
     for pair in pairing.pairs[len(steps) :]:
         if not is_in_doubt or pair.gap.may_be_rounding:

@@ -1,7 +1,7 @@
-"""Tells whether a step that one model lacks, such as a softmax, is taken by its program instead.
+"""Tells whether a program itself does an op that its model lacks, such as a softmax.
 
-Beside a real fault in the same model, a search finds both. The program is run with each one's
-patch: the real fault's cures it, and the other's does nothing for it, or harms it.
+If the same model also has a real fault, a search reports both. So the program is run with each
+suspect's patch: the real fault's patch cures the result, and the other has no effect or harms it.
 """
 
 from enum import Enum, auto
@@ -59,7 +59,7 @@ def _effect_of(fix: Fix, trial: Trial, model: Model) -> _Effect:
     if run.error or own.error or run.left_out:
         return _Effect.OTHER
     if judge.compare(own.parts, run.parts).agreement.agrees:
-        # Labels that stay the same show nothing of a patch.
+        # Unchanged labels do not show that a patch has no effect.
         return _Effect.NONE if trial.outcome.has_floats else _Effect.OTHER
     before, after = (judge.compare(reference.parts, each.parts).agreement for each in (own, run))
     if after.resolves(before):
@@ -77,5 +77,5 @@ class _Replacing(Steering):
     def outputs_for(self, call: Call) -> Arrays:
         if call.model != self._model:
             return {}
-        with doing(Work()):  # this run is none of the program's
+        with doing(Work()):  # so that this run is not recorded as one of the program's calls
             return run_session(self._session, call.inputs)

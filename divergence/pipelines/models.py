@@ -32,17 +32,20 @@ MOVABLE_CAUSES = ("missing-op", "extra-op")  # a program may take such a step ou
 
 @dataclass(frozen=True)
 class ModelSearch:
-    """Without a `report`, `obstacle` says why the models could not be compared."""
+    """The search of one step's two models.
+
+    Without a `report`, `obstacle` says why the models could not be compared.
+    """
 
     step: Step
     report: Report | None = None
     obstacle: str = ""
     made_up_for: tuple[Suspect, ...] = ()  # steps that a program takes outside its model
-    has_harmless_inputs: bool = False  # the reference's model gives the same on the candidate's
+    has_harmless_inputs: bool = False  # the differing inputs do not affect the reference's model
 
     @property
     def suspects(self) -> list[Suspect]:
-        """The search's suspects, its first one first."""
+        """The search's suspects, starting with the first divergence."""
         if self.report is None:
             return []
         first = self.report.first
@@ -59,14 +62,14 @@ class ModelSearch:
 
     @property
     def _reproduces_the_gap(self) -> bool:
-        """Whether the search met outputs about as far apart as the programs had them."""
+        """Whether the search saw about as large an output error as the programs did."""
         assert self.report is not None
         gap, seen = self.step.pair.gap, max(each.error for each in self.report.outputs.values())
         return gap.may_be_rounding or gap.error <= 2 * seen
 
     @property
     def doubt(self) -> str:
-        """Say why this call's outputs differ for all that is known; "" if that is known."""
+        """A note on why this call's difference is still unexplained; "" if it is explained."""
         step, pair = self.step, self.step.pair
         had_other_inputs = step.differing and not step.is_substituted
         if self.has_fault or (self.matches and (had_other_inputs or self._reproduces_the_gap)):
@@ -89,7 +92,7 @@ class ModelSearch:
 
 
 def telling_steps(steps: Iterable[Step]) -> list[Step]:
-    """Choose one step for each two models: the first that clearly differs, or else the worst."""
+    """Choose one step per pair of models: the first that clearly differs, or else the worst."""
     chosen: dict[Hashable, Step] = {}
     for step in steps:
         known = chosen.setdefault(step.pair.models, step).pair.gap
@@ -136,7 +139,11 @@ def search_models(step: Step, *, thorough: bool) -> ModelSearch:
 
 
 def _sides(pair: Pair, ignored: Collection[str]) -> tuple[Side, Side]:
-    """Load both models. A module is made to give the positions that its graph gives."""
+    """Load both models as sides.
+
+    A reference module is adapted to accept the `ignored` inputs, and to return only the positions
+    that the candidate's graph returns.
+    """
     calls = pair.reference, pair.candidate
     first, second = (
         each.arguments.side() if each.arguments else each.model.target for each in calls
@@ -181,7 +188,7 @@ def _samples(step: Step) -> Iterator[tuple[Any, Collection[str]]]:
 
 
 def _gives_the_same(pair: Pair, outputs: Mapping[str, Any]) -> bool:
-    """Tell whether the reference's model gave a search the outputs that it gave its program."""
+    """Tell whether the reference model's outputs in a search match those in its program."""
     again = {}
     for name, path in pair.output_links.items():
         if isinstance(value := outputs.get(path, outputs.get(name)), np.ndarray):
@@ -215,10 +222,11 @@ def _why_not_repeatable(step: Step) -> str:
 
 
 def _repeats(call: Call, step: Step) -> bool:
+    """Tell whether a module gives the same outputs when its call is made again."""
     from divergence.pytorch.calls import is_training
 
     saved = call.arguments
-    if saved is None or is_training(call.model.target):  # the search names that
+    if saved is None or is_training(call.model.target):  # the search reports training mode
         return True
     if call is step.pair.candidate:
         again = step.replay(step.changes())

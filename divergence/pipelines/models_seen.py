@@ -24,12 +24,15 @@ class Habits:
     numbers: WeakKeyDictionary[Any, int] = field(default_factory=WeakKeyDictionary)
 
     def hidden_calls(self) -> int:
-        """Count the habits that hide calls from a run which does not know them yet."""
+        """Count the wrappers and direct `forward` calls that hide calls until they are known."""
         return len(self.bypassed) + sum(map(_has_weights, list(self.wrappers)))
 
 
 class ModelsSeen:
-    """The models of one run. One that lasts keeps its number; a new one takes the lowest free."""
+    """Numbers the models of one run.
+
+    A model from an earlier run keeps its number. A new one takes the lowest that is free.
+    """
 
     def __init__(self, habits: Habits) -> None:
         self._numbers = habits.numbers
@@ -79,7 +82,7 @@ class ModelsSeen:
 
 def _session_name(session: Any) -> str:
     path = getattr(session, "_model_path", None)
-    is_lasting = path and not Path(path).name.startswith("tmp")  # else another in each run
+    is_lasting = path and not Path(path).name.startswith("tmp")  # temporary names vary by run
     return Path(str(path)).name if is_lasting else "session"
 
 

@@ -29,7 +29,7 @@ from divergence.pipelines.rows import Order, reordered, row_order
 
 @dataclass(frozen=True)
 class Gap:
-    """How far a call's outputs are apart at worst, beside what one op's rounding explains.
+    """The worst error in a call's outputs, with the `tolerance` for one op's rounding.
 
     `coarsest` is the tolerance of the arithmetic that may have been used, such as TF32.
     """
@@ -49,7 +49,7 @@ class Gap:
 
 @dataclass
 class Memo:
-    """What the pairs of one run need not work out again."""
+    """Links and gaps that are cached across the pairs of one run."""
 
     links_by_value: bool = True
     stale: Mapping[Hashable, list[str]] = field(default_factory=dict)  # see `stale_states`
@@ -59,7 +59,9 @@ class Memo:
 
 @dataclass(eq=False)
 class Pair:
-    """`previous` is the pair before this one of the same models, such as a decoder's last step.
+    """A call of the candidate with the reference's matching call.
+
+    `previous` is the pair before this one of the same models, such as a decoder's last step.
 
     `original` is the reference's call as it was made. `reference` has its rows in the candidate's
     order.
@@ -110,7 +112,7 @@ class Pair:
 
     @cached_property
     def gap(self) -> Gap:
-        """The worst of the outputs. It is infinite if the call raised or none can be compared."""
+        """The worst output's gap; infinite if the call raised or no output can be compared."""
         gaps = [self.gap_of(name) for name in self.output_links]
         return worst_of(gaps)
 
@@ -156,7 +158,7 @@ class Pair:
 
     @property
     def unpaired_output(self) -> str:
-        """Name an output that only the candidate's model has, its cache apart; or else ""."""
+        """The name of a non-cache output that only the candidate's model has, or else ""."""
         linked = self.output_links
         return next(
             (n for n in self.candidate.outputs if n not in linked and not hugging_face.slot_of(n)),

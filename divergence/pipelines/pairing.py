@@ -18,7 +18,7 @@ from divergence.pipelines.chunks import are_divided_differently, is_loop
 from divergence.pipelines.links import SIMILAR, is_reshaped, link_inputs, similarity
 from divergence.pipelines.pair import Memo, Pair
 
-_ORDER_WEIGHT = 0.05  # of a step out of order, beside similarities of up to 1
+_ORDER_WEIGHT = 0.05  # penalty for each place out of order; similarities are up to 1
 
 
 @dataclass(eq=False)
@@ -42,7 +42,7 @@ class _Progress:
 
 @dataclass
 class Pairing:
-    """Takes the candidate's calls one by one, so that it also works while that program runs."""
+    """Pairs the candidate's calls one at a time, so it also works while the program runs."""
 
     families: list[Family]
     reference: Run
@@ -142,7 +142,7 @@ def _matched(
 
 
 def _join(first: Call, side: int, families: list[Family], runs: tuple[Run, Run]) -> None:
-    """Add a model to the family whose other side still has a call waiting that fits its first."""
+    """Add a left-over model to the family where the other side's next call best fits `first`."""
     earlier = runs[side].calls[: runs[side].calls.index(first)]
     counts = Counter(call.model for call in earlier)
     scored = []
@@ -176,7 +176,7 @@ def _affinity(ours: Call, theirs: Call) -> float | None:
 
 
 def _find_order(family: Family, ours: list[Call], theirs: list[Call]) -> None:
-    """Note calls that come in no fixed order, and calls that only warm the candidate up."""
+    """Set a family's `is_unordered` and `warm_ups` from its calls' inputs and threads."""
     if len(ours) == len(theirs) == 1:
         return
     is_threaded = any(len({call.thread for call in calls}) > 1 for calls in (ours, theirs))

@@ -21,7 +21,7 @@ def depends_on_earlier_calls(trial: Trial, call: Call) -> bool:
     for alter in (_damped, _shuffled):
         again = _altered_run(trial, alter, until=at)
         if len(again.calls) <= at:
-            return not again.error or alter is _damped  # nonsense may stop any program
+            return not again.error or alter is _damped  # shuffled outputs may crash any program
         inputs = again.calls[at].inputs
         if inputs.keys() != call.inputs.keys():
             return True
@@ -45,14 +45,14 @@ def _altered_run(trial: Trial, alter: Callable[[Array], Array], until: int) -> R
 
 
 class _Altering(Steering):
-    """Changes the outputs of the models' calls before number `until`.
+    """Alters the outputs of the models' calls before call number `until`.
 
     From there on the program gets those that it had in `original`, so that it ends as it did then.
     """
 
     def __init__(self, alter: Callable[[Array], Array], original: Run, until: int) -> None:
         self._alter, self._original, self._until = alter, original.calls, until
-        self._models = {call.model for call in original.model_calls}  # and no transform
+        self._models = {call.model for call in original.model_calls}  # transforms are not altered
         self._seen = 0
 
     def outputs_for(self, call: Call) -> Arrays:
@@ -72,7 +72,7 @@ class _Altering(Steering):
 
 
 def _damped(value: Array) -> Array:
-    """Return other outputs that a program can still work with."""
+    """Scale outputs by 0.7 to 0.9, so that they differ but a program can still use them."""
     if family(value.dtype) not in ("float", "int"):
         return value
     factors = np.resize(np.random.default_rng(0).uniform(0.7, 0.9, 101), value.shape)

@@ -34,12 +34,15 @@ class Steering:
 
 
 class Recorder:
-    """Watches the work whose owner is `habits`. Whatever goes wrong here, each call is made."""
+    """Records the calls of the program that `habits` belongs to.
+
+    If recording fails, the program's calls are still made.
+    """
 
     def __init__(self, habits: Habits, steering: Steering) -> None:
         self._habits, self._steering, self._models = habits, steering, ModelsSeen(habits)
         self._lock = threading.RLock()
-        # Transforms may handle a whole photograph, and must not take the models' room.
+        # Transforms have their own budget: a whole photograph must not use up the models'.
         self._store, self._transforms = (
             Store(budgets.KEPT_CALL_BYTES),
             Store(budgets.KEPT_TRANSFORM_BYTES),
@@ -101,7 +104,7 @@ class Recorder:
             return self._record(live, work)
 
     def _on_forward(self, live: LiveCall) -> Any:
-        """Take a direct call of `forward` for a call of its module."""
+        """Treat a direct call of `forward` as a call of its module."""
         work = threads.current_work()
         is_through_its_call = work.inside or work.is_within(live.model)
         return live.run() if is_through_its_call else self._on_module(live)
@@ -114,7 +117,10 @@ class Recorder:
                 self._habits.bypassed.add(defining_class)
 
     def _is_part_of_the_program(self, live: LiveCall) -> bool:
-        """Tell whether a module is no model, as one that takes a file's name is not."""
+        """Tell whether a module counts as the program's own code rather than as a model.
+
+        It does if it wraps a session, takes no tensors (a file's name, say), or has been opened.
+        """
         if live.model in self._habits.wrappers:
             return True
         takes_tensors = live.unread() or any(each.ndim for each in live.inputs().values())

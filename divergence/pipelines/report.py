@@ -42,7 +42,7 @@ _PLACES: dict[StageName, int] = {"inputs": 0, "between-calls": 0, "outputs": 2} 
 
 @dataclass(frozen=True)
 class Summary:
-    """What all the samples came to. The `unexplained` ones differ, and were not looked into."""
+    """Totals over all samples. The `unexplained` ones differ, and were not diagnosed."""
 
     verdict: Verdict
     agreements: list[Agreement]
@@ -93,7 +93,10 @@ def _models_of(run: Run) -> str:
 
 
 def _with_nodes(report: Report, searches: list[ModelSearch], position: int) -> Report:
-    """Add the steps, at that position, and the figures of the first search that found a fault."""
+    """Merge one model search into the report, preferring the first that found a fault.
+
+    Its steps are inserted at `position`, and its figures are added.
+    """
     in_order = sorted(searches, key=lambda each: not each.has_fault)
     reports = [each.report for each in in_order if each.report is not None]
     if not reports:
@@ -167,7 +170,7 @@ def _place(suspect: Suspect) -> tuple[float, int]:
 
 
 def _own_steps(found: Diagnosis, labels: list[str]) -> tuple[list[Step], list[Step]]:
-    """Return a step for each of the programs' own stages that has a fault, around the model's."""
+    """Return steps for the faults in the programs' own code: before the model, and after it."""
     steps: dict[str, Step] = {}
     for fault in found.faults:
         error = compare(fault.ours, fault.theirs).error
@@ -219,7 +222,10 @@ def _stray_notes(pairing: Pairing, candidate: Run) -> Iterator[str]:
 
 
 def _search_notes(search: ModelSearch) -> Iterator[str]:
-    """Leave out what a search says of how it fed the models, which no program's user chose."""
+    """Yield a search's notes, except those on how it fed the models.
+
+    The user of a program did not choose that.
+    """
     if search.report is None or not search.has_fault:
         return
     may_be_frozen = any(each.cause in ("frozen-value", "unknown") for each in search.suspects)

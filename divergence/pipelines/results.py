@@ -23,7 +23,7 @@ from divergence.report.text import listed
 
 WHOLE = "result"  # the name of a result that has no parts
 _DEEPEST = 64
-Parts = dict[str, Any]  # arrays; None for a part that is None; the type of what is neither
+Parts = dict[str, Any]  # values are arrays, None, or the type of what cannot be compared
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Outcome:
     theirs: list[Any]
     agreement: Agreement
     caveats: tuple[str, ...]
-    vacuous: tuple[str, ...]  # the caveats that a sample with something to show would lift
+    vacuous: tuple[str, ...]  # caveats about empty or all-NaN parts, which another sample may lift
 
     @property
     def differing(self) -> list[str]:
@@ -61,7 +61,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Judge:
-    """What the user accepts, and of which parts and elements."""
+    """Compares results, with the user's tolerance, selection of outputs and masks."""
 
     acceptance: Acceptance
     selection: Selection
@@ -69,7 +69,7 @@ class Judge:
 
     @property
     def strict(self) -> "Judge":
-        """The same parts and elements, held to rounding."""
+        """The same judge without the user's tolerance or metric, so only rounding is accepted."""
         return replace(self, acceptance=replace(self.acceptance.default, metric="rms"))
 
     def compare(self, ours: Parts, theirs: Parts | Failure) -> Outcome:

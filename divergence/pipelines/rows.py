@@ -17,7 +17,10 @@ _SAME_TOKENS, _SAME_VALUES = 0.5, 0.9  # the likeness from which two rows are of
 
 
 def row_order(ours: Call, theirs: Call, links: Links, before: Order) -> Order:
-    """Return the order of the reference's rows. A step of a loop keeps that of the one `before`."""
+    """Return the reference's row for each of the candidate's, or () if they are in order.
+
+    If no input tells the rows apart, as in a later step of a loop, the order `before` is kept.
+    """
     lead = _lead(ours, theirs, links)
     if lead is None:
         return (
@@ -76,7 +79,10 @@ def _lead(ours: Call, theirs: Call, links: Links) -> tuple[Array, Array] | None:
 
 
 def _likeness(ours: Array, theirs: Array) -> tuple[Array, float]:
-    """Score each of their rows against each of ours; and give the score that shows one item."""
+    """Score each candidate row against each reference row.
+
+    Also return the score above which two rows count as the same item.
+    """
     if ours.ndim == theirs.ndim == 2 and not (is_float(ours) or is_float(theirs)):
         one, other = ([set(row) - {0} for row in each.tolist()] for each in (ours, theirs))
         scores = np.zeros((len(other), len(one)))

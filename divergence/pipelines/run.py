@@ -29,7 +29,7 @@ class Program:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Watch all along, so that an IO binding which one run makes is known in the next."""
+        """Watch sessions between runs too, so that an IO binding from one is known in the next."""
         with (
             undoing(lambda: threads.forget(self.habits)),
             watching_sessions(lambda call: call.run()),
@@ -38,7 +38,7 @@ class Program:
 
     def run(self, sample: Any, steering: Steering | None = None) -> Run:
         """Run once; or twice, if the first run shows that some calls could not be seen."""
-        if self._has_run:  # without one run of each there would be no verdict
+        if self._has_run:  # the first run ignores the time limit, since a verdict needs it
             tracker().check_time()
         self._has_run = True
         known = self._what_can_be_seen()

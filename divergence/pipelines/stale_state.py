@@ -1,4 +1,4 @@
-"""Finds a state that a session starts from, such as the last request's, where none is due."""
+"""Finds sessions that start from a stale state, such as the last request's, not from zeros."""
 
 from collections.abc import Hashable, Iterable
 from functools import partial

@@ -19,7 +19,10 @@ _OPENINGS = 2  # levels of modules that are looked into
 
 
 class Trial:
-    """An error of a program's own is raised. One from a model of the candidate is a finding."""
+    """The runs of both programs on one sample, and their outcome.
+
+    An error in a program's own code is raised. One from a model of the candidate is a finding.
+    """
 
     def __init__(
         self, programs: tuple[Program, Program], sample: Any, index: int, judge: Judge
@@ -37,7 +40,7 @@ class Trial:
         return pair_calls(*self.runs)
 
     def take(self, at: int, run: Run) -> None:
-        """Go on with another run of one side."""
+        """Replace the run of the side at position `at`, and forget the pairing."""
         self.runs[at] = _checked(run, may_fail=bool(at))
         vars(self).pop("pairing", None)
 
@@ -115,6 +118,6 @@ def _is_confirmed(pair: Pair) -> bool:
 
 
 def _unconfirmed_modules(pairing: Pairing, run: Run, side: int) -> set[Any]:
-    """Return a side's modules, but for those whose outputs agree with a partner's."""
+    """Return a side's modules, except those whose outputs agree with a partner's."""
     agreeing = {each.models[side] for each in _first_pairs(pairing) if each.gap.may_be_rounding}
     return {call.model for call in run.model_calls if not call.model.is_session} - agreeing

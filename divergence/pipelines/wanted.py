@@ -1,4 +1,7 @@
-"""Works out what the candidate should feed a model: the reference's inputs, in its own form."""
+"""Works out what the candidate should feed a model.
+
+That is the reference's inputs, converted to the candidate's names, types and shapes.
+"""
 
 from dataclasses import dataclass, field
 
@@ -77,9 +80,10 @@ def can_take(call: Call, name: str, value: Array) -> bool:
 
 
 def _repad(pair: Pair, padding: Padding, wanted: Wanted, may_guess: bool) -> None:
-    """Give the reference's values the candidate's length, with a mask that hides what is added.
+    """Pad or cut the reference's values to the candidate's length, and mask what is added.
 
-    A model may not ignore padding. So this is only a guess, unless it takes no other length.
+    A model may not ignore padding, so this is only a guess, unless the candidate's model cannot
+    take the reference's length.
     """
     if not may_guess and can_take(pair.candidate, pair.tokens, wanted.values[pair.tokens]):
         return
@@ -148,7 +152,7 @@ def _history(pair: Pair, own: Array) -> Array:
 
 
 def _guess_defaults(pair: Pair, past: int, wanted: Wanted) -> None:
-    """Where only the candidate passes a mask or positions, take what a model assumes without."""
+    """Guess the default for a mask or positions that only the candidate passes."""
     theirs, tokens = pair.candidate.inputs, pair.tokens
     for name in theirs.keys() - wanted.values.keys() if tokens else ():
         default = hugging_face.default_for(
@@ -160,7 +164,7 @@ def _guess_defaults(pair: Pair, past: int, wanted: Wanted) -> None:
 
 
 def _guess_state(pair: Pair, wanted: Wanted) -> None:
-    """Where only the candidate passes a state, take it for an output of its last call."""
+    """Guess that a state which only the candidate passes is an output of its previous call."""
     if pair.previous is None:
         return
     theirs, returned = pair.candidate.inputs, pair.previous.candidate.outputs

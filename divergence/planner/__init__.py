@@ -1,5 +1,5 @@
-"""Takes a float model, its quantised or 16-bit version and a target; gives the nodes to keep.
+"""Chooses which nodes of a quantised or 16-bit model to keep in float, to meet a target.
 
-`choice.py` is the search, `trials.py` scores one mixture of the two models, and `segments.py` makes
-that cheap. `plan.py` runs it all.
+`choice.py` is the search, `trials.py` scores one mixture of the float and the narrow model, and
+`segments.py` makes that cheap. `plan.py` runs it all.
 """

@@ -1,7 +1,8 @@
 """Chooses few layers to keep in float: rank them, take enough, and then drop what is not needed.
 
-A layer is ranked by the harm that it does when it alone is narrow. What keeping it alone gains
-would not do: an overflow, or a tensor that two layers quantise, goes only once several are kept.
+A layer is ranked by the harm that it does when it alone is narrow. Ranking by the gain from keeping
+it alone in float would miss an overflow, or a tensor that two layers quantise: those go away only
+once several layers are kept.
 """
 
 import math
@@ -18,11 +19,14 @@ from divergence.search.group_testing import Harm, measure_in_groups
 ENOUGH_SAMPLES = 6  # for their spread to say something of other samples
 _STANDARD_ERRORS = 2.0  # by which their mean must stay under the target, so that others meet it
 _NEARLY = 0.05
-_NEGLIGIBLE = 0.03  # of the harm that the target allows; such a group is not looked into
+_NEGLIGIBLE = 0.03  # of the harm that the target allows; a group under this is not split further
 
 
 class Choice:
-    """`best` is always the fewest layers yet that meet the target, the most needed first."""
+    """The search for the layers to keep.
+
+    `best` is always the smallest set found so far that meets the target, the most needed first.
+    """
 
     def __init__(self, trials: Trials, samples: Sequence[int], target: float) -> None:
         self._trials, self.target, self._layers = trials, target, trials.mixer.layers
@@ -34,7 +38,10 @@ class Choice:
         self.target = least + _NEARLY * abs(least)
 
     def rank(self) -> None:
-        """The worst samples are among those used, since only they may clip or overflow."""
+        """Order the layers by the harm that each does when it alone is narrow.
+
+        Only a few samples are used. They include the worst, since it alone may clip or overflow.
+        """
         trials, everything = self._trials, set(self._layers.choices)
         before = dict(zip(self.samples, trials.scores((), self.samples), strict=True))
         by_score = sorted(before, key=before.__getitem__, reverse=True)
@@ -66,6 +73,7 @@ class Choice:
         self.best = self.ranked = sorted(harms, key=harms.__getitem__, reverse=True)
 
     def choose(self) -> None:
+        """Bisect for the fewest top-ranked layers that meet the target, then drop the unneeded."""
         tracker().begin("Choosing layers")
         self.best = self.ranked
         bisect_left(range(len(self.ranked)), True, key=lambda count: self._try(self.leading(count)))
@@ -80,7 +88,7 @@ class Choice:
         return list(found)
 
     def _drop_the_unneeded(self) -> None:
-        """Go from the least harmful, and take more at a time for as long as that works."""
+        """Drop layers from `best`, least harmful first, doubling the number while that works."""
         tracker().begin("Dropping the layers that are not needed", total := len(self.best))
         end, size = total, 1
         while end:
@@ -94,6 +102,7 @@ class Choice:
                 end = start
 
     def _try(self, kept: list[Layer]) -> bool:
+        """Tell whether keeping these layers meets the target, and update `best` if no larger."""
         scores = self._trials.scores(kept, self.samples)
         mean = fmean(scores)
         if len(scores) >= ENOUGH_SAMPLES and mean <= self.target:

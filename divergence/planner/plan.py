@@ -24,8 +24,8 @@ from divergence.rewriter.mixed.links import Graph, pairs_by_name
 from divergence.rewriter.mixed.mixer import Mixer, names_of
 from divergence.search.state import Search
 
-_HELD_OUT = 4  # every such sample is kept from the search
-_HIDDEN = 10  # times the target; op by op, float16's rounding alone does not add that much
+_HELD_OUT = 4  # every fourth sample is held out of the search
+_HIDDEN = 10  # times the target; per-op float16 rounding alone does not add that much
 
 
 def make_plan(
@@ -182,7 +182,10 @@ def _search(
 
 
 def _confirmed(trials: Trials, choice: Choice) -> tuple[list[Layer], list[float]]:
-    """A whole model rounds a little differently than its segments, so it may need more."""
+    """Score the chosen layers on the whole model, and add more until the target is met.
+
+    A whole model rounds a little differently from its segments, so it may need more layers.
+    """
     tracker().begin("Checking the mixed model")
     tracker().lift_time_limit()
     kept, count = choice.best, max(len(choice.best), 1)
@@ -197,7 +200,11 @@ def _confirmed(trials: Trials, choice: Choice) -> tuple[list[Layer], list[float]
 
 
 def _steps(trials: Trials, kept: Sequence[Layer], scores: list[float]) -> Iterator[PlanStep]:
-    """The ends are measured on the user's own side, and the steps between as the search did."""
+    """Yield the score and the size as more and more of the kept layers are in float.
+
+    The first and last are scored on the user's own side, and those between as in the search. With
+    strict trials, the first is scored as in the search too.
+    """
     tracker().begin("Measuring the trade-off")
     stride = -(-len(kept) // budgets.PLAN_STEPS) or 1
     between = () if tracker().not_reached else range(stride, len(kept), stride)

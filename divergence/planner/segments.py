@@ -1,4 +1,4 @@
-"""Runs one mixture after another, loading and running only what differs from the last."""
+"""Runs mixed models in segments, and reloads and reruns only what differs from the last."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -25,7 +25,10 @@ class Segment(NamedTuple):
 
 
 class Segments:
-    """`load` makes a session of a segment. No cut separates ops that a runtime would fuse."""
+    """Cuts mixed models into segments, and caches their sessions and results.
+
+    `load` makes a session of a segment. No cut separates ops that a runtime would fuse.
+    """
 
     def __init__(self, mixer: Mixer, load: Callable[[Model], Runner]) -> None:
         self._mixer, self._load = mixer, load
@@ -65,7 +68,10 @@ class Segments:
         return [values[name] if name in values else stored.array(name) for name in outputs]
 
     def _homes(self, nodes: list[Node]) -> Iterator[tuple[Node, set[int]]]:
-        """Yield each node's segments, from the back. A copy of a constant goes to every reader."""
+        """Yield each node with the segments that it goes in, last node first.
+
+        A constant or a DequantizeLinear is copied into every segment that reads it.
+        """
         stored = self._mixer.stored
         constants = constant_values(nodes, [*stored.initializers, *stored.sparse])
         read_in: dict[str, set[int]] = {}

@@ -22,10 +22,10 @@ Kept = Collection[Layer]
 
 
 class Trials:
-    """Samples are given by their positions in `runs`.
+    """Scores mixed models. Samples are given by their positions in `runs`.
 
-    The CPU runs chains of float16 ops in float32, which hides an overflow that a GPU would have.
-    There a trial is `strict`: the result of each op is really rounded.
+    The CPU runs chains of float16 ops in float32, which hides an overflow that a GPU would have. So
+    on the CPU `is_strict` is set, and the result of each op is really rounded.
     """
 
     def __init__(self, mixer: Mixer, runs: Sequence[SampleRun], candidate: GraphVariant) -> None:

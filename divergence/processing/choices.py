@@ -1,4 +1,4 @@
-"""Explains why two programs chose other tokens or classes from scores that agree."""
+"""Explains why two programs chose different tokens or classes from scores that agree."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -99,7 +99,7 @@ def _positions(value: Handover, theirs: Array) -> Named | None:
 
 
 def _fed_again(value: Handover) -> Named | None:
-    """Recognise a whole sequence where one token is due, and the reverse."""
+    """Recognise a whole sequence fed where only new tokens are expected, and the reverse."""
     ours, theirs = value.ours, value.theirs
     if theirs is None or family(ours.dtype) != "int" or ours.ndim != 2 or theirs.ndim != 2:
         return None

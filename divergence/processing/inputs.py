@@ -17,7 +17,7 @@ from divergence.processing.words import Named, Sides, numbers, sentence
 
 _CHECK_IDS = "Check how these ids, positions or flags are made and padded."
 _FEWEST_BINS = 12  # of a spectrogram
-_LEFT = 0.5  # of a difference, at most, after each slip that is said to be part of it
+_LEFT = 0.5  # each mistake that is named may leave at most this share of the difference
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ def explain_state(name: str, inputs: Inputs) -> Named:
 
 
 def _window(ours: Array, theirs: Array, sides: Sides) -> Named | None:
+    """Recognise a cache or a state of which the candidate keeps only the first or last part."""
     axes = [at for at in range(ours.ndim) if ours.shape[at : at + 1] != theirs.shape[at : at + 1]]
     if ours.ndim != theirs.ndim or len(axes) != 1 or theirs.size > ours.size:
         return None
@@ -124,7 +125,10 @@ def by_slips(slips: tuple[str, ...], sides: Sides) -> Named:
 
 
 def _nearest_slips(ours: Array, theirs: Array, sides: Sides) -> Named | None:
-    """An application seldom resizes just as Python did, so a slip may account only for most."""
+    """Name the usual mistakes that explain most of the difference.
+
+    An application seldom resizes exactly as Python did, so they may not explain all of it.
+    """
     if ours.shape != theirs.shape or not ours.size:
         return None
 
@@ -133,7 +137,7 @@ def _nearest_slips(ours: Array, theirs: Array, sides: Sides) -> Named | None:
 
     before = gap(ours)
     best: tuple[str, ...] = ()
-    least = min(before, float(as_wide(theirs).std()))  # so that another picture fits no slip
+    least = min(before, float(as_wide(theirs).std()))  # so an unrelated picture fits no mistake
     for words, made in slipped(ours):
         if (left := gap(made)) < (_LEFT * least if len(words) > len(best) else least):
             best, least = words, left

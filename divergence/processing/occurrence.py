@@ -1,4 +1,4 @@
-"""Tells whether a result's numbers were picked from an array, and do not just occur in it."""
+"""Tells whether a result's numbers were picked from an array, or only match it by chance."""
 
 import numpy as np
 

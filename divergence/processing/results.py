@@ -51,7 +51,7 @@ def _explanations(name: str, results: Results) -> Iterator[Named | None]:
     same = partial(_are_same, tolerance=tolerance)
     yield _another_part(name, results, same)
     yield _other_form(ours, theirs, same, sides)
-    if same(ours, theirs):  # only small values differ, so `same` would bear out any step
+    if same(ours, theirs):  # only small values differ, so `same` would confirm any step
         yield explain_threshold(ours, theirs, results.outputs, sides)
         yield _scaled(ours, theirs, tolerance, sides)
         return
@@ -151,7 +151,10 @@ def _one_more_step(plain: Array, other: Array, same: _Same, sides: Sides) -> Nam
 
 
 def _other_steps(ours: Array, theirs: Array, results: Results) -> Named | None:
-    """Find what each side's numbers are of a model's output. A side may return only some."""
+    """Recognise a different activation or pooling of one model output on each side.
+
+    A side may return only some of the resulting numbers.
+    """
     sides = results.sides
     for name, output in results.outputs.items():
         if family(output.dtype) != "float" or not 0 < output.size <= _LARGEST:

@@ -62,7 +62,7 @@ def exact_scaling(
         x, y = _rows(ours, axis), _rows(theirs, axis)
         if not _can_tell(x, needs=_FEWEST_DISTINCT + (axis is not None)):
             continue
-        if (_is_constant(y) & ~_is_constant(x)).any():  # a scale of nothing fits any values
+        if (_is_constant(y) & ~_is_constant(x)).any():  # a scale of zero fits any values
             continue
         found = fit(x, y)
         gap = np.sqrt(np.mean(np.square(y.astype(np.float64) - x)))

@@ -25,7 +25,10 @@ class Slip(NamedTuple):
 
 
 def slipped(value: Array) -> Iterator[tuple[tuple[str, ...], Array]]:
-    """Yield an input after each slip, and then after two and three of different kinds."""
+    """Yield an input with each usual mistake applied, then two and three of different kinds.
+
+    Each array comes with the descriptions of its mistakes.
+    """
     kinds = (
         list(filter(None, _slips(value)))
         if family(value.dtype) in ("float", "int") and value.ndim > 1
@@ -40,7 +43,7 @@ def slipped(value: Array) -> Iterator[tuple[tuple[str, ...], Array]]:
 
 
 def _slips(value: Array) -> list[list[Slip]]:
-    """Return each kind's slips, in the order in which a pipeline would make them."""
+    """Return the mistakes grouped by kind, in the order in which a pipeline would make them."""
     is_float = family(value.dtype) == "float"
     scales = [
         Slip("it is 255 times too large, as with pixels from 0 to 255", lambda x: x * 255),
@@ -91,7 +94,7 @@ def _with_and_without(name: str, mean: Array, deviation: Array) -> Iterator[Slip
 
     yield Slip(f"it lacks the normalisation by {name}", plain)
     yield Slip(f"it was normalised by {name} once too often", normalised)
-    # Where ours is normalised, an application slips before that step.
+    # The reference's input is normalised, so these mistakes are applied before that step.
     yield Slip(
         f"it was not divided by 255 before it was normalised by {name}",
         lambda x: normalised(plain(x) * 255),

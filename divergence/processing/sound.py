@@ -50,7 +50,7 @@ def explain_signal(ours: Array, theirs: Array, sides: Sides) -> Named | None:
 
 
 def _level(ours: Array, theirs: Array, sides: Sides) -> Named | None:
-    """Recognise features that are all raised alike, but for those at a floor."""
+    """Recognise a constant offset in features, apart from those clamped at a floor."""
     if ours.shape != theirs.shape or ours.ndim < 2 or not ours.size:
         return None
     one, other = as_wide(ours).real, as_wide(theirs).real
@@ -129,7 +129,10 @@ def _rate(ours: Array, theirs: Array, sides: Sides, is_wave: bool) -> Named | No
 
 
 def _outline(signal: Array, is_wave: bool) -> Array:
-    """Return a waveform's first channel; or the largest of features, since a rate moves bins."""
+    """Return a waveform's first channel, or each frame's largest feature.
+
+    The largest is used because another sample rate moves energy between bins.
+    """
     return np.asarray(signal[0] if is_wave else signal.max(0))
 
 

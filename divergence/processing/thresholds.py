@@ -1,7 +1,7 @@
-"""Recognises another threshold: in a mask, in scores that were set to zero, or in what is kept.
+"""Recognises a different threshold: in a mask, in scores set to zero, or in the rows kept.
 
-A result shows a threshold only as lying between the best score that it drops and the worst that it
-keeps, so that is what is said.
+A result only shows that its threshold lies between the best score dropped and the worst kept, so
+that range is reported.
 """
 
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,7 @@ THRESHOLD = "threshold"
 def explain_threshold(
     ours: Array, theirs: Array, outputs: Mapping[str, Array], sides: Sides
 ) -> Named | None:
-    """Explain two results of one shape, in which one side has zero wherever the other has."""
+    """Explain two results of one shape that agree wherever neither is zero."""
     if ours.shape != theirs.shape or not ours.size:
         return None
     ours, theirs = as_wide(ours), as_wide(theirs)
@@ -41,7 +41,10 @@ def fewer_rows(
     outputs: Mapping[str, Array],
     sides: Sides,
 ) -> Named | None:
-    """Explain a list of which one side keeps a part, by a score in any part of the result."""
+    """Explain a result in which one side keeps only some of the other's rows.
+
+    A threshold is looked for on a score in any part of the result.
+    """
     if not (ours[name].ndim and theirs[name].ndim) or len(ours[name]) == len(theirs[name]):
         return None
     if len(ours[name]) < len(theirs[name]):
@@ -101,7 +104,7 @@ def _row_scores(
 
 
 def _rows_kept(many: list[Array], few: list[Array]) -> Array | None:
-    """Tell which rows occur among the fewer ones; None if those hold any other."""
+    """Return a mask of the rows in `many` that are also in `few`; None if `few` has others."""
     same = np.ones((len(many[0]), len(few[0])), bool)
     if same.size > 1 << 22:
         return None
@@ -116,7 +119,7 @@ def _rows_kept(many: list[Array], few: list[Array]) -> Array | None:
 
 
 def _limits(kept: Array, dropped: Array) -> str:
-    """Say where a threshold that parts those scores lies; "" if none does."""
+    """Say where a threshold that separates those scores lies; "" if none does."""
     if not kept.size:
         return f"above {dropped.max():.3g}"
     if not dropped.size:

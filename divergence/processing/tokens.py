@@ -14,7 +14,7 @@ _MOST_SPECIAL = 3  # tokens that a tokenizer adds at one end
 
 
 class _Row(NamedTuple):
-    """One sequence, taken apart."""
+    """One sequence: its left padding, its tokens and its right padding."""
 
     left: list[int]
     tokens: list[int]
@@ -91,7 +91,7 @@ def _other_rows(ours: Array, theirs: Array, sides: Sides) -> Named | None:
 
 
 def _moved_padding(ours: list[int], theirs: list[int], sides: Sides) -> Named | None:
-    """Recognise the other side of padding without a mask, and even if it is one token."""
+    """Recognise left against right padding without a mask, even if it is only one token."""
     for right, left, names in ((ours, theirs, sides), (theirs, ours, sides.swapped())):
         for count in range(1, len(right) if len(left) == len(right) else 0):
             if right[-count] != right[-1]:
@@ -103,7 +103,10 @@ def _moved_padding(ours: list[int], theirs: list[int], sides: Sides) -> Named | 
 
 
 def _taken_apart(ids: Array, mask: Array | None) -> _Row:
-    """Without a mask that hides anything, padding is a run of one id at either end."""
+    """Split a row into padding and tokens.
+
+    Without a mask that hides anything, padding is a run of one id at either end.
+    """
     row = ids.tolist()
     if mask is not None and mask.any() and not mask.all():
         kept = np.flatnonzero(mask)

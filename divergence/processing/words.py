@@ -1,4 +1,4 @@
-"""What every explanation of a processing step is made of."""
+"""Types and formatting helpers that all explanations of processing steps share."""
 
 from collections.abc import Iterable
 from itertools import takewhile

@@ -30,7 +30,10 @@ def save_reproducer(
     folder: Path,
     versions: Mapping[str, str],
 ) -> Path:
-    """`passes` are those whose disabling is known to resolve the finding."""
+    """Write the smallest graph that shows a finding to `folder`, as a reproducer.
+
+    `passes` are those whose disabling is known to resolve the finding.
+    """
     if not search.subject.can_be_cut:
         raise DivergenceError(
             f"Both sides are modules, so there is no graph to cut. {without_reproducer()}"
@@ -53,7 +56,7 @@ def save_reproducer(
             "The fault does not show once these nodes are cut out of the model. Report the whole "
             f"model, with {inputs}."
         )
-    # From the back, since dropping a node also drops all that only it needed.
+    # Last node first, since dropping a node also drops the nodes that only fed it.
     tries = (
         0
         if program.backend.compiles
@@ -86,6 +89,7 @@ class _Cutter:
         self._clean = search.corrected(search.pairs)
 
     def feeding_end(self, nodes: list[Op]) -> list[Op]:
+        """Return those of the nodes that feed the faulty value, directly or through each other."""
         outside = set(self._program.needs(nodes))
         feeding = self._program.ancestors([self._value], outside.__contains__)
         return in_order(set(feeding).intersection(nodes))

@@ -101,7 +101,7 @@ def _run(script: Path) -> str:
 
 
 def _run_on(backend: Backend, example: Example, folder: Path) -> str:
-    """Do what the script would do, on a runtime that it cannot reach from here."""
+    """Do the script's check from this process, for a remote runtime that it cannot reach."""
     model = load_model(folder / "model.onnx")
     feeds = {name: _storable(value) for name, value in example.feeds.items()}
     (actual,) = run_model(model, try_loading(model, backend, part=True), feeds).values()
@@ -125,7 +125,7 @@ def _write_data(example: Example, folder: Path) -> None:
 
 
 def _storable(value: Array) -> Array:
-    """Types that numpy alone cannot hold are stored wider, and cast inside the graph."""
+    """Widen a type that numpy alone cannot hold. The graph casts it back."""
     if not is_packed(value.dtype.name):
         return value
     return value.astype(np.float32 if family(value.dtype) == "float" else np.int32)

@@ -30,7 +30,10 @@ _NOT_ROWS = "The sides differ even when both get the same {}, so this report is 
 
 
 class _RowScreen(Screen):
-    """Stops the usual search, which takes it that both sides ran the same sizes."""
+    """A screen that always has a `doubt`, so that the usual search does not run.
+
+    That search assumes that both sides ran on the same sizes.
+    """
 
     @property
     def doubt(self) -> str:

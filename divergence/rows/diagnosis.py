@@ -1,4 +1,4 @@
-"""Finds the ops through which one sample's rows depend on each other, and words them."""
+"""Finds and describes the ops through which one sample's rows depend on each other."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -23,7 +23,7 @@ from divergence.search.state import Search
 
 @dataclass(frozen=True)
 class RowDiagnosis:
-    """The `suspects` are in the order in which they run."""
+    """What following one row showed. The `suspects` are in the order in which they run."""
 
     account: Account
     suspects: list[Suspect] = field(default_factory=list)
@@ -87,7 +87,7 @@ def _program(variant: Variant) -> Program:
 def _effects(single: Program, found: list[Mixing], clean: list[Any]) -> dict[Mixing, float]:
     """Measure how far each mixing moves the row's outputs. One that cancels out is left out.
 
-    The batch's result at one place has all earlier ones in it, so they are added in turn.
+    The batch's result at a mixing includes all earlier mixings, so they are applied cumulatively.
     """
     effects, before = dict[Mixing, float](), clean
     measured, rest = found[: budgets.MEASURED_MIXINGS], found[budgets.MEASURED_MIXINGS :]

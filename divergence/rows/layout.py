@@ -14,7 +14,7 @@ _INTERLEAVINGS = 16
 
 @dataclass(frozen=True)
 class Layout:
-    """Along each of `axes`, the rows take turns with `run` elements each.
+    """The rows are interleaved along each of `axes`, `run` elements at a time.
 
     Without axes, the value has no part for each row, and all rows share it.
     """
@@ -50,9 +50,10 @@ class Layout:
 def find_layout(
     whole: Any, alone: Any, row: int, rows: int, inherited: Collection[Layout] = ()
 ) -> Layout | None:
-    """Return the layout under which a row's part is its own value, or None if no shapes fit.
+    """Return the layout in which the row's part of `whole` equals `alone`.
 
-    Where the rows were mixed none is, so an `inherited` one is taken, or else the nearest.
+    If the rows were mixed, no layout does, so an `inherited` one is taken, or else the nearest.
+    Return None if the shapes fit no layout.
     """
     ranks = {}
     for layout in _layouts(whole, alone, rows):

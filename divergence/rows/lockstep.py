@@ -1,6 +1,6 @@
-"""Runs one row alone beside its batch, step by step, to see where the other rows get in.
+"""Runs one row alone and its batch side by side, to find where other rows affect it.
 
-After each step the row goes on from its own part of the batch's result. So a step whose result
+After each step the row continues from its own part of the batch's result. So a step whose result
 differs has made that difference itself. A step is a node, or one call of a torch function.
 """
 
@@ -23,7 +23,7 @@ Step = tuple[Op, ...]
 
 @dataclass(eq=False)
 class Mixing:
-    """A place where the row's result is another in its batch.
+    """A place where a row's result in the batch differs from its result alone.
 
     `ops` are the batch's. If they are several steps, they could not be told apart.
     """
@@ -35,18 +35,22 @@ class Mixing:
     inputs: dict[str, Any] = field(default_factory=dict)
     pins: dict[str, Any] = field(default_factory=dict)  # the batch's results, by the row's names
     is_one_step: bool = True
-    has_two_orders: bool = False  # two inputs have other rows at the same places of an axis
+    has_two_orders: bool = False  # two inputs order the rows differently along an axis
 
 
 class Lockstep:
-    """`errors` has each step's own error, by its last op in the batch."""
+    """Steps through a row's program and its batch's together, and collects `found` mixings.
+
+    `errors` has each step's own error, by its last op in the batch.
+    """
 
     def __init__(self, batch: Program, alone: Program, row: int, rows: int) -> None:
         self._batch, self._alone, self._row, self._rows = batch, alone, row, rows
         self._theirs, self._ours = Evaluator(batch), Evaluator(alone)
         self._layouts: dict[str, Layout] = {}  # by the batch's value
         self._settled: set[tuple[str, str]] = set()
-        # The row's values that could not be compared, such as indices; each with where that began.
+        # The row's values that could not be compared, such as indices, each with the op where
+        # comparing first failed.
         self._unsettled: dict[str, Op] = {}
         self._paired: set[Op] = set()
         self.found: list[Mixing] = []
@@ -63,7 +67,7 @@ class Lockstep:
 
     @property
     def ends_alike(self) -> bool:
-        """Whether the row, so led, ended with its part of the batch's outputs."""
+        """Whether the row's final outputs match its part of the batch's outputs."""
         pairs = zip(self._alone.outputs, self._batch.outputs, strict=True)
         return all(is_close(self._ours.get(our), self._part(our, their)) for our, their in pairs)
 
@@ -86,6 +90,7 @@ class Lockstep:
                 self._ours.put(our, together)
 
     def _take(self, ours: Step, theirs: Step) -> None:
+        """Run and compare one step, then replace the row's results by its part of the batch's."""
         inputs = {name: self._ours.get(name) for name in _inputs(self._alone, ours)}
         origin = next((self._unsettled[name] for name in inputs if name in self._unsettled), None)
         made: dict[str, Any] = {}
@@ -120,6 +125,7 @@ class Lockstep:
         theirs: Step,
         origin: Op | None,
     ) -> Mixing | None:
+        """Return a mixing if a step's result for the row differs by more than rounding."""
         for our, their in partners.items():
             if (part := parts[our]) is None or family(part.dtype) == "int":
                 continue
@@ -156,7 +162,10 @@ class Lockstep:
         return layout.part(whole, self._row).reshape(alone.shape)
 
     def _is_rounding(self, step: Step, name: str, part: Array) -> bool:
-        """Tell whether a step gives the same among copies of the row, so that only size matters."""
+        """Tell whether a step's difference comes only from the batch size.
+
+        It does if the step gives the same result when every row is a copy of this one.
+        """
         inputs = {each: self._theirs.get(each) for each in boundary(step)}
         for each in inputs.keys() & self._layouts.keys():
             inputs[each] = self._layouts[each].all_like(inputs[each], self._row)
@@ -186,7 +195,7 @@ def outputs_with(alone: Program, mixings: Sequence[Mixing]) -> list[Any]:
 
 
 def _is_index(value: Array, step: Step) -> bool:
-    """Tell integers that may count a batch's rows, and so differ without mixing them."""
+    """Tell whether a value may be row indices, which differ in a batch without any mixing."""
     return family(value.dtype) == "int" and not any(quantises(op.op_type) for op in step)
 
 
@@ -199,7 +208,7 @@ def _inputs(program: Program, step: Step) -> list[str]:
 
 
 def _results(program: Program, step: Step) -> list[str]:
-    """Return what a step gives to its caller, as far as the inputs' data goes into it."""
+    """Return the names of a step's results that depend on the inputs."""
     if not step:
         return []
     call, made = step[0].call, results_of(step)
@@ -218,7 +227,10 @@ def _paired_steps(alone: Program, batch: Program) -> Iterator[tuple[Step, Step]]
 
 
 def _steps(program: Program) -> dict[object, list[Step]]:
-    """Group the steps by what identifies them in another run, but for their turn."""
+    """Group a program's steps by a key that identifies them in another run.
+
+    Steps with the same key stay in the order in which they ran.
+    """
     by_call: dict[object, list[Op]] = defaultdict(list)
     for op in program.live:
         by_call[op.call or op].append(op)

@@ -38,7 +38,10 @@ def rows_of(side: Side, given: Any) -> list[Any]:
 
 
 def taking_a_batch(side: Side) -> Side:
-    """Return a graph for one row as one that declares any number, to be given them in turn."""
+    """Return a side whose graph declares a dynamic batch, if it was fixed at one row.
+
+    It can then be bound to a whole batch, whose rows it is run on in turn.
+    """
     if not side.is_graph:
         return side
     first_axes = [(signature(each)[1] or [0])[0] for each in side.model.inputs]
@@ -94,7 +97,10 @@ class RowRuns(SideRuns):
         return variant
 
     def _find_axes(self, side: Side, given: Any, row: Variant) -> None:
-        """Only a batch shows which axis of an output is its own. A loss, say, has none."""
+        """Find each output's batch axis, by running the whole batch if the side takes it.
+
+        An output such as a loss has none.
+        """
         run = super()._run
         whole = attempt(lambda: run(side, given, True).by_name) if self._takes_batch else None
         for name, alone in row.by_name.items():

@@ -1,1 +1,1 @@
-"""Sees the model calls that somebody else's code makes, and leaves nothing behind."""
+"""Intercepts the model calls that the user's code makes, and undoes its patches afterwards."""

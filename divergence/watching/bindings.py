@@ -69,7 +69,7 @@ def read_values(session: Any, buffers: Mapping[str, Any]) -> dict[str, Array]:
 
 
 def write(session: Any, buffer: Any, value: Array) -> None:
-    """Put a value into a native OrtValue; where their shapes differ, the part at their ends."""
+    """Write a value into a native OrtValue. If their shapes differ, align them at their ends."""
     content = np.array(_read(session, buffer), order="C")
     if content.ndim == value.ndim and content.size and value.size:
         ends = tuple(

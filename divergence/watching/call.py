@@ -10,9 +10,9 @@ Arrays = Mapping[str, Array]
 
 
 class SavedArguments(Protocol):
-    """All of a module's call but its tensors' values, which are kept apart."""
+    """A module call's arguments without their tensors' values, which are stored separately."""
 
-    nbytes: int  # of the tensors that it had to copy all the same
+    nbytes: int  # of the tensors that had to be copied even so
 
     def side(self) -> Any:
         """Return the module as a side that runs as it did in that call."""
@@ -32,7 +32,10 @@ Donor = tuple[SavedArguments, Arrays]
 
 
 class LiveCall(ABC):
-    """A watcher must return what `run` gives, or that as `with_outputs` has changed it."""
+    """An intercepted call of a module or a session, which has not been made yet.
+
+    A watcher must return the result of `run`, changed by `with_outputs` if it wishes.
+    """
 
     model: Any  # a module or an InferenceSession
     is_session = False

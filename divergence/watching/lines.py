@@ -18,8 +18,8 @@ _RUNTIMES = ("torch", "onnxruntime")
 def calling_line(outermost: FrameType | None = None) -> Source | None:
     """Return the innermost line that is in no installed library.
 
-    Frames from `outermost` outwards are not looked at. If all the others are libraries', it is the
-    innermost line that is not a runtime's own.
+    Frames from `outermost` outwards are ignored. If all the others are in libraries, return the
+    innermost line outside PyTorch, ONNX Runtime and this package.
     """
     in_library = None
     frame: FrameType | None = sys._getframe(1)

@@ -24,7 +24,7 @@ _CALLERS = 4  # frames, among which the Python object of a native session is loo
 
 
 def watching_sessions(watcher: Watcher) -> AbstractContextManager[None]:
-    """Have `watcher` make each call of a session, in any thread."""
+    """Route every session call, in any thread, through `watcher`."""
     return _PATCHES.used_by(watcher)
 
 

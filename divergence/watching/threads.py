@@ -32,7 +32,7 @@ class Work:
     start: FrameType | None = field(default=None, repr=False)  # the frame that calls the program
     handed_over_at: Source | None = None
     within: tuple[Any, ...] = ()  # modules under way that count as the program's own code
-    inside: list[Any] | None = None  # the model whose call is under way, and its modules that are
+    inside: list[Any] | None = None  # the model being called, then its modules that are running
 
     def is_within(self, module: Any) -> bool:
         return any(each is module for each in self.within)
@@ -73,7 +73,7 @@ def run_as(owner: object, program: Callable[[], Any]) -> Any:
 
 
 def forget(owner: object) -> None:
-    """Let go of a program's threads. Until then they stay its own, from one run to the next."""
+    """Forget which threads work for a program. Until then, that holds from run to run."""
     tables: tuple[Any, ...] = (_started, _taken, _queued)
     for table in tables:
         for key, work in list(table.items()):
@@ -134,7 +134,8 @@ def _getting(get: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def _replacements() -> Iterator[Replacement]:
     yield threading.Thread, "start", _starting(threading.Thread.start)
     yield ThreadPoolExecutor, "submit", _submitting(ThreadPoolExecutor.submit)
-    # A worker that waits is inside `get` already. It has yet to call `_get`, the subclasses' hook.
+    # Patch the hooks `_put` and `_get`: a waiting worker is inside `get` already, and has yet to
+    # call `_get`.
     for kind in (queue.Queue, queue.LifoQueue, queue.PriorityQueue):
         yield kind, "_put", _putting(vars(kind)["_put"])
         yield kind, "_get", _getting(vars(kind)["_get"])

@@ -1,7 +1,7 @@
-"""Gives each sample to two sides, by one pairing of their inputs.
+"""Converts each sample into both sides' inputs, with one pairing of inputs for all samples.
 
-An input keeps the partner that it first got. Where only order tells, the binder also lists the
-rival pairings, which `proof.py` must rule out before any node is blamed.
+An input keeps the partner that it first got. Where inputs are paired only by order, the binder also
+lists the rival pairings, which `proof.py` must rule out before any node is blamed.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class Binder(ABC):
 
 
 class TwoModules(Binder):
-    """Both get the same call."""
+    """Binds a sample for two modules, which get the same arguments."""
 
     def __init__(self, first: Module, second: Module) -> None:
         super().__init__()

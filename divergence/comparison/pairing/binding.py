@@ -39,7 +39,7 @@ class Rival(NamedTuple):
     """Another pairing that the inputs' shapes and types allow."""
 
     pairing: Pairing
-    is_allowed: bool  # it goes against no name or order that the user gave
+    is_allowed: bool  # it contradicts no name or order that the user gave
     is_as_likely: bool = False  # only values can tell it from the pairing in use
 
 
@@ -51,7 +51,7 @@ def describe(pairing: Pairing) -> str:
 
 
 def plain_name(name: str) -> str:
-    """Return a name as exporters write it: the path `a.0` as `a_0`, and in any case."""
+    """Normalise a name to match how exporters write it: lower case, and `a.0` as `a_0`."""
     return re.sub(r"[\W_]+", "_", name.lower()).strip("_")
 
 

@@ -74,13 +74,16 @@ def better_order(first: _Outputs, second: _Outputs) -> dict[str, str] | None:
 
 
 def _is_varied(value: Any) -> bool:
-    """Tell whether a value is unlikely to be near another by chance, as a flag or zeros are."""
+    """Tell whether a value is too varied to match another by chance, as a flag could."""
     found = Fingerprint.of(value)
     return found is not None and np.unique(found.sample).size > _FEW_VALUES
 
 
 def _likely_partners(first: _Outputs, second: _Outputs) -> Iterator[tuple[str, list[str]]]:
-    """Yield each output with those of its form: if they are many, the likeliest first."""
+    """Yield each output with the other side's outputs of the same shape and type.
+
+    If there are many, the likeliest come first.
+    """
     names: dict[object, list[str]] = defaultdict(list)
     for name, value in second.items():
         names[_form(value)].append(name)

@@ -101,7 +101,7 @@ class ModuleAndGraph(Binder):
         return call
 
     def _by_name(self, call: Arguments) -> dict[str, Partner]:
-        """Pair the inputs whose names tell, as they are or by an exporter's convention."""
+        """Pair the inputs that names identify, directly or by an exporter's convention."""
         names, leaves = [value.name for value in self._model.inputs], call.leaves()
         keyed = [path for path in leaves if "." in path and not path[-1].isdigit()]
         paths = {plain_name(path.split(".", 1)[-1]): path for path in keyed}
@@ -182,7 +182,7 @@ class ModuleAndGraph(Binder):
         return found[: budgets.READINGS]
 
     def _leaving_out_least(self, call: Arguments, readings: list[Pairing]) -> list[Pairing]:
-        """Keep the readings that leave out the fewest arguments on which an output depends.
+        """Keep the pairings that leave out the fewest arguments on which an output depends.
 
         An exporter drops an input only if the run that it traced did not need it.
         """
@@ -202,7 +202,7 @@ class ModuleAndGraph(Binder):
     def _refuse(
         self, named: Pairing, filled: Mapping[str, Any], leaves: Mapping[str, Any]
     ) -> NoReturn:
-        """Raise the error of the likeliest pairing."""
+        """Raise an error that says why the likeliest pairing does not fit the graph."""
         pairing, taken = dict(named), set(_sources(named).values())
         free = [path for path in leaves if path not in taken and not self.pairing]
         rest = [each.name for each in self._model.inputs if each.name not in {*named, *filled}]
@@ -219,7 +219,7 @@ class ModuleAndGraph(Binder):
 
 
 def _positions(call: Arguments, parameters: Sequence[str]) -> list[str]:
-    """Return the first tensors in the signature's order, as far as their positions are certain."""
+    """Return the paths of the leading tensor arguments, as far as their positions are certain."""
     leaves, found = call.leaves(), list[str]()
     for name in dict.fromkeys([*call.names, *parameters]):
         paths = [path for path in leaves if path == name or path.startswith(f"{name}.")]

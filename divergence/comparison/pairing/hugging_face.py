@@ -97,7 +97,7 @@ def decoder_arguments(module: Module, model: Model) -> Mapping[str, str]:
 
 
 def decoder_inputs(whole: Collection[str], decoder: Collection[str]) -> dict[str, str]:
-    """Return the whole encoder-decoder's path for each input of its decoder, if they are those."""
+    """Map a decoder's inputs to the whole encoder-decoder's paths; {} for any other models."""
     if "decoder_input_ids" not in whole or "decoder_input_ids" in decoder:
         return {}
     found = {}
@@ -120,7 +120,10 @@ def cached_length(inputs: Mapping[str, Array]) -> int:
 
 
 def default_for(name: str, tokens: tuple[int, ...], past: int, rank: int) -> Array | None:
-    """Return what a model assumes for an input that goes with tokens of that shape, if left out."""
+    """Return the default for an omitted mask, positions or token types, or else None.
+
+    `tokens` is the shape of the ids, and `past` is the length of the cache.
+    """
     if name == "token_type_ids":
         return np.zeros(tokens)
     if name == _BRANCH or name.startswith("past") or slot_of(name):

@@ -74,7 +74,7 @@ def _fitted(name: str, mask: Array, values: list[Any]) -> Array:
 
 
 def masked_input_note(run: SampleRun) -> str:
-    """Say so if the sides differ only at positions that one of the inputs masks."""
+    """Return a note if the sides differ only at positions that an input masks, or else ""."""
     if run.agreement.is_within_rounding() or run.acceptance.masks:
         return ""
     for name, value in run.reference.inputs.items():
@@ -125,7 +125,7 @@ def _is_mask(value: Any) -> bool:
 
 
 def _over(mask: Array, output: Any) -> Array | None:
-    """Return a mask without the axes of length one that keep it from fitting an output."""
+    """Reshape a mask to an output's leading axes, if they differ only in axes of length one."""
     shape = getattr(output, "shape", ())
     for leading in (shape[:count] for count in range(1, len(shape) + 1)):
         if [n for n in leading if n != 1] == [n for n in mask.shape if n != 1]:

@@ -17,7 +17,7 @@ def in_order(wanted: _Inputs, paths: Sequence[str], values: Mapping[str, Any]) -
     """Yield the ways to fill inputs from `paths` in turn, skipping some: exporters drop a few."""
     chosen: list[int] = []
     start, spare = 0, len(paths) - len(wanted)
-    # Each input takes the first value that fits after the one before's; then back up.
+    # Backtracking: each input takes the first value that fits after the previous input's.
     for _ in range(2 * budgets.READINGS * (len(wanted) + 1)):
         count = len(chosen)
         if count == len(wanted):
@@ -36,7 +36,7 @@ def in_order(wanted: _Inputs, paths: Sequence[str], values: Mapping[str, Any]) -
 
 
 def crossings(pairing: Pairing, values: Mapping[str, Any]) -> list[Pairing]:
-    """Return the pairings in which inputs that look alike, and go by order, change places."""
+    """Return the pairings that permute inputs of one shape and type that are paired by order."""
     alike: dict[object, list[str]] = {}
     for name, partner in pairing.items():
         value: Any = values.get(partner.source)
@@ -51,7 +51,10 @@ def crossings(pairing: Pairing, values: Mapping[str, Any]) -> list[Pairing]:
 
 
 def _other_orders(names: list[str]) -> Iterator[Sequence[str]]:
-    """Yield other orders. Many inputs are likeliest two lists, such as keys and values, merged."""
+    """Yield other orders of the names, the likeliest first.
+
+    With many inputs, that is two lists, such as keys and values, interleaved or concatenated.
+    """
     if len(names) > 3 and len(names) % 2 == 0:
         half = len(names) // 2
         yield names[::2] + names[1::2]

@@ -49,7 +49,7 @@ class OutputPairing:
         return caveats
 
     def settle(self, reference: Variant, candidate: Variant) -> None:
-        """Keep the pairs of a sample whose values could tell."""
+        """Keep this sample's pairing of outputs, for later samples with the same output names."""
         pairs = list(zip(reference.names, candidate.names, strict=True))
         self._settled.setdefault(_key(_meaningful(reference), _meaningful(candidate)), pairs)
 
@@ -100,7 +100,7 @@ def _refuse_unknown_types(variant: Variant) -> None:
 
 
 def _unpaired(variant: Variant) -> list[str]:
-    """Name the outputs that were not compared, less the inputs that a module only hands back."""
+    """Name the outputs that were not compared, except inputs that a module returns unchanged."""
     paired, alone = set(variant.names), []
     for name, value in _meaningful(variant).items():
         if name not in paired and (variant.is_graph or not _is_among(value, variant.inputs)):
@@ -153,8 +153,8 @@ def _pair_all(first: _Outputs, second: _Outputs, notes: list[str]) -> Pairs:
     else:  # exporters may leave out Python numbers
         goes_by_names = bool(paired)
         paired |= nearest_pairs(left, right)
-        # What has no equal in shape is compared all the same, since that may be the fault. But
-        # where the sides share names, another name and another shape make it another output.
+        # Left-over outputs are paired in order, since a different shape may be the fault. But
+        # if the sides share some names, a different name and shape mean a different output.
         if not goes_by_names:
             taken = set(paired.values())
             rest = [name for name in right if name not in taken]
@@ -163,7 +163,7 @@ def _pair_all(first: _Outputs, second: _Outputs, notes: list[str]) -> Pairs:
 
 
 def _by_name(first: _Outputs, second: _Outputs) -> dict[str, str]:
-    """Pair equal names, then those that differ only as exporters spell them, then a cache's."""
+    """Pair equal names, then names that differ only in spelling, then cache slots."""
     # Numbers are positions on one side and arbitrary on the other, so they are no names.
     names = [name for name in second if name and not name.isdigit()]
     found = {name: name for name in names if name in first}
@@ -177,7 +177,10 @@ def _by_name(first: _Outputs, second: _Outputs) -> dict[str, str]:
 
 
 def _by_position(left: _Outputs, right: _Outputs, notes: list[str]) -> dict[str, str]:
-    """Pair as many outputs in order, unless their order is no promise and another one fits."""
+    """Pair two equally long sets of outputs in order.
+
+    A cache or a dict has no fixed order, so for those another order is used if it fits better.
+    """
     in_order = dict(zip(left, right, strict=True))
     if len(left) < 2 or not all(map(_can_compare, [*left.values(), *right.values()])):
         return in_order

@@ -37,7 +37,11 @@ class _Tried(NamedTuple):
 
 
 class Proof:
-    """`is_near` tells whether a run's outputs agree well enough to show the same inputs."""
+    """Checks each sample's run against the rival pairings.
+
+    `is_near` tells whether a run's outputs agree well enough to prove that the inputs were the
+    same.
+    """
 
     def __init__(self, binder: Binder, rerun: Rerun, is_near: Callable[[SampleRun], bool]) -> None:
         self._binder, self._rerun, self._is_near = binder, rerun, is_near
@@ -58,6 +62,7 @@ class Proof:
         return run
 
     def _settle(self, run: SampleRun) -> SampleRun:
+        """Try each rival on a sample whose outputs differ, by the rules at the top of this file."""
         tried, untold = [_Tried(run)], []
         for rival in self._binder.rivals:
             binding = _under(run, rival.pairing)
@@ -80,7 +85,7 @@ class Proof:
         return binding is not None and self._is_near(self._rerun(witness, binding))
 
     def _give_way(self, run: SampleRun, winner: _Tried, how: str) -> SampleRun:
-        """Take a rival's pairing if that is allowed; else doubt the one in use."""
+        """Adopt a rival's pairing if that is allowed; otherwise record a doubt."""
         assert winner.rival is not None
         self._binder.rivals = []
         changed = {
@@ -143,7 +148,7 @@ def _clearly_best(tried: list[_Tried]) -> _Tried | None:
     best, second, *_ = sorted(leaders, key=lambda each: each.run.agreement.relative_rms)
     if best.run.agreement.relative_rms < MOST_OF * second.run.agreement.relative_rms:
         return best
-    # Where the pairing in use is behind, it has lost even if its rivals tie.
+    # If the pairing in use is not among the leaders, it has lost even if its rivals tie.
     return None if leaders[0].rival is None else _Tried(best.run, _barred(best.rival))
 
 

@@ -19,9 +19,9 @@ from divergence.safety import attempt
 def without_trimming(
     module: ModuleVariant, graph: GraphVariant, pairing: Pairing
 ) -> tuple[str, ModuleVariant] | None:
-    """Return that argument and the module's run without it, if there is one.
+    """Return the trimming argument's name and the module's run without it, or else None.
 
-    Without it, each output must have the graph's shape, and hold what the call gave as it was made.
+    Without the argument, each output must have the graph's shape, and contain the trimmed output.
     """
     shapes = [_shape(each) for each in graph.outputs]
     is_shorter = any(map(_is_cut_from, map(_shape, module.outputs), shapes))

@@ -1,4 +1,4 @@
-"""Puts two recipes into words: first what differs, and then what each side did."""
+"""Describes how two picture recipes differ, and the steps that each side took."""
 
 from collections.abc import Iterator
 

@@ -19,10 +19,11 @@ from divergence.processing.pictures.recipe import (
 from divergence.processing.pictures.sources import pictures_in
 from divergence.processing.words import Named, Sides, sentence
 
-_CLOSE = 2.5  # grey levels, as another JPEG decoder leaves; what is further off shows no recipe
+_CLOSE = 2.5  # grey levels that another JPEG decoder may leave; a worse recipe is rejected
 
 
 def from_sample(ours: Array, theirs: Array, sample: Any, sides: Sides) -> Named | None:
+    """Explain two image inputs by working out how each was made from a picture in the sample."""
     one, other = most_unlike(ours, theirs)
     sources = list(islice(pictures_in(sample), budgets.SOURCE_PICTURES))
     if not sources:

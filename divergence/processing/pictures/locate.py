@@ -54,7 +54,7 @@ class Level:
         self._source = _shrunk(source, 3 * max(self.target.shape))
 
     def view(self, box: Box) -> tuple[Array, Array]:
-        """Return what the source shows in a box, and where that lies within it."""
+        """Return the source resampled in a box, and a mask of the pixels inside the source."""
         rows, has_row = _weights(box.top, box.bottom, len(self.target), len(self._source))
         columns, has_column = _weights(
             box.left, box.right, self.target.shape[1], self._source.shape[1]

@@ -61,7 +61,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Recipe:
-    """What one side did. `errors` has what each filter leaves with this layout."""
+    """The steps that one side took. `errors` has each filter's error with this layout."""
 
     source: Size  # after the turn
     target: Size
@@ -112,12 +112,15 @@ def work_out(source: Array, target: Array) -> Recipe | None:
 
 
 def error_with(recipe: Recipe, resampling: Filter, source: Array, target: Array) -> float:
-    """Return what a recipe leaves if it is followed with another filter."""
+    """Return a recipe's error if it is followed with another filter."""
     return _Attempt(TURNS[recipe.turn](source), target).error(recipe.layout, resampling)
 
 
 class _Attempt:
-    """One picture and one input. The search uses one channel; green is the same in BGR and RGB."""
+    """Tries layouts and filters that may turn one picture into one input.
+
+    The search uses one channel: green, which is the same in BGR and RGB.
+    """
 
     def __init__(self, source: Array, target: Array) -> None:
         self._source, self._target = source, target[:3]
@@ -126,7 +129,7 @@ class _Attempt:
         self._level = 1.0 if source.dtype == np.uint8 else float(np.ptp(source)) / 255
 
     def layouts(self) -> Iterator[Layout]:
-        """Yield the likeliest ways in which whole pixels give the box that the input shows."""
+        """Yield the likeliest whole-pixel layouts for the part of the picture in the input."""
         rows, columns = content_of(self._target)
         content = self._wanted[rows, columns]
         inner = locate(self._plane, content).box
@@ -205,6 +208,7 @@ class _Attempt:
 
 
 def _turn(source: Array, target: Array) -> str | None:
+    """Return the flip or rotation in `TURNS` that fits best; None if the picture is not found."""
     scores = {}
     for words, turned in TURNS.items():
         scores[words] = likeness(turned(source), target)
@@ -251,7 +255,7 @@ def _cut(plane: Array, left: int, top: int, width: int, height: int) -> Array:
 
 
 def _best(errors: dict[Filter, float]) -> Filter:
-    """Of filters that fit alike, the commonest is named."""
+    """Return the filter with the least error; of several that fit alike, the commonest."""
     least = min(errors.values())
     return next(each for each, error in errors.items() if error <= least + 0.01)
 

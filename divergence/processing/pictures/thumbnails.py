@@ -27,7 +27,10 @@ def thumbnails(ours: Array, theirs: Array) -> tuple[str, ...]:
 
 
 def _png(planes: Array) -> str:
-    """Each channel is spread over the whole range, which undoes any normalisation."""
+    """Encode an image as PNG in base64.
+
+    Each channel is spread over the whole range, which undoes any normalisation.
+    """
     planes = np.nan_to_num(planes[:3], posinf=0, neginf=0).astype(np.float64)
     low, high = planes.min((1, 2), keepdims=True), planes.max((1, 2), keepdims=True)
     pixels = np.rint(255 * (planes - low) / np.maximum(high - low, 1e-30)).astype(np.uint8)
