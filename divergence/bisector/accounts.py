@@ -30,7 +30,7 @@ COARSER_THAN_FLOAT64 = (
 
 
 def reportable(result: StageResult, *, thorough: bool) -> list[Finding]:
-    """Leave out rounding, and what magnifies it, where it does not show in the outputs."""
+    """Return the findings to report, without rounding or amplifiers that no output shows."""
     search = result.search
     if search is None:
         return []
@@ -60,7 +60,7 @@ def is_our_refusal(result: StageResult, finding: Finding) -> bool:
 
 
 def account_for(result: StageResult, search: Search) -> StageResult:
-    """Return a ranked stage with what its search has `shown`, or else a note of what was tried."""
+    """Set a ranked stage's `shown` account; if it stays unexplained, note what was tried."""
     if result.agreement.agrees:
         # A 16-bit output's tolerance is wide enough to hold a fault, so it acquits no op.
         exceeds = any(each.local.exceeds and it.matters for each, it in result.impacts.items())
@@ -94,7 +94,7 @@ def _as_rounding(result: StageResult, search: Search) -> StageResult | None:
     """Account for an error as rounding, unless it changes an answer or the leading digits."""
     assert result.noise is not None
     seen, noise = result.agreement, result.noise
-    # The wide margin that noise is given counts on every op's having been seen to be right.
+    # The wide margin for noise assumes that every op was checked and found right.
     is_clear = search.within_rounding and seen.error <= _NARROW_MARGIN * noise.error
     if NOT_LOADED in search.unchecked.values() and not is_clear:
         return None

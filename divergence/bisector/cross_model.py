@@ -56,7 +56,7 @@ def has_lone_finding(result: StageResult) -> bool:
 def measure_cross_model(
     result: StageResult, search: Search, fixed: Container[Region], *, thorough: bool
 ) -> Search:
-    """Measure the findings; search on where they leave error unexplained, or hold a subgraph."""
+    """Measure the findings; search further if error stays unexplained or one has a subgraph."""
     for finding in search.findings:
         if finding.region in fixed:
             search.measured[finding.region] = Impact(result.agreement.relative_rms)
@@ -100,7 +100,7 @@ def _is_only_past_float64(result: StageResult) -> bool:
 
 
 def _discount_uncompiled(stage: Stage, search: Search) -> None:
-    """Count no op as checked where the ops that were traced are not those that the user runs."""
+    """Mark every op as unchecked if the traced ops are not those that the user runs."""
     if stage.subject.is_graph:
         return
     for variant in (stage.baseline, stage.subject):
@@ -109,6 +109,7 @@ def _discount_uncompiled(stage: Stage, search: Search) -> None:
 
 
 def _measured(result: StageResult, search: Search) -> Search:
+    """Measure the impacts; if they do not explain the error, look for jumps in the drift."""
     measure_impacts(search, lambda: result.stage.subject.outputs)
     _measure_other_shapes(search)
     can_follow = search.can_replay and not search.reduced_precision
@@ -122,7 +123,10 @@ def _measured(result: StageResult, search: Search) -> Search:
 
 
 def _measure_other_shapes(search: Search) -> None:
-    """Measure in the subject each wrong shape that the baseline's own reshapes would undo."""
+    """Measure each wrong shape that seemed harmless again, this time in the subject.
+
+    The baseline's own reshapes may have undone it.
+    """
     for finding in search.findings:
         impact = search.measured.get(finding.region)
         if finding.local.difference.kind != "shape" or impact is None or impact.matters:

@@ -32,7 +32,7 @@ from divergence.search.state import Search
 def locate(plan: Plan) -> list[StageResult]:
     """Return each stage's result, with its findings if it was searched.
 
-    A stage that is not searched stands at the error of the sides' own outputs.
+    A stage that is not searched is given the error between the user's two sides.
     """
     results: dict[Stage, StageResult] = {}
     compared: list[StageResult] = []
@@ -123,7 +123,10 @@ def _compare_ends(plan: Plan, stage: Stage) -> StageResult:
 
 
 def _drop_outputs_between(plan: Plan, results: list[StageResult]) -> None:
-    """Only the search of one graph on two backends looks at its variants' outputs again."""
+    """Free the large results of the variants that no later step reads.
+
+    Only the search of one graph on two backends looks at its variants' outputs again.
+    """
     needed, variants = set[Variant](), set[Variant]()
     for each in results:
         ends = each.stage.baseline, each.stage.subject

@@ -37,7 +37,7 @@ def _loads(subject: GraphVariant, model: Model) -> bool:
 
 
 def follows_from(found: Obstacle, searches: Iterable[Search]) -> bool:
-    """Tell whether a node that is wrong anyway gives the shape or type that is in the way."""
+    """Tell whether the obstacle's node is in a finding's region, or downstream of one."""
     for search in searches:
         faults = [each for each in search.findings if not _only_shows(found, each)]
         regions = [finding.region for finding in faults]
@@ -49,6 +49,7 @@ def follows_from(found: Obstacle, searches: Iterable[Search]) -> bool:
 
 
 def add_obstacle(search: Search, found: Obstacle, failure: Failure | None) -> None:
+    """Add a finding for the obstacle, in place of those that are only its symptoms."""
     region = Region([found.node], [], found.value, "", found.node, None)
     holders = [each.region for each in search.findings if found.node in each.region.nodes]
     if pair := search.pairs.get(found.value):  # which gives it a module and a source line
@@ -62,6 +63,6 @@ def add_obstacle(search: Search, found: Obstacle, failure: Failure | None) -> No
 
 
 def _only_shows(found: Obstacle, finding: Finding) -> bool:
-    """Where types are mixed, nodes raise for that reason, and the narrower ones round."""
+    """Tell whether a finding is only a symptom of mixed types: a node that raises or rounds."""
     is_no_fault = finding.local.raised or finding.local.kind is Kind.ROUNDS
     return isinstance(found, Mismatch) and is_no_fault

@@ -1,7 +1,7 @@
-"""The stage that adds TF32 to a side, searched once the sides are known to agree without it.
+"""Searches the stage that adds TF32 to a side, once the sides are known to agree without it.
 
-Moving the outputs a little is no fault. Changing an answer is one, and so is passing the user's
-tolerance, or else ten of TF32's own.
+Moving the outputs a little is no fault. Changing an answer is one, and so is exceeding the user's
+tolerance or, if they gave none, ten times TF32's own.
 """
 
 import math
@@ -135,13 +135,13 @@ def _gives_another_answer(finding: Finding) -> bool:
 
 
 def _passes_tolerance(run: SampleRun) -> bool:
-    """Tell whether the sides would be within the user's own tolerance, but for TF32."""
+    """Tell whether the user gave a tolerance, and the sides are within it without TF32."""
     outputs = run.exact.reference.outputs, run.exact.candidate.outputs
     return run.acceptance.given and Agreement(*outputs, run.acceptance).agrees
 
 
 def _programs(stage: Stage, notes: list[str]) -> tuple[Program, Program]:
-    """Return the same ops in float32 and with TF32. The CPU spares the device the first."""
+    """Return the same ops in float32 and with TF32. If it can, the first runs on the CPU."""
     baseline = stage.baseline
     if not baseline.is_graph:
         program = baseline.program(notes)
@@ -154,7 +154,7 @@ def _programs(stage: Stage, notes: list[str]) -> tuple[Program, Program]:
 def _search_choices(
     result: StageResult, programs: Callable[[], tuple[Program, Program]]
 ) -> Search | None:
-    """Return the search that found choices which TF32 changes and which count, if there are any."""
+    """Return a search of the choices that TF32 changes, or None unless they matter enough."""
     search = _follow(result, *programs())
     moved = {op for op in search.accumulated if op.op_type in CONTROL_FLOW}
     if moved and (not search.findings or moved & search.faulty_nodes):
@@ -190,7 +190,7 @@ def _follow(
 
 
 def _read_by_python(result: StageResult, program: Program) -> set[Op]:
-    """Return the ops that only an `if` reads, where an error past TF32's own shows it mattered."""
+    """Return the ops that only Python's control flow reads, if the error is beyond TF32's own."""
     if program.reads and not result.agreement.is_within_rounding(TF32_TOLERANCE):
         return set(program.ops).difference(program.live)
     return set()

@@ -20,7 +20,7 @@ class SampleEvidence:
     is_accepted: bool = False  # within the user's tolerance or target, or else one op's rounding
     allows_rounding: bool = False  # the user set no limit of their own, which rounding could pass
     has_same_inputs: bool = False  # the pairing of the inputs is proved
-    was_fed_otherwise: bool = False  # a recording's input, or a step after its model, is another
+    was_fed_otherwise: bool = False  # a recording had other inputs, or other postprocessing
     stages: tuple[Account, ...] = ()  # empty unless it was searched
 
 

@@ -53,7 +53,7 @@ class Case:
         assert result.search is not None
         self.result, self.search, self.finding = result, result.search, finding
         self.region, self.local = finding.region, finding.local
-        self.is_leading = is_leading  # it is worth the slower experiments
+        self.is_leading = is_leading  # it ranks high, and so gets the slower experiments
         self.stage, self.same_graph = result.stage.kind, result.stage.is_one_graph
         self.baseline, self.subject = self.search.baseline, self.search.subject
         self.graph = self.search.graphs[1] if self.subject.can_be_cut else None
@@ -73,7 +73,7 @@ class Case:
         return self.search.graphs[1].backend
 
     def agrees(self, value: Any) -> bool:
-        """Tell whether a changed subject now gives the baseline's result."""
+        """Tell whether a result of the edited subject is the baseline's result."""
         return self.gives_others_result(Side.SUBJECT, value)
 
     def gives_others_result(self, side: Side, value: Any) -> bool:
@@ -87,7 +87,7 @@ class Case:
         if allowed := self.local.exceeds:  # its rounding stays, and may be a third of the fault
             after = compare(wanted, value, by_parts=self.local.by_parts)
             return allowed.covers(after) and after.error <= tolerance and _has_halved(seen, after)
-        # An error near the tolerance must really go, not just slip under it.
+        # An error near the tolerance must really go, not just drop under it.
         left = max(MOST_OF * seen.error, MUCH_OF * tolerance)
         return compare(wanted, value, by_parts=self.local.by_parts).error <= min(tolerance, left)
 
@@ -103,7 +103,7 @@ class Case:
         given: Given = None,
         stops_at: str | None = None,
     ) -> Any:
-        """Run one side's region with some ops swapped or values replaced. That cannot crash."""
+        """Run one side's region with ops swapped or values replaced; edits are crash-guarded."""
         program, ops = self.program_and_ops(side)
         if changed or given:
             program = _guarded_programs(self)[side]
@@ -124,7 +124,7 @@ class Case:
         return self.run(Side.SUBJECT, changed, given)
 
     def control(self, side: Side) -> Control:
-        """Run one side's region again as it is, once."""
+        """Run one side's region again without any edit, and cache the outcome."""
         if side not in self._controls:
             before = self.tensors.actual if side is Side.SUBJECT else self.tensors.expected
             program, ops = self.program_and_ops(side)
@@ -177,7 +177,7 @@ class Case:
         return {name: each for name, each in arrays.items() if not self._is_a_scale(name, each)}
 
     def _is_a_scale(self, name: str, value: Array) -> bool:
-        """Tell whether a value only says how to quantise, so that none of the baseline's is it."""
+        """Tell whether a constant is a quantisation scale, which has no baseline counterpart."""
         readers = self.subject.consumers[name]
         if not (readers and self.search.reduced_precision and is_float(value)):
             return False

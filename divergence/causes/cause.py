@@ -26,7 +26,7 @@ class Remedy:
     patch: Patch | None = None  # edits the subject's graph
     setting: Callable[[Backend], Backend] | None = None  # gives the backend to run it on instead
     change: Change | None = None  # holds around a run of the module, as eval mode does
-    leaves: float = 0.0  # the part of the suspect's rms error that is known to stay
+    leaves: float = 0.0  # the share of the suspect's rms error that is known to remain
     gist: str = ""  # the description without this suspect's own names, if it has any
     is_general: bool = False  # it gives the op more bits, so its error goes whatever the input
     is_for_both: bool = False  # it settles what the spec leaves open, so both sides need the patch
@@ -37,7 +37,10 @@ class Remedy:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """`advice` is for what cannot be checked here. `place` and `node` sharpen the location."""
+    """A suspect's cause, with its evidence and remedies.
+
+    `advice` is for what cannot be checked here. `place` and `node` make the location more precise.
+    """
 
     cause: CauseName
     evidence: Evidence
@@ -81,7 +84,7 @@ class Cause:
 
     experiment: Experiment
     needs: tuple[Need, ...]
-    cheap: bool  # a run or two of the region, so that crowds of findings can have it tried
+    cheap: bool  # it costs a run or two of the region, so it can be tried on many findings
     topic: str  # what the user is told was tried, if no cause is found
 
     @property
@@ -104,7 +107,7 @@ class Cause:
 
 
 def cause(*needs: Need, cheap: bool = False, topic: str = "") -> Callable[[Experiment], Cause]:
-    """Make a cause of an experiment of its own, which returns a Diagnosis only if it succeeds."""
+    """Make a cause from a function that runs its own experiment, and returns None if it fails."""
     return lambda experiment: Cause(experiment, needs, cheap, topic)
 
 

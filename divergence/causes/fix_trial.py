@@ -24,7 +24,7 @@ from divergence.progress import log
 from divergence.rewriter.patch import apply
 from divergence.safety import attempt
 
-_SLACK, _FLOOR = 4, 0.01  # what may stay: times what should, or at least this much of the error
+_SLACK, _FLOOR = 4, 0.01  # 4 times the expected remainder may stay, and at least 1% of the error
 _NO_WORSE = 1.1  # any change alters later rounding, and so the error by this much
 _UNMOVED = 1e-3  # an error that changes by less was not touched by the remedy
 
@@ -32,7 +32,7 @@ Changes = tuple[Sequence[Remedy], Sequence[Remedy]]  # to the reference, and to 
 
 
 class Outcome(NamedTuple):
-    """What remedies did. `after` is for the sample that was searched."""
+    """How the sides agree under some remedies. `after` is for the sample that was searched."""
 
     after: Agreement
     others: list[Agreement]
@@ -41,8 +41,9 @@ class Outcome(NamedTuple):
 
 
 class FixTrial:
-    """`runs` are the samples to rerun, the searched one first, and `befores` how they agreed.
+    """Reruns both sides under remedies, and judges the outcome.
 
+    `runs` are the samples to rerun, the searched one first, and `befores` how they agreed.
     `tolerance` is that of the model's ops, if both sides run them in 16 bits.
     """
 
@@ -52,7 +53,7 @@ class FixTrial:
         self._seconds: dict[tuple[int, bool], _Second | None] = {}
 
     def run(self, changes: Changes) -> Outcome | None:
-        """Return None if the fault does not recur without the remedies."""
+        """Run all samples with the remedies; None if the fault does not recur without them."""
         if not all(self._recurs(at) for at in (0, 1) if changes[at]):
             return None
         second = self._second(changes, resize=True) or self._second(changes, resize=False)
@@ -90,7 +91,7 @@ class FixTrial:
         return found
 
     def confirm(self, changes: Changes, outcome: Outcome, share: float) -> str | None:
-        """Return None unless remedies hold on a second input; else any reservation."""
+        """Check remedies on a second input: return None if they fail, or else a caveat or ""."""
         left = self._allowed(changes, share)
         if (after := outcome.second) is None:
             return " No second input could be made."
@@ -114,11 +115,12 @@ class FixTrial:
         return " On an input of another size, the outputs differ with or without it."
 
     def left_by(self, changes: Changes, share: float) -> float:
-        """Return the part of an rms error that may stay once this share of it is taken out.
+        """Return the fraction of an rms error that may remain once this `share` is removed.
 
-        Independent errors add as squares. Half of what should go must go, and where next to nothing
-        should stay, little may. But with 16 bits much rounding always stays, and a patch that was
-        seen to cure its node may lay bare another fault.
+        Independent errors add as squares. At least half of the expected drop must happen, and if
+        almost nothing should remain, little may. More is allowed in 16 bits, where much rounding
+        always remains, and for a patch that was seen to cure its node, which may expose another
+        fault.
         """
         are_proved = all(remedy.on_device for remedy in chain(*changes))
         floor = MOST_OF if self.tolerance or are_proved else _FLOOR
@@ -132,7 +134,10 @@ class FixTrial:
         return math.sqrt(self.left_by(changes, share))  # its share is another in each sample
 
     def _holds(self, second: _Second, after: Agreement, left: float) -> bool:
-        """A new input may also meet a tie or a fault of its own, which no remedy here touches."""
+        """Tell whether remedies remove or lower a new input's error, or leave it unchanged.
+
+        A new input may meet a tie or a fault of its own, which no remedy here touches.
+        """
         if self.is_gone(after) or is_lower(second.before, after, left):
             return True
         return after.error < math.inf and math.isclose(
@@ -143,7 +148,10 @@ class FixTrial:
         return after.resolves(self.before, self.tolerance)
 
     def _recurs(self, at: int) -> bool:
-        """A remedy needs a new session, and being new must not be what resolves the fault."""
+        """Tell whether the fault still shows in a new session of side `at`, without any remedy.
+
+        A remedy needs a new session, and being new must not be what resolves the fault.
+        """
         run = self.runs[0]
         variant = (run.reference, run.candidate)[at]
         if not (variant.is_graph and variant.unlike_rebuilt):
@@ -205,7 +213,10 @@ def rerun(
 def _rerun_side(
     variants: list[Variant], remedies: Sequence[Remedy], change: Change | None, *, is_kept: bool
 ) -> tuple[Iterator[list[Any]], Model | None]:
-    """Each sample runs when its outputs are asked for, so that they need not all be held."""
+    """Return one side's outputs for each sample under its remedies, and any patched model.
+
+    Each sample runs when its outputs are asked for, so that they need not all be held.
+    """
     side, patches = variants[0], [remedy.patch for remedy in remedies if remedy.patch]
     settings = [remedy.setting for remedy in remedies if remedy.setting]
     if not (side.is_graph and (patches or settings)):

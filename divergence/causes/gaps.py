@@ -1,4 +1,4 @@
-"""Where a stretch that the subject lacks could have been: that is between nodes, not in one."""
+"""Finds the nodes on either side of a gap, where the subject lacks some of the baseline's ops."""
 
 from divergence.causes.case import Case
 from divergence.program.op_types import LAYOUT
@@ -6,7 +6,10 @@ from divergence.program.program import Op, boundary
 
 
 def before_region(case: Case) -> tuple[Op, ...]:
-    """Return the nodes that bring nothing new to faulty regions. They fit on either side."""
+    """Return the nodes that only pass values on to faulty regions.
+
+    The gap could be before or after any of them.
+    """
     program, names, found = case.subject, boundary(case.region.nodes), dict[Op, None]()
     faulty = case.search.faulty_nodes
     for name in names:

@@ -58,7 +58,7 @@ def _baselines_region(case: Case) -> Remedy:
 
 
 def _outermost(case: Case) -> tuple[Search, Finding]:
-    """Return the finding in the main graph. A node in a body is replaced with all around it."""
+    """Return the finding in the main graph. A subgraph is replaced whole, with its outer node."""
     outer, path = case.search.outer, case.region.node.path[:1]
     for finding in outer.findings if outer else ():
         if outer and any(node.path == path for node in finding.region.nodes):
@@ -125,7 +125,7 @@ def _partners(search: Search, results: dict[str, str]) -> dict[str, str]:
 
 
 def _conversion(search: Search, name: str, target: str, *, to_baseline: bool) -> Conversion:
-    """Say where a value comes from as it crosses to the other side, and the form it needs there."""
+    """Return the source of a value that enters or leaves the graft, and how to convert it."""
     pair, theirs = search.pairs[name], search.baseline.fingerprints.get(target)
     source = name if to_baseline else target
     if theirs is None or pair.dtype is None:

@@ -1,4 +1,4 @@
-"""Makes other inputs for a region, to tell what holds for any input from what suits this one."""
+"""Makes other inputs for a region, to check that a result is not particular to this input."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +12,7 @@ from divergence.numerics.dtypes import Array, as_wide, is_float
 from divergence.numerics.values import scale_of
 
 _BOX = 4  # coordinates
-_PERIOD = 4099  # a prime, so that the pattern never falls in with an axis
+_PERIOD = 4099  # a prime, so that the pattern does not line up with an axis
 
 _Change = Callable[[Array], Array]
 
@@ -45,7 +45,7 @@ def other_inputs(
 
 
 def is_usable(result: Any) -> bool:
-    """Tell whether a result shows anything: any op that hands NaN on agrees on that."""
+    """Tell whether a result can be evidence. Mostly NaN cannot: any op passes NaN on."""
     if is_float(result):
         return bool(np.count_nonzero(np.isnan(result)) <= result.size / 2)
     return isinstance(result, np.ndarray | list)
@@ -106,7 +106,7 @@ def _shrunk(value: Array, draw: int) -> Array:
 
 
 def _rotated(value: Array, draw: int) -> Array:
-    """Move each element on, which keeps indices and masks valid."""
+    """Roll the elements, which keeps indices and masks valid."""
     return np.roll(value, draw + 1)
 
 

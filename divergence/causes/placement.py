@@ -14,7 +14,10 @@ class MisplacedError(Exception):
 def check_placement(
     remedies: Sequence[Remedy], side: GraphVariant, placement: Mapping[str, bool] | None
 ) -> None:
-    """`placement` tells whether each node is on the device, with the remedies applied to a side."""
+    """Raise MisplacedError unless the nodes run where the remedies say that they do.
+
+    `placement` tells whether each node is on the device, with the remedies applied to `side`.
+    """
     on_cpu = {name for name, is_on_device in (placement or {}).items() if not is_on_device}
     if left := on_cpu.intersection(name for remedy in remedies for name in remedy.on_device):
         raise MisplacedError(f"the device did not take {sorted(left)}")

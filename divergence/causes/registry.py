@@ -18,7 +18,7 @@ from divergence.progress import log, tracker, within_time
 from divergence.search.finding import Kind, Region
 from divergence.search.stage_result import StageResult
 
-# The first whose experiment succeeds wins. So one that could mimic another comes after it.
+# The first cause whose experiment succeeds wins, so one that could mimic another comes after it.
 _ORDER = (
     # These account for any difference in the region, so no later experiment would mean anything.
     "model.stored_type:stored_type",
@@ -52,7 +52,7 @@ _ORDER = (
     "tracing.loops:frozen_loop",
     "tracing.constants:frozen_number",
     "tracing.constants:frozen_result",
-    "stored.extents:other_extent",  # it rules that out by axis, where two sizes may be equal
+    "stored.extents:other_extent",  # it rules out freezing per axis, as sizes may be equal
     "tracing.sizes:frozen_size",
     "tracing.branches:frozen_index",
     "tracing.tensors:frozen_tensor",

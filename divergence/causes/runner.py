@@ -31,7 +31,7 @@ from divergence.numerics.values import size_of
 from divergence.program.program import Op
 
 _T = TypeVar("_T", covariant=True)
-_TELLING = 32  # elements, which a wrong edit does not all get right by luck
+_TELLING = 32  # elements; a wrong edit does not get this many right by luck
 
 
 class Answer(Enum):
@@ -53,11 +53,11 @@ class Edit(Generic[_T]):
     values: Mapping[str, Any] = field(default_factory=dict)  # that replace the side's own
     side: Side = Side.SUBJECT
     stops_at: str | None = None  # an inner value, to take as the region's result
-    is_guess: bool = True  # False if it only hands one side tensors that the other has
+    is_guess: bool = True  # False if it only gives one side the other side's tensors
 
 
 def first_to_agree(case: Case, edits: Iterable[Edit[_T]], most: int = budgets.EDITS) -> _T | None:
-    """Try edits in the order given, which is smallest first; word the first that agrees."""
+    """Try edits in order, smallest first, and return the `wording` of the first that agrees."""
     size = size_of([case.tensors.expected, *case.tensors.subject_inputs.values()])
     budget = budgets.affordable(budgets.EDITED_BYTES, size, budgets.FEWEST_EDITS, most)
     answers = set()
@@ -72,6 +72,7 @@ def first_to_agree(case: Case, edits: Iterable[Edit[_T]], most: int = budgets.ED
 
 
 def answer(case: Case, edit: Edit[Any]) -> Answer:
+    """Try one edit, with the control and the recheck."""
     result = _run(case, edit, {})
     if isinstance(result, Failure):
         return Answer.COULD_NOT_RUN
@@ -129,7 +130,7 @@ def _holds_elsewhere(case: Case, edit: Edit[Any]) -> bool:
 
 
 def _on_other_inputs(case: Case, edit: Edit[Any], draw: int) -> tuple[Any, Any] | None:
-    """Return the other side's result and the edit's, for the first inputs that the former takes."""
+    """Return the unedited side's result and the edit's, on the first usable other inputs."""
     is_subjects = edit.side is Side.SUBJECT
     for inputs in other_inputs(case, edit.values if is_subjects else None, draw):
         if is_subjects:

@@ -18,7 +18,7 @@ from divergence.numerics.tolerances import MOST_OF
 from divergence.numerics.values import arrays
 from divergence.program.program import boundary
 
-# It computes these in Python loops.
+# onnx.reference computes these ops in Python loops.
 _SLOW = re.compile("Pool|Conv|Resize|Sample|Roi|Col2Im|Scatter|GatherND|Suppression|LRN|FT$")
 
 
@@ -42,7 +42,7 @@ def reference_result(case: Case) -> Any:
 
 
 def float64_result(case: Case) -> Any:
-    """Return the same with every float, weights included, in float64."""
+    """Return the region's result on onnx.reference, with all floats, weights too, in float64."""
     values = _inputs(case) | case.constants
     return _run(case, {n: v.astype(np.float64) if is_float(v) else v for n, v in values.items()})
 
@@ -75,7 +75,7 @@ def third_opinion(case: Case) -> Evidence | None:
 
 
 def _witness(case: Case, variant: Variant, against: Variant) -> str:
-    """Name a side of the user's that is built otherwise, and is clearly nearer one variant."""
+    """Name a user's side that has another model, and is clearly nearer `variant` than `against`."""
     run = case.result.run
     for side in (each for each in run.variants if each.model is not variant.model):
         near, far = (

@@ -1,4 +1,4 @@
-"""Finds the kind of input value that a fault needs, by taking each kind away from both sides."""
+"""Finds the kind of input value that triggers a fault, by removing each kind from both sides."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -87,7 +87,7 @@ def _same_bytes(value: Array, other: Any) -> bool:
 
 
 def _agree_on(case: Case, ours: Given, theirs: Given, *, may_be_uniform: bool) -> bool:
-    """Tell whether the regions agree on these inputs, in a result that is not one value alone."""
+    """Tell whether the regions agree on these inputs, with a result that is not constant."""
     expected, actual = case.run_baseline(given=ours), case.run_subject(given=theirs)
     if not all(isinstance(each, np.ndarray) for each in (expected, actual)):
         return False

@@ -9,6 +9,7 @@ from divergence.search.locations import place_of_region
 
 
 def could_be_frozen(case: Case) -> bool:
+    """Tell whether tracing could have frozen a size or a branch in this region."""
     if case.stage != "export":
         return False
     sizes_vary = case.has_dynamic_axes or bool(case.baseline.reads)
@@ -27,9 +28,10 @@ def is_one_call(case: Case) -> bool:
 
 
 def cannot_be_frozen(case: Case) -> bool:
-    """Nothing was frozen if the exporter says that the nodes stand for this one call.
+    """Tell whether tracing can be ruled out as the cause.
 
-    Nor did tracing make a fused node.
+    It can if the exporter's metadata ties the nodes to this one call, if the node is a fused one
+    (tracing makes none), or if there was nothing to freeze.
     """
     seen = case.baseline.place(case.region.op).source if case.region.op else None
     written = case.subject.place(case.region.node).source

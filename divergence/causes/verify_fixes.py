@@ -30,12 +30,12 @@ from divergence.search.stage_result import StageResult
 @dataclass(frozen=True)
 class Fixes:
     checked: dict[Region, Fix] = field(default_factory=dict)
-    # Those whose first remedy worked on the searched sample, and then failed on another.
+    # Regions whose first remedy worked on the searched sample, and then failed on another.
     refuted: frozenset[Region] = frozenset()
-    # Those whose remedies all ran, and left the error of the outputs. Others may not have run.
+    # Regions whose remedies all ran without helping. The remedies of others may not have run.
     unhelpful: frozenset[Region] = frozenset()
     cured: frozenset[int] = frozenset()  # the other samples that agree once a fix is made
-    # The other samples that each fix does not help. It stands only if they have other reasons.
+    # The other samples that each fix does not help. It counts only if they have other causes.
     left_differing: dict[Region, set[int]] = field(default_factory=dict)
     tried: frozenset[Region] = frozenset()  # all whose remedies have been run
 
@@ -88,7 +88,10 @@ def _offer(case: Case, remedy: Remedy) -> _Offer:
 
 
 class _Checker:
-    """Remedies run with TF32 off. So where TF32 is the fault, its remedy need change nothing."""
+    """Tries remedies on the whole model, and collects those that work.
+
+    Remedies run with TF32 off. So where TF32 is the fault, its remedy need change nothing.
+    """
 
     def __init__(
         self,
@@ -180,7 +183,7 @@ class _Checker:
                     yield from self._improved(offers, outcome)
 
     def _by_remedy(self, offered: dict[Region, _Offer]) -> list[dict[Region, _Offer]]:
-        """Group the regions that have one remedy, and put those that do most harm first."""
+        """Group the regions that share a remedy, and put those that do most harm first."""
         groups: dict[object, dict[Region, _Offer]] = {}
         for region in sorted(offered, key=lambda each: -self._effects[each]):
             remedy = offered[region].remedy

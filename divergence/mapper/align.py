@@ -52,7 +52,7 @@ def _log_unmatched(walk: LockStep) -> None:
 
 
 def _walk_on(walk: LockStep, thorough: bool) -> None:
-    """Match values to the end. Where none matches for too long, find where the sides parted."""
+    """Match values to the end. Where none matches for too long, find where the sides diverge."""
     horizon, progress = _HORIZON, tracker()
     while op := walk.advance():
         progress.reach(op.index)

@@ -34,7 +34,7 @@ def match_by_name(
 
 
 def _rounded(search: Search, op: Op, value: str, name: str, found: Fingerprint) -> str | None:
-    """Return the baseline value, at or beside this name, that this one is a rounded copy of."""
+    """Return the baseline value, `name` or a neighbour, of which `value` is a rounded copy."""
     baseline, fingerprints = search.baseline, search.baseline.fingerprints
     maker = baseline.producer[name]
     if products(each for each in search.region(value, name).ops if each is not maker):

@@ -1,4 +1,4 @@
-"""Finds a pair that is equal and yet does not correspond.
+"""Finds two values that were paired because they are equal, but that do not correspond.
 
 A Cos that became a Sin equals the baseline's other Sin, and only its reader fails to match. So when
 a region is wrong, the pairs that lead into it are put in doubt. Another pairing replaces them if it
@@ -45,7 +45,7 @@ class Doubt:
         self._theirs = in_order({*_behind(search.baseline, region.ops), *region.ops})
 
     def resolve(self, tensors: Tensors) -> Pairs:
-        """Return the earliest node's other pairing with which the region is right, if any."""
+        """Return other pairs, for one earlier node, with which the region is right; or else {}."""
         for pairs in islice(self._pairings(), budgets.OTHER_PAIRS):
             if self._makes_right(pairs, tensors):
                 return pairs
@@ -60,10 +60,10 @@ class Doubt:
         yield from self._unfolded()
 
     def _unfolded(self) -> Iterator[Pairs]:
-        """Pair a node with an earlier value, which the baseline reads here and no node gives.
+        """Pair a node with an earlier baseline value, which this region reads and no node gives.
 
-        The node then has too much folded into it, as a norm that its other readers do not want.
-        That holds only if none of its readers is right with what it gives.
+        The node then has too much folded into it, such as a norm that its other readers do not
+        want. This is tried only if none of its readers is right with the value that it gives.
         """
         search, prints = self._search, self._baseline.fingerprints
         faulty = search.faulty_nodes.union(self._region.nodes)

@@ -1,6 +1,6 @@
-"""Pairs values by the ops that make them, for where no later value can prove a pair.
+"""Pairs values by the ops that make them, where no later value can prove a pair.
 
-That is so between two faults, and behind an op that masks one.
+That is the case between two faults, and before an op that masks a fault.
 """
 
 from collections.abc import Mapping
@@ -74,7 +74,7 @@ def _starts_a_stack(steps: list[list[Op]]) -> bool:
 
 
 def forks(program: Program, ops: list[Op]) -> list[str]:
-    """Return the values that some ops compute before their last, and that others read too."""
+    """Return the intermediate values of some ops that an op outside them also reads."""
     computing = [op for op in program.computing(ops) if op.op_type not in QDQ]
     inside, found = set(ops), []
     for op in in_order({*computing, *program.descendants(results_of(computing), inside)})[:-1]:
@@ -100,7 +100,7 @@ def at_fork(search: Search, region: Region) -> Cut | None:
 def past_bias(search: Search, region: Region) -> Cut | None:
     """End a layer's region after its bias and any norm that was folded into it, on both sides.
 
-    Beside the error of a few bits, a layer looks as much like itself without them.
+    Quantisation error is large enough that a layer looks as much like its counterpart without them.
     """
     subject, baseline = search.subject, search.baseline
     maker = baseline.producer.get(baseline.origin(region.target))
@@ -121,7 +121,7 @@ def past_bias(search: Search, region: Region) -> Cut | None:
 
 
 def past_last_op(search: Search, region: Region) -> Cut | None:
-    """Add the subject's next op to a region, if only the baseline's side ends in one like it."""
+    """Extend a region by the subject's next op, if the baseline's side ends in that kind of op."""
     subject, theirs = search.subject, search.baseline.computing(region.ops)
     kind = kind_of(theirs[-1].op_type) if theirs else ""
     ours = [op for op in subject.computing(region.nodes) if op.op_type not in QDQ]
@@ -148,9 +148,9 @@ def _next_op(program: Program, name: str, kinds: tuple[str, ...]) -> Op | None:
 
 
 def by_position(search: Search, layer: Op, fingerprints: Fingerprints) -> Cut | None:
-    """Pair a layer with the one that reads the same value, in the same turn among its readers.
+    """Pair a layer with the baseline's that has the same position among its input's readers.
 
-    Failing that, ops of one input may lie before either layer: one side may have lost such an op.
+    Failing that, single-input ops before either layer are skipped: one side may have lost one.
     """
     subject, baseline = search.subject, search.baseline
     data = data_of(subject, layer)

@@ -37,8 +37,8 @@ from divergence.search.local_error import is_fault, measure_region
 from divergence.search.state import Search
 
 _SHAPE_SIZED = 8  # constant integers up to this many are shapes, which match anything by chance
-_EXACT_MATCH = 16  # a match within this part of the tolerance hides no small bias
-_USUAL_ULPS = 2  # by which a 16-bit op is off
+_EXACT_MATCH = 16  # a match within the tolerance divided by this hides no small bias
+_USUAL_ULPS = 2  # a 16-bit op's usual error
 _MUCH_NEARER = 2  # times
 _ON_THE_WAY = ALIAS | CASTS | QDQ
 _GAIN_OR_BIAS = _ON_THE_WAY | {"Add", "Sub", "Mul", "Div", "add", "sub", "mul", "div"}
@@ -148,11 +148,11 @@ class LockStep:
         log.debug("no match: %r (%s %r)", name, op.op_type, op.label)
 
     def _is_too_loose(self, op: Op, name: str, match: Match) -> bool:
-        """Tell whether a match is owed only to the wide tolerance of a narrow type.
+        """Tell whether a match is due only to the wide tolerance of a narrow type.
 
-        A weight that was cast or moved must be as near as storing it leaves it. A value that is
-        much nearer to its own input than to the match does not stand for that, nor does a cast
-        that is nearer at all. And an error that is past rounding must not be left behind a fork.
+        It is if a cast or moved weight is further off than storing it explains; if the error is
+        past the usual rounding and there is a fork since the last pairs; or if the value is much
+        nearer to its own input than to the match (for a cast, nearer at all).
         """
         if name not in self.frontier:
             storing = max(ulp_of(match.tolerance) / 2, FLOAT32_TOLERANCE)
@@ -193,7 +193,7 @@ class LockStep:
         return best
 
     def bias_add(self, name: str, kinds: Container[str] = ("Add",)) -> Op | None:
-        """Return a value's only reader, if that adds a constant to it, or is of other `kinds`."""
+        """Return a value's only reader, if it is one of `kinds` and its other inputs are fixed."""
         readers = self.program.consumers[name]
         if len(readers) != 1 or readers[0].op_type not in kinds:
             return None
@@ -229,9 +229,9 @@ class LockStep:
         return bool(self._own.drift_of(name)) and self._own.agrees_by_parts(name, value, match)
 
     def go_back(self, end: str) -> bool:
-        """Queue the ops behind a value again, unless they ran on the baseline's values.
+        """Queue the ops behind a value again, if they ran on the subject's own drifted values.
 
-        Return whether they were queued.
+        They then run on the baseline's values. Return whether they were queued.
         """
         behind = self.unpaired_behind(end)
         names = [name for name in results_of(behind) if name not in self.search.pairs]
@@ -391,7 +391,7 @@ class LockStep:
         return self.program.ancestors([name], lambda n: n in pairs or n not in dynamic)
 
     def unpaired_ahead(self, name: str) -> list[Op]:
-        """Return the ops that have run on a value since, and whose results did not all match."""
+        """Return the ops downstream of a value that have run, and have an unpaired result."""
         pending, found = [name], set()
         while pending:
             for op in self.program.consumers.get(pending.pop(), ()):

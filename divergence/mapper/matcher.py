@@ -32,7 +32,7 @@ class Match:
 
 
 class Matcher:
-    """Reshapes of one tensor form a class, which is known by its `root`: the first of them."""
+    """Looks up baseline values. Reshapes of one tensor form a class, whose `root` is the first."""
 
     def __init__(self, search: Search) -> None:
         self._search = search
@@ -165,7 +165,10 @@ class Matcher:
             yield from (n for n in earlier if may_follow(n) and self._is_aside(n, frontier))
 
     def _is_aside(self, name: str, frontier: Collection[str]) -> bool:
-        """Tell whether an earlier value lies on another path, as the twin of a merged one does."""
+        """Tell whether an earlier baseline value is unmatched, and does not lead to `frontier`.
+
+        That is so for a duplicate of a value, where the exporter merged the two.
+        """
         return name not in self._search.matched and not any(
             self.follows(each, [name]) for each in frontier
         )

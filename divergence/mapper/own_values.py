@@ -1,7 +1,7 @@
-"""Lets the subject go on with its own results, where the baseline's are on a device.
+"""Lets the subject continue from its own results, where the baseline's are on a device.
 
-To replace each match by the baseline's value would bring them all to the host. So the subject keeps
-its own for as long as they match, and this follows the rounding that they carry along. Nothing is
+Replacing each match by the baseline's value would copy them all to the host. So the subject keeps
+its own for as long as they match, and this tracks the rounding that they accumulate. Nothing is
 blamed on them: where values stop matching, the walk goes back, and runs on the baseline's.
 """
 
@@ -20,9 +20,11 @@ from divergence.search.state import Search
 
 
 class OwnValues:
-    """`values` are the subject's, in which a paired one that is not held is the baseline's.
+    """Tracks which matched values the subject has kept, and their drift.
 
-    If the subject `rounds` to fewer bits, that is what is measured, and needs identical inputs.
+    `values` are the subject's; a paired one that it does not hold is fetched from the baseline. If
+    the subject `rounds` to fewer bits, it keeps no drifted value: that rounding is what is being
+    measured, which needs identical inputs.
     """
 
     def __init__(
@@ -45,7 +47,10 @@ class OwnValues:
             self._drift[name] = max(map(self.drift_of, inputs))
 
     def to_go_on_with(self, name: str, value: Any, match: Match) -> Any:
-        """Return the subject's value or the baseline's. An equal weight needs no copy either."""
+        """Return the value to continue from after a match: the subject's own, or the baseline's.
+
+        A weight that equals the baseline's is kept too, which saves a copy.
+        """
         self._drift.pop(name, None)
         error, is_dynamic = match.difference.error, name in self._search.subject.input_dependent
         is_apart = isinstance(match.expected, Handle) and not isinstance(value, Handle)
@@ -57,7 +62,7 @@ class OwnValues:
         return Pair.like(match.target, value).convert(match.expected)
 
     def forget_matches(self) -> None:
-        """Have the baseline's value fetched, wherever an own match is read from now on."""
+        """Drop the subject's own matched values, so that later reads fetch the baseline's."""
         for name in [each for each in self._drift if each in self._search.pairs]:
             del self._drift[name]
             self._values.forget(name)

@@ -41,7 +41,7 @@ class MatchProposer:
         return [pair for pair in self._elementwise(name) if not self._has_other_weights(name, pair)]
 
     def by_weights(self, nodes: list[Op]) -> dict[str, list[Pair]]:
-        """Propose from layers that have the same weights on both sides: they read the same value.
+        """Propose pairs for the inputs of layers that have the same weights on both sides.
 
         If a layer reads a value that is paired otherwise, its result is proposed instead.
         """
@@ -237,7 +237,7 @@ class MatchProposer:
         return not joins and not self._ends_call(op.outputs[0])
 
     def _first_ops(self, frontier: Frontier, starts: Frontier) -> list[Op]:
-        """Return the ops to look ahead from. A value that follows from no pair is random."""
+        """Return the ops to look ahead from. With no `frontier`, those are the random ops."""
         baseline = self._baseline
         if not frontier:
             return [op for op in baseline.ops if op.is_random]

@@ -1,4 +1,4 @@
-"""Finds where two programs part, once the subject's values have stopped matching.
+"""Finds where two programs diverge, once the subject's values have stopped matching.
 
 A proposal says "this subject value should have been that baseline value". It is proved by forcing
 it and seeing later values match that did not before. The earliest proved proposal ends the smallest
@@ -27,7 +27,7 @@ from divergence.program.op_types import LAYOUT, MATMUL_LIKE, PICKING, kind_of
 from divergence.program.program import Op, boundary, has_weights, products, results_of
 from divergence.search.finding import Pair
 
-_CHANGED = 1e-3  # an op that moves its input less, as log1p does tiny values, is not called surplus
+_CHANGED = 1e-3  # an op that changes its input by less (log1p of tiny values) is not surplus
 
 
 class Resync:
@@ -39,7 +39,7 @@ class Resync:
         self._baseline, self._subject = search.baseline, search.subject
         self.cone = walk.unpaired_behind(end)
         self._names = [n for n in results_of(self.cone) if n not in search.pairs]
-        # Those known right are tried last. With fewer bits, a match clears nothing before it.
+        # Values known to be right go last. With fewer bits, a match proves no earlier value.
         if not search.reduced_precision:
             self._names.sort(key=walk.proved.__contains__)
         self._proposer = MatchProposer(walk)
@@ -78,7 +78,7 @@ class Resync:
         return refined
 
     def alike(self) -> Proposals:
-        """Return the first pair of look-alikes. In a quantised model nothing ever matches.
+        """Return the first pair of similar values, since in a quantised model none are equal.
 
         If nothing in or around the first layer has a look-alike, that layer is paired by position.
         """

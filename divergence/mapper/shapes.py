@@ -17,9 +17,9 @@ from divergence.search.state import Search
 
 
 class ShapeTrail:
-    """Follows other shapes back from one faulty region.
+    """Traces inputs with a wrong shape back from one faulty region.
 
-    `classes` has, for each subject value with known elements, the first baseline value with them.
+    `classes` maps a subject value to the first baseline value that has the same elements.
     """
 
     def __init__(
@@ -29,7 +29,7 @@ class ShapeTrail:
         self._subject, self._baseline = search.subject, search.baseline
 
     def start(self, region: Region, tensors: Tensors, tolerance: float) -> dict[str, Pair]:
-        """Return the earliest values that make the region right in the baseline's shapes.
+        """Return pairs for the earliest values that, in the baseline's shapes, fix the region.
 
         Several may be needed together, as the query, key and value are with another head count.
         """
@@ -78,7 +78,11 @@ class ShapeTrail:
                     yield name, Pair(targets[0], found[0].shape, ours.dtype)
 
     def _can_start_at(self, name: str) -> bool:
-        """A reshape sets its own shape. After any other node, only the baseline may reshape."""
+        """Tell whether a wrong shape can originate at this value.
+
+        It can at a reshape. After any other node, it can only if the baseline first makes that
+        shape too (and so reshapes it later), and the value has one reader.
+        """
         if self._subject.is_alias(self._subject.producer[name]):
             return True
         made = self._baseline.fingerprints.get(self._classes[name])

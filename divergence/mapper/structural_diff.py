@@ -42,7 +42,10 @@ def find_missing(search: Search) -> None:
 
 
 def _sharing(search: Search, finding: Finding, losses: list[_Loss]) -> Region | None:
-    """Return a finding's region, with the loss that it shows too; None if it is no fault at all."""
+    """Return a finding's region, marked with any of the `losses` that explains it too.
+
+    Return None if the finding is no fault at all.
+    """
     if finding.local.raised:
         return finding.region
     for loss in losses:
@@ -54,9 +57,9 @@ def _sharing(search: Search, finding: Finding, losses: list[_Loss]) -> Region | 
 
 
 def _lost_ending(search: Search, finding: Finding) -> _Loss | None:
-    """Return the baseline's last ops, if the nodes give the very value that those start from.
+    """Return the baseline's last ops as a loss, if the nodes' result is those ops' input.
 
-    So it is where a graph ends early, or lacks a reshape that decides what the next op does.
+    That happens where a graph ends early, or lacks a reshape that decides what the next op does.
     """
     region, baseline = finding.region, search.baseline
     is_output = region.value in search.subject.outputs
@@ -84,12 +87,12 @@ def _lost_ending(search: Search, finding: Finding) -> _Loss | None:
 
 
 def _gives(search: Search, finding: Finding, result: Callable[[], Any], name: str) -> bool:
-    """Tell whether a region's result is some other value of the baseline, in its shape too."""
+    """Tell whether a region's result equals the baseline value `name`, also in shape."""
     if name not in search.baseline.input_dependent:
         return False
     actual, recorded = result(), search.baseline.fingerprints.get(name)
     if recorded and is_tensor(actual) and recorded.shape != actual.shape:
-        return False  # without a run up to that value
+        return False  # known without running up to that value
     value = search.values.get(name)
     if np.shape(value) != np.shape(actual):
         return False
@@ -142,7 +145,7 @@ def _may_lack_an_op(search: Search, finding: Finding) -> bool:
 
 
 def _idles(search: Search, region: Region, op: Op | None) -> bool:
-    """Tell whether an op does have a node, which some wrong setting makes do nothing."""
+    """Tell whether a seemingly missing op does have a node, which a wrong setting makes a no-op."""
     if op is None:
         return False
     prints = search.subject.fingerprints
@@ -155,7 +158,10 @@ def _idles(search: Search, region: Region, op: Op | None) -> bool:
 
 
 def _only_passes_on(search: Search, region: Region) -> bool:
-    """Tell whether the nodes compute nothing. A Cast counts, unless it stands for a rounding."""
+    """Tell whether the nodes compute nothing.
+
+    A Cast counts as computing only if the baseline's ops also convert or round to a step.
+    """
     converts = any(
         op.op_type in STEPPED or op.op_type == "_to_copy"
         for op in search.baseline.working(region.ops)
@@ -167,7 +173,7 @@ def _only_passes_on(search: Search, region: Region) -> bool:
 
 
 def _agrees_without(search: Search, finding: Finding, source: str, skipped: str) -> bool:
-    """Tell whether the baseline gives the subject's result with `source` for `skipped`."""
+    """Tell whether the baseline gives the subject's result once `source` replaces `skipped`."""
     baseline, ops = search.baseline, finding.region.ops
     if skipped in results_of(ops):
         names = [skipped]
@@ -219,7 +225,7 @@ def _shortcuts(search: Search, region: Region) -> Iterator[tuple[str, str]]:
 
 
 def _long_cuts(search: Search, region: Region) -> Iterator[tuple[str, str]]:
-    """Yield shortcuts from the nodes' own inputs that leave as many layers as the nodes have."""
+    """Yield shortcuts from the nodes' inputs that leave both sides with equally many layers."""
     baseline, layers, known = search.baseline, products(region.nodes), set(boundary(region.ops))
     sources = [name for name in _read(search, region) if name in baseline.input_dependent]
     for op in reversed(region.ops[-budgets.SHORTCUT_OPS :]):
@@ -260,7 +266,10 @@ def _node_to_blame(search: Search, region: Region, missing: Op | None, source: s
 
 
 def with_extra(search: Search, region: Region) -> Region:
-    """Mark a region's nodes as extra if they start from the right value, and add its makers."""
+    """Mark a region's nodes as extra if one of their inputs is already the right result.
+
+    The region is then extended back over the ops that compute that input.
+    """
     baseline, subject = search.baseline, search.subject
     right = baseline.origin(region.target)
     paired = filter(search.pairs.__contains__, boundary(region.nodes))
@@ -308,6 +317,9 @@ def no_op_counterpart(search: Search, region: Region) -> str | None:
 
 
 def _is_passed(search: Search, name: str) -> bool:
-    """Tell whether the subject got past a baseline value. Its own match may be a twin's doing."""
+    """Tell whether any baseline value after this one has been matched.
+
+    This value's own match proves nothing, since it may be due to an identical value.
+    """
     later = search.baseline.computing(search.baseline.descendants([name]))
     return any(not search.matched.isdisjoint(op.outputs) for op in later)

@@ -1,4 +1,4 @@
-"""Decides whom to blame for a jump in the drift: the op that magnifies, or one before it."""
+"""Decides what to blame for a jump in the drift: the op that magnifies, or one before it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -29,13 +29,13 @@ _SEEDS = (0, 10, 20)  # one perturbation may happen to cancel at some element
 
 
 def as_amplifier(region: Region, tensors: Tensors, tolerance: float = 0.0) -> Finding:
-    """Make the finding of a region whose `tensors` hold inputs that are only rounding apart."""
+    """Make the finding for a region that magnifies the rounding differences in its inputs."""
     local = LocalError(compare(tensors.expected, tensors.actual), tolerance, Kind.AMPLIFIES)
     return Finding(region, local, tensors)
 
 
 def blame(search: Search, region: Region, tensors: Tensors) -> Finding:
-    """Return the amplifier itself, or the op before it that is far off where it matters."""
+    """Return the amplifier's finding, or that of an upstream op whose own error sets it off."""
     found = as_amplifier(region, tensors, tolerance_of(tensors.expected, tensors.actual))
     for producer in islice(_upstream(search, region), budgets.UPSTREAM_OPS):
         # A sum's error is relative to its terms, so one small result that is far off shows nothing.
@@ -47,6 +47,7 @@ def blame(search: Search, region: Region, tensors: Tensors) -> Finding:
 
 
 def _upstream(search: Search, start: Region) -> Iterator[Region]:
+    """Yield the regions that feed a region, breadth first."""
     queue, seen = [start], set()
     for region in queue:
         for name in boundary(region.nodes):
@@ -87,7 +88,10 @@ def _as_fault_in_a_part(search: Search, producer: Region, amplifier: Finding) ->
 
 
 def _sets_off(search: Search, amplifier: Finding, producer: Region, value: Array) -> bool:
-    """Tell whether the baseline has the amplifier's error, with this as the producer's result."""
+    """Tell whether feeding `value` into the baseline reproduces the amplifier's error.
+
+    `value` replaces the producer's result.
+    """
     baseline, end = search.baseline, amplifier.region.target
     clean = search.values.get(producer.target)
     between = baseline.descendants([producer.target], set(baseline.ancestors([end])))

@@ -17,7 +17,10 @@ _MARGIN = 4
 
 
 def simulate(program: Program, region: Region, tensors: Tensors, precision: Precision) -> Any:
-    """TF32 rounds a product's factors. A 16-bit type rounds every op's inputs and results."""
+    """Return a region's result as it would be computed in a lower precision.
+
+    TF32 rounds a product's factors. A 16-bit type rounds every op's inputs and results.
+    """
     values = dict(tensors.baseline_inputs)
     for op in region.ops:
         inputs = [values[name] if name in values else program.source(name) for name in op.inputs]
@@ -31,7 +34,7 @@ def simulate(program: Program, region: Region, tensors: Tensors, precision: Prec
 
 
 def is_as_far(seen: Difference, simulated: Difference) -> bool:
-    """Tell whether that arithmetic moves a result about as far as it was seen to be off."""
+    """Tell whether the simulated error is large enough to account for the one that was seen."""
     if not seen.kind == simulated.kind == "values":
         return False
     return (
@@ -43,9 +46,10 @@ def is_as_far(seen: Difference, simulated: Difference) -> bool:
 def is_their_rounding(
     program: Program, region: Region, tensors: Tensors, precision: Precision
 ) -> bool:
-    """Tell whether that arithmetic explains a region's error, or its inputs being stored so does.
+    """Tell whether computing in `precision`, or storing the inputs in it, explains an error.
 
-    A side may compute in float32, and hand out 16 bits. It then read inputs that we see rounded.
+    A side may compute in float32 and output 16 bits. The inputs that we see are then rounded
+    versions of those that it read.
     """
     seen = compare(tensors.expected, tensors.actual)
     if is_as_far(seen, compare(tensors.expected, simulate(program, region, tensors, precision))):

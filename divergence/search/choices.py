@@ -1,4 +1,4 @@
-"""Which ops choose: a last bit of their inputs can give them another answer."""
+"""Identifies the ops that choose: a change in an input's last bit can change their answer."""
 
 from divergence.graph.dataflow import Node
 from divergence.numerics.dtypes import family
@@ -7,14 +7,14 @@ from divergence.program.program import Op, Program
 
 
 def chooses(program: Program, op: Op) -> bool:
-    """Tell whether an op branches on, ranks, compares or rounds to a step the input's data."""
+    """Tell whether an op branches on, ranks, compares or discretises input-dependent data."""
     if not program.depends_on_input(op):
         return False
     return op.op_type in CHOOSING or op.op_type in CONTROL_FLOW or _truncates(program, op)
 
 
 def choices_to_cut_at(program: Program, ops: list[Op]) -> list[Op]:
-    """Return the ops that choose, less those that quantise: a cut there would undo fusions."""
+    """Return the ops that choose, except quantisers: cutting the graph there would undo fusions."""
     return [op for op in ops if chooses(program, op) and not quantises(op.op_type)]
 
 

@@ -1,8 +1,9 @@
-"""The walk along the drift: follows a difference down the graph, and blames each jump in it.
+"""Follows the accumulated error down the graph, and blames each jump in it.
 
-A value's drift is how far a free run has it from the baseline's own. Judging each op on identical
-inputs erases whatever is under the tolerance, so only this walk sees an op that turns that into
-another answer. The free run may be an export, a device, fused kernels, TF32 or a recording.
+A free run is one in which each op reads the subject's own earlier results. A value's drift is its
+error in that run, against the baseline's value. Judging each op on identical inputs erases whatever
+is under the tolerance, so only this walk sees an op that turns such an error into another answer.
+The free run may be an export, a device, fused kernels, TF32 or a recording.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -50,9 +51,10 @@ class Drift:
         value: Any,
         own_error: float = 0.0,
     ) -> Finding | None:
-        """Return whom to blame, if a region's result is much further off than its `inputs` were.
+        """Return a finding if a region's result is much further off than its `inputs` were.
 
-        The result and the inputs have been noted. `own_error` is what the region may add itself.
+        Call `note` on the result and the inputs first. `own_error` is what the region may add
+        itself.
         """
         search = self._search
         before = max(self.of(inputs), own_error)
@@ -70,10 +72,10 @@ class Drift:
         own_error: Mapping[Op, float] | None = None,
         counts: Callable[[Finding], bool] | None = None,
     ) -> list[Finding]:
-        """Look at these ops' results in a free run, in order, and return each jump that `counts`.
+        """Check these ops' results in a free run, in order; return each jump that `counts`.
 
-        Such a result is corrected, and the rounding around it is kept. So a harmless
-        reordering does not hide a later choice that matters.
+        A result that jumps is replaced by the baseline's, and the rounding around it is kept. So a
+        harmless reordering does not hide a later choice that matters.
         """
         search, found = self._search, []
         for op in ops:
@@ -99,7 +101,7 @@ class Drift:
         return self.jump(region, inputs, clean, value, own_error)
 
     def gain(self, region: Region, least: float) -> float:
-        """Return by how much a region multiplied the drift of its inputs, or `least` if more."""
+        """Return the ratio of a region's drift to its inputs', which counts as at least `least`."""
         before = max(min(self.of(boundary(region.ops)), 1.0), least)
         return min(self.of([region.target]), 1.0) / before
 

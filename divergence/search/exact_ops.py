@@ -1,4 +1,4 @@
-"""Takes the share of the error from each op that rounds nothing, in a model with fewer bits.
+"""In a reduced-precision model, clears the ops that do no rounding of their own.
 
 A region is judged on the baseline's values, which are rounded on their way into the subject. So
 even a Transpose seems to have an error, which is really that of the op before it.
@@ -20,9 +20,10 @@ from divergence.search.state import Search
 
 
 def own_rounding(search: Search, finding: Finding) -> Finding | None:
-    """Return None if both sides give one result on the values that the subject really holds.
+    """Return the finding if the region does some rounding of its own, or else None.
 
-    If only the conversions at the region's ends keep them from it, one of those is named.
+    It does none if both sides give the same result on the values that the subject really holds. If
+    only the conversions at the region's ends make them differ, the finding names one of those.
     """
     region, subject = finding.region, search.subject
     if finding.local.difference.kind != "values" or products(region.nodes):
@@ -47,14 +48,17 @@ def own_rounding(search: Search, finding: Finding) -> Finding | None:
 
 
 def _only_looks_up(subject: Program, finding: Finding, kinds: set[str]) -> bool:
-    """Tell whether a region only picks from stored values, whose rounding is no op's doing."""
+    """Tell whether a region only selects stored values, and is off only by how they are stored."""
     found = subject.fingerprints.get(finding.region.value)
     storing = epsilon(found.dtype) / 2 if found else 0.0
     return bool(kinds) and kinds <= SELECTING and finding.local.difference.error <= storing
 
 
 def _as_held(subject: Program, name: str, value: Any) -> Any:
-    """Put a quantised value on its grid. One in 16 bits has been rounded already."""
+    """Return a value as the subject holds it: a quantised one is rounded to its grid.
+
+    A 16-bit value has been rounded already.
+    """
     value, op = subject.rounded(subject.origin(name), value), subject.producer.get(name)
     while op and op.op_type in SELECTING and _reads_one_value(subject, op):
         op = subject.producer.get(op.inputs[0])
@@ -85,6 +89,8 @@ def _is_exact_between(
 
 
 def _first_to_round(subject: Program, converters: set[Op]) -> Op:
+    """Return the earliest converter, preferring one that is not a widening cast."""
+
     def widens(op: Op) -> bool:
         before, after = (subject.fingerprints.get(each[0]) for each in (op.inputs, op.outputs))
         return bool(before and after and epsilon(after.dtype) < epsilon(before.dtype))

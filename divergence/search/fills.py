@@ -1,4 +1,4 @@
-"""Finds the findings that only give a mask another fill, which no output depends on.
+"""Picks out the findings that only change a mask's fill value, and so change no output.
 
 A 16-bit type cannot hold float32's lowest value, so converters clamp it. After a Softmax, -65504
 is as good as -3e38.
@@ -28,7 +28,10 @@ class _Fill(NamedTuple):
 
 
 def harmless_fills(search: Search, findings: Sequence[Finding]) -> list[Finding]:
-    """Put the subject's fills into the baseline: all at once, and then in halves if that shows."""
+    """Return the findings whose fill values change no output when put into the baseline.
+
+    All are tried at once, and a group that does change an output is split in halves.
+    """
     fills = {each: fill for each in findings if (fill := _other_fill(search, each))}
     harmless, groups = list[Finding](), [list(fills)] if fills else []
     for group in groups:
@@ -40,7 +43,7 @@ def harmless_fills(search: Search, findings: Sequence[Finding]) -> list[Finding]
 
 
 def _other_fill(search: Search, finding: Finding) -> _Fill | None:
-    """Return where a finding is past its tolerance, if both sides hold only fills there."""
+    """Return the elements that are past the tolerance, if all are fill values on both sides."""
     if finding.local.kind is not Kind.WRONG or finding.repeats:
         return None
     tensors = search.tensors(finding)
@@ -54,6 +57,7 @@ def _other_fill(search: Search, finding: Finding) -> _Fill | None:
 
 
 def _changes_outputs(search: Search, fills: Mapping[str, _Fill]) -> bool:
+    """Tell whether the baseline's outputs change when it uses the subject's fill values."""
     baseline = search.baseline
 
     def filled(name: str, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What a search finds, as one frozen value for each question: where, how far off, and so what."""
+"""What a search finds: where (`Region`), how far off (`LocalError`), and its `Impact`."""
 
 from __future__ import annotations
 
@@ -55,10 +55,10 @@ class Region:
     ops: list[Op]  # the baseline's
     value: str  # the result of the nodes
     target: str  # the result of the ops
-    node: Op  # the one that stands for the nodes
-    op: Op | None  # and for the ops
+    node: Op  # the node that represents the region in a report
+    op: Op | None  # the same among the baseline's ops
     missing: Sequence[Op] = ()  # ops without which both sides agree
-    extra: Sequence[Op] = ()  # nodes without which they do
+    extra: Sequence[Op] = ()  # nodes without which both sides agree
 
     @classmethod
     def in_one_graph(cls, nodes: Iterable[Op], value: str, node: Op) -> Region:
@@ -73,7 +73,7 @@ class Region:
 
 @dataclass
 class Tensors:
-    """What goes into a region on each side, weights apart, and what comes out."""
+    """A region's inputs on each side, excluding weights, and each side's result."""
 
     baseline_inputs: dict[str, Any]
     subject_inputs: dict[str, Any]
@@ -89,7 +89,7 @@ class Kind(Enum):
     AMPLIFIES = auto()  # it is right on identical inputs, and magnifies their rounding
     OVERFLOWS = auto()  # its 16-bit result is infinite, which only a whole CPU run hides
     ROUNDS = auto()  # it is within the tolerance of the subject's narrower type
-    NARROWS = auto()  # it is right as far as float32 goes, where the baseline keeps to float64
+    NARROWS = auto()  # it is right to float32's precision, but the baseline computes in float64
     VARIES = auto()  # it differs between two runs of one side
 
 
@@ -110,8 +110,8 @@ class LocalError:
     difference: Difference
     tolerance: float = 0.0
     kind: Kind = Kind.WRONG
-    gain: float = 0.0  # by which it multiplies rounding, if no op is at fault and it does so most
-    exceeds: Allowance | None = None  # what its 16-bit type gives, if it was measured to be past it
+    gain: float = 0.0  # its factor on rounding; set only for the worst amplifier if no op is wrong
+    exceeds: Allowance | None = None  # its 16-bit type's allowance, if the error is beyond that
     varies_on: str = ""  # the label of the backend on which it gives other results in each run
 
     @property
@@ -126,7 +126,7 @@ class LocalError:
 
     @property
     def by_parts(self) -> bool:
-        """Whether it shows only in a part that is small beside the rest."""
+        """Whether the error shows only in a part whose values are small beside the rest."""
         return self.difference.whole_error is not None
 
     def aligned(self, result: Any, wanted: Any) -> Any:
@@ -152,7 +152,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Impact:
-    """So what: the relative rms error that one finding alone causes at the outputs."""
+    """The relative rms error that one finding alone causes at the outputs."""
 
     effect: float
     matters: bool = True  # it does more than alter later rounding

@@ -1,7 +1,7 @@
-"""Finds the nodes that compute in float32, where the other side keeps to float64.
+"""Finds the nodes that compute in float32, where the other side computes in float64.
 
-No tolerance can tell those from a scalar that an exporter stored as float32, since both cost the
-same. So the types decide, and the error only has to be past float64's rounding.
+No tolerance can tell those from a scalar that an exporter stored as float32, since both cause the
+same error. So the types decide, and the error only has to be past float64's rounding.
 """
 
 from dataclasses import replace
@@ -22,7 +22,7 @@ from divergence.search.state import Search
 
 
 def add_float32_nodes(search: Search) -> None:
-    """Add a finding for each region that is right but for the bits that float32 takes from it."""
+    """Add a finding for each region whose only error is from computing in float32."""
     subject, faulty = search.subject, search.faulty_nodes
     if not any(has_type(subject, name, np.float64) for name in subject.outputs):
         return
@@ -36,7 +36,7 @@ def add_float32_nodes(search: Search) -> None:
         working = [op for op in narrow if op.op_type not in CASTS]
         readers = float32_ops(subject, subject.consumers[name])
         if not working and any(_loses_bits(subject, op) for op in readers):
-            continue  # the node that this cast is for is named
+            continue  # the finding names the node that reads this cast
         tensors = search.run_region(region)
         seen = compare(tensors.expected, tensors.actual, FLOAT64_ACCUMULATED)
         if FLOAT64_ACCUMULATED < seen.error <= accumulated_rounding(FLOAT32_TOLERANCE):

@@ -8,8 +8,8 @@ from divergence import budgets
 
 _T = TypeVar("_T")
 
-_PARTS = 3  # of a group that is split
-_A_ROUND = 6  # groups; they are split in the graph's order, so that they share one run before them
+_PARTS = 3  # into which a group is split
+_A_ROUND = 6  # groups split per round, in graph order, so that they share the run up to them
 
 
 class Harm(NamedTuple):

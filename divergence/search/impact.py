@@ -39,7 +39,7 @@ _NOTHING_LEFT = 0.9  # in relative rms; outputs that are all zero have 1
 
 
 def measure_impacts(search: Search, seen: Callable[[], list[Any]] | None = None) -> None:
-    """Leave one finding for each fault, in order, and measure the likeliest of them.
+    """Merge the findings of each fault, sort them, and measure the impact of the largest.
 
     Earlier ones are measured too, until the first that matters is known. `seen` gives the outputs
     of the subject's whole run.
@@ -107,7 +107,10 @@ def _discount_hidden_overflows(search: Search, seen: Callable[[], list[Any]]) ->
 
 
 def _measure_layers(search: Search) -> None:
-    """A layer's own error says little of its impact: trained models have a few huge channels."""
+    """Measure the layers of a reduced-precision model: gross faults alone, the rest in groups.
+
+    A layer's own error says little of its impact: trained models have a few huge channels.
+    """
     findings = [each for each in search.findings if each.region not in search.measured]
     for finding in harmless_fills(search, findings):
         search.measured[finding.region] = Impact(0.0, matters=False)
@@ -129,7 +132,7 @@ def _measure_layers(search: Search) -> None:
         tracker().reach(len(done))
         return Harm(impact.score or 0.0, impact.effect)
 
-    # What is beyond all rounding is a fault, whose impact must be known whatever the time.
+    # An error beyond any rounding is a fault, so it is measured alone whatever that costs.
     gross = [each for each in findings if each.local.difference.relative_rms > NO_ROUNDING_RMS]
     for finding in gross[: budgets.MEASURED_FINDINGS]:
         measure([finding])
@@ -141,7 +144,10 @@ def _measure_layers(search: Search) -> None:
 
 
 def _only_round(group: Sequence[Finding]) -> bool:
-    """Tell whether layers only round to 16 bits. All do, so the lesser ones' order is of no use."""
+    """Tell whether a group's layers do nothing worse than round to 16 bits.
+
+    Every layer does that, so it is not worth ranking the minor ones.
+    """
     return all(each.local.kind is Kind.ROUNDS and not each.region.is_quantised for each in group)
 
 
@@ -201,6 +207,7 @@ def _merged(findings: list[Finding]) -> list[Finding]:
 
 
 def _measure(search: Search, group: Sequence[Finding], outputs: dict[str, Any]) -> Impact:
+    """Put a group's errors into the baseline, and compare the result with its clean `outputs`."""
     baseline, acceptance = search.baseline, search.acceptance
     results = _run_on_from(search, group)
     changed = [(at, name) for at, name in enumerate(baseline.outputs) if name in results]
@@ -249,7 +256,7 @@ def _with_errors(
     added: dict[str, Any],
     touched: set[str],
 ) -> dict[str, Any]:
-    """Run the baseline on from the `computed` values, with some replaced and some added to."""
+    """Run the baseline from the `computed` values, with `faulty` ones and `added` errors put in."""
     baseline = search.baseline
 
     def with_error(name: str, value: Any) -> Any:
@@ -265,6 +272,7 @@ def _with_errors(
 
 
 def _error_in(search: Search, finding: Finding, faulty: Any) -> Any:
+    """Return a faulty value minus the clean one, or None unless both are floats of one shape."""
     clean = search.values.get(finding.region.target)
     if not (is_float(clean) and is_float(faulty) and clean.shape == faulty.shape):
         return None

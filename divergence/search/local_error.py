@@ -76,7 +76,10 @@ def measure_region(
 
 
 def is_fault(search: Search, local: LocalError) -> bool:
-    """An op that is only ill-conditioned counts, but only where the outputs are clearly apart."""
+    """Tell whether a region's own error counts as a fault.
+
+    That of an ill-conditioned op counts only if the outputs are clearly apart.
+    """
     excused = local.kind is Kind.ILL_CONDITIONED and search.within_rounding
     return local.difference.error > local.tolerance and not excused
 
@@ -102,7 +105,7 @@ def _shares_a_scale(region: Region) -> bool:
 
 
 def _saturates(search: Search, region: Region) -> bool:
-    """Tell whether both sides are the same one op, whose kernels are exact only beside 1."""
+    """Tell whether each side is the same single op, such as Sigmoid, accurate only to ulps of 1."""
     ops = [*search.subject.computing(region.nodes), *search.baseline.computing(region.ops)]
     return len(ops) == 2 and ops[0].op_type.lower() == ops[1].op_type.lower() in SATURATING
 
@@ -145,9 +148,9 @@ def is_ill_conditioned(search: Search, region: Region, tensors: Tensors, local: 
 
 
 def _is_a_gain(tensors: Tensors, moved: Array | Handle) -> bool:
-    """Tell whether a result is off by one factor, which is far more than noise adds up to.
+    """Tell whether a result is off by a constant factor that noise cannot account for.
 
-    A variance over n - 1 in place of n is no further off than noise, but always the same way.
+    A variance over n - 1 in place of n is no further off than noise, but always in one direction.
     """
     results = [tensors.expected, tensors.actual, moved]
     if isinstance(moved, Handle) and moved.size > _GAIN_SAMPLE:

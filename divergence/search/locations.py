@@ -11,7 +11,10 @@ from divergence.search.state import Search
 
 
 def place_of_region(search: Search, region: Region) -> Place:
-    """Prefer what was seen while the module ran to what an exporter wrote down."""
+    """Return a region's module and source line.
+
+    What was seen while the module ran is preferred to the exporter's metadata.
+    """
     seen = search.baseline.place(region.op) if region.op else Place()
     written = search.subject.place(region.node)
     if search.subject.has_calls:
@@ -73,6 +76,9 @@ def _regions(search: Search) -> Iterator[Region]:
 
 
 def _known_module(baseline: Program, name: str) -> str:
-    """The TorchScript exporter calls the fourth run of module `a` by the name `a_3`."""
+    """Strip the exporter's call counter from a module name that the baseline does not know.
+
+    The TorchScript exporter calls the fourth run of module `a` by the name `a_3`.
+    """
     first = re.sub(r"_\d+(?=\.|$)", "", name)
     return first if name not in baseline.modules and first in baseline.modules else name

@@ -1,7 +1,7 @@
 """Measures what a 16-bit type does to a region, and so tells its rounding from a fault.
 
 Such a type's tolerance is wide, so that values still pair. Weights that are 5% off fit within
-bfloat16's. So it only starts the inquiry, and each region is held to what was measured for it.
+bfloat16's. So it is only a first test: each region is then held to its measured rounding.
 """
 
 from dataclasses import replace
@@ -38,7 +38,7 @@ def narrow_type(search: Search, region: Region) -> np.dtype[Any] | None:
 
 
 def held_to_its_type(search: Search, finding: Finding) -> Finding:
-    """Return a finding as a fault if its error is beyond its type's, and stays in float32."""
+    """Mark a finding as a fault if its error exceeds its type's rounding, also in float32."""
     local, narrow = finding.local, narrow_type(search, finding.region)
     seen = local.difference
     if narrow is None or seen.kind != "values" or _usual(narrow).covers(seen):
@@ -57,7 +57,7 @@ def held_to_its_type(search: Search, finding: Finding) -> Finding:
 
 
 def is_narrow_rounding(search: Search, finding: Finding, narrow: np.dtype[Any]) -> bool:
-    """Tell whether a narrow type was measured to give a finding's error."""
+    """Tell whether rounding to a narrow type explains a finding's error, by measuring it."""
     local = finding.local
     if local.exceeds:
         return False

@@ -25,7 +25,7 @@ _ULPS = 4  # a healthy op is off by a few
 
 
 def measure_noise(search: Search, tolerance: float) -> Agreement:
-    """Compare the baseline's outputs with those that it gives when every op rounds otherwise."""
+    """Compare the baseline's outputs with those of a run in which each result is perturbed."""
     tracker().begin("Measuring rounding")
     names = search.baseline.outputs
     clean, noisy = search.values.many(names), _noisy(search, tolerance).many(names)
@@ -37,6 +37,7 @@ def measure_noise(search: Search, tolerance: float) -> Agreement:
 
 
 def explains(noise: Agreement | None, seen: Agreement) -> bool:
+    """Tell whether the measured rounding noise is large enough to account for an error."""
     return noise is not None and seen.error <= NOISE_MARGIN * noise.error
 
 
@@ -65,7 +66,10 @@ def find_magnifier(search: Search, tolerance: float) -> Finding | None:
 
 
 def _noisy(search: Search, tolerance: float) -> Evaluator:
-    """Move each result by a few ulps, or by as much as the subject's own was seen to be off."""
+    """Return a run of the baseline in which each result is perturbed.
+
+    A result moves by a few ulps, or by as much as the subject's own was seen to be off.
+    """
     program, producer = search.baseline, search.subject.producer
     errors = {
         pair.target: search.local_errors.get(producer[n], 0.0)
@@ -98,7 +102,10 @@ def _noisy(search: Search, tolerance: float) -> Evaluator:
 
 
 def _moved(value: Array | Handle, seed: int, size: float, *, saturates: bool) -> Array | Handle:
-    """An op that `saturates` is also off by an ulp of 1. Whole numbers, such as counts, stay."""
+    """Perturb a value by a relative `size`. Whole numbers, such as counts, stay as they are.
+
+    The result of an op that `saturates` is also moved by an ulp of 1.
+    """
     if isinstance(value, Handle):
         ulp = epsilon(value.dtype)
         return value.perturbed(random_signs(value.size, seed), max(size, ulp), ulp * saturates)
@@ -109,6 +116,6 @@ def _moved(value: Array | Handle, seed: int, size: float, *, saturates: bool) ->
 
 
 def _with_error_of_the_whole(value: Array, seed: int, size: float) -> Any:
-    """Each element of a Fourier transform is off by a share of them all."""
+    """Perturb a Fourier transform, each element of which is off by a share of the whole's scale."""
     whole = np.full_like(value, scale_of(value))
     return perturb_one_ulp(value, seed, size) + (perturb_one_ulp(whole, seed, size) - whole)

@@ -30,7 +30,7 @@ from divergence.search.state import Search
 
 @dataclass(eq=False)
 class Overflow:
-    """`run` has the node where it starts, and those after it until the values fit again."""
+    """One overflow. `run` has the node where it starts, and later ones until the values fit."""
 
     region: Region
     tensors: Tensors  # `expected` is in float32, and `actual` has overflowed
@@ -49,9 +49,10 @@ def overflows(program: Program) -> list[Overflow]:
 
 
 def add_overflows(result: StageResult, search: Search, own: Callable[[Finding], Any]) -> None:
-    """Add a finding for each overflow that the subject's `own` result of that node has too.
+    """Add a finding for each hidden overflow that the subject has too.
 
-    A node that only treats the infinity in its own way is then no finding any more.
+    `own` gives the subject's result for a finding. The findings of later nodes that read a
+    non-finite value are dropped: those nodes only treat the infinity in their own way.
     """
     if result.is_within_rounding or not result.stage.subject.has_16bit_floats:
         return
@@ -89,7 +90,7 @@ def _has_finite_inputs(tensors: Tensors) -> bool:
 
 
 class _Walk:
-    """Runs a program node by node, and carries each value that is too large on in float32."""
+    """Runs a program node by node, and keeps each value that overflows in float32."""
 
     def __init__(self, program: Program) -> None:
         self.found: list[Overflow] = []
@@ -141,6 +142,7 @@ class _Walk:
         return first
 
     def _hand_on(self, name: str, wide: Any, narrow: Any, overflow: Overflow) -> None:
+        """Pass a result on: in float32 while it is too large, or else in its own type again."""
         if isinstance(wide, Failure) or not isinstance(narrow, np.ndarray):
             overflow.does_harm = True
         elif is_float(narrow) and peak(wide) > largest(narrow.dtype):

@@ -14,7 +14,7 @@ _LONGEST_SHAPE = 8  # a vector of integers up to this length may be a shape, and
 
 
 class Shrunk(NamedTuple):
-    """`settled` are the groups of axes that were bisected to the end."""
+    """The smallest specimen, and the groups of axes whose bisection finished within the budget."""
 
     specimen: Specimen
     settled: list[Sequence[Axis]]
@@ -70,7 +70,11 @@ class _Shrinker:
         return None
 
     def _groups(self, axis: Axis) -> Iterator[tuple[Axis, ...]]:
-        """Axes of one length go together as in broadcasting, as a batch does, or in any way."""
+        """Yield the sets of equally long axes that may have to be cut together with this one.
+
+        In order: those aligned from the end, as in broadcasting; those at the same position, as a
+        batch is; the axis alone; and all of them.
+        """
         feeds, length = self.smallest.feeds, length_of(self.smallest, axis)
         alike = [each for each in _axes(self.smallest) if length_of(self.smallest, each) == length]
         from_end = axis[1] - feeds[axis[0]].ndim

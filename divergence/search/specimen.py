@@ -19,7 +19,7 @@ from divergence.search.state import Search
 
 @dataclass(frozen=True, eq=False)
 class Specimen:
-    """Each side runs it when its results are first asked for. The baseline goes first.
+    """Some nodes with their inputs. Each side runs lazily, the baseline first.
 
     An experiment may give it inputs that are not valid. The CPU refuses those, in another process,
     where a GPU would read past the end of a buffer.
@@ -52,7 +52,7 @@ class Specimen:
         return cls(search, nodes, feeds, outputs, local)
 
     def fed(self, changes: Mapping[str, Any]) -> Specimen:
-        """Return it with other inputs. While their shapes stay, no new session is needed."""
+        """Return a copy with other inputs. It reuses the sessions if their shapes are the same."""
         keeps_shapes = all(value.shape == self.feeds[n].shape for n, value in changes.items())
         runners = self.runners if keeps_shapes else {}
         return replace(self, feeds={**self.feeds, **changes}, runners=runners)
@@ -80,7 +80,7 @@ class Specimen:
 
     @property
     def placement(self) -> Mapping[str, bool] | None:
-        """Whether each node ran on the subject's device, if that is known. Ask `actual` first."""
+        """Whether each node ran on the subject's device, if known. Read `actual` first."""
         return self.search.graphs[1].backend.placement(self.runners["subject"])
 
     @property
@@ -101,7 +101,7 @@ class Specimen:
 
     @property
     def shows_fault(self) -> bool:
-        """Tell whether the sides differ on it in the way that they did: by raising, or not."""
+        """Tell whether the original fault recurs: the subject raises, or gives other values."""
         if not self.is_valid:
             return False
         if isinstance(self.actual[0], Failure):
@@ -113,7 +113,7 @@ class Specimen:
         return self.is_valid and self.are_alike(self.expected, self.actual)
 
     def is_cured_in(self, changed: Specimen) -> bool:
-        """Tell whether the sides agree once it is changed, and no more of it runs on the CPU."""
+        """Tell whether the sides agree on `changed`, without more nodes falling back to the CPU."""
         return changed.agrees and len(changed.left_to_cpu) <= len(self.left_to_cpu)
 
     def are_alike(self, expected: Sequence[Any], actual: Sequence[Any]) -> bool:

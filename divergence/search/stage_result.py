@@ -1,4 +1,4 @@
-"""What the search of one stage came to."""
+"""The result of searching one stage."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ _EXPLAINED = 0.3
 class Account(Enum):
     """What has been shown of the difference between a stage's two variants."""
 
-    UNEXPLAINED = auto()  # nothing
-    AGREES = auto()  # there is none to speak of
+    UNEXPLAINED = auto()  # no explanation was found
+    AGREES = auto()  # the difference is negligible
     ROUNDING = auto()  # rounding was measured to move the outputs as far
     INHERITED = auto()  # it goes once the nodes that another stage found wrong are left out
     FAULT = auto()  # a finding changes an output
@@ -33,7 +33,7 @@ class Account(Enum):
 
 @dataclass(frozen=True, eq=False)
 class StageResult:
-    """`locate` gives the search; `rank` then gives the impacts, and what they have `shown`."""
+    """One stage's result. `locate` fills in `search`; `rank` then adds `impacts` and `shown`."""
 
     stage: Stage
     agreement: Agreement  # of the stage's own two variants
@@ -66,7 +66,7 @@ class StageResult:
 
     @property
     def is_race(self) -> bool:
-        """Tell whether all its findings vary by themselves, so that its one change did nothing."""
+        """Tell whether every finding is nondeterministic, and so not due to the stage's change."""
         return bool(self.impacts) and all(each.local.kind is Kind.VARIES for each in self.impacts)
 
     @property

@@ -62,9 +62,9 @@ class Search:
         self.measured: dict[Region, Impact] = {}
         self.local_errors: dict[Op, float] = {}
         self.accumulated: dict[Op, float] = {}
-        self.compared: set[Op] = set()  # the subject's ops that were, alone or in a group
-        self.unchecked: dict[Op, str] = {}  # those that could not be, with the reason
-        self.can_replay = True  # the baseline's ops were not seen to give other values than it had
+        self.compared: set[Op] = set()  # the subject's ops that were compared, alone or in a group
+        self.unchecked: dict[Op, str] = {}  # those that could not be compared, and why
+        self.can_replay = True  # False once replaying the baseline's ops gave other values
         self.outer: Search | None = None  # the search before bodies were unrolled, if they were
         self._kept_bytes = 0
 
@@ -116,7 +116,7 @@ class Search:
         return pair.convert(self.values.handle(pair.target))
 
     def all_clean(self, name: str) -> Any:
-        """Return a handle of any subject value, with every paired one made clean."""
+        """Return a handle of any subject value, computed from the `clean` paired values."""
         if name in self.pairs:
             return self.clean(name)
         if name not in self.subject.producer:
@@ -125,7 +125,7 @@ class Search:
         return self.subject.run_ops(ops, self.all_clean, [name])[name]
 
     def pairs_in_shape(self) -> dict[str, str]:
-        """Return the baseline's value for each subject value that has its very shape."""
+        """Map each subject value to its baseline value, for the pairs that have equal shapes."""
         shapes = {name: found.shape for name, found in self.baseline.fingerprints.items()}
         return {n: p.target for n, p in self.pairs.items() if shapes.get(p.target) == p.shape}
 
@@ -134,6 +134,7 @@ class Search:
         return Evaluator(self.subject, {name: partial(self.clean, name) for name in names})
 
     def skip_unused(self) -> None:
+        """Mark the subject's ops that lead to no compared output as unchecked."""
         for op in set(self.subject.ops).difference(self.subject.live):
             # What torch makes for its own use, such as an empty workspace, is not the user's.
             is_scratch = self.subject.has_calls and not self.subject.depends_on_input(op)
@@ -199,6 +200,8 @@ class Search:
 
 
 def _back_from(program: Program, name: str, known: Container[str]) -> list[Op]:
+    """Return the ops that compute a value, back to `known` values and to ops that read shapes."""
+
     def stop(value: str) -> bool:
         maker = program.producer.get(value)
         return value in known or (maker is not None and maker.op_type in SHAPE_ONLY)

@@ -22,7 +22,7 @@ _RANK_OF_EVERY_STEP = 4  # step, direction, batch, channel
 
 
 def is_step_rounding(search: Search, region: Region, tensors: Tensors, seen: Difference) -> bool:
-    """Tell whether a region's 16-bit recurrent ops, rounded so, move about as far as it is off."""
+    """Tell whether rounding at every step of a 16-bit recurrent op explains a region's error."""
     nodes = [n for n in region.nodes if isinstance(n, Node) and n.op_type in _OP_TYPES]
     measured = (attempt(partial(_moved, search, region, tensors, node)) for node in nodes)
     return any(is_as_far(seen, each) for each in measured if each)
@@ -42,6 +42,7 @@ def is_off_from_the_start(region: Region, tensors: Tensors, tolerance: float) ->
 
 
 def _moved(search: Search, region: Region, tensors: Tensors, node: Node) -> Difference | None:
+    """Return the error from rounding at every step, or None if that cannot be simulated."""
     # In one graph the subject may be a recording, which cannot be run.
     program = search.baseline if region.ops is region.nodes else search.subject
     values = {n: program.result(region.nodes, tensors.subject_inputs, n) for n in node.inputs}

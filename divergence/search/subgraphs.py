@@ -12,7 +12,7 @@ from divergence.search.finding import Finding, Kind, Region
 from divergence.search.impact import impacts_of
 from divergence.search.state import Search
 
-_REPRODUCED = 0.3  # of a node's error; with less left once it is unrolled, its body is not at fault
+_REPRODUCED = 0.3  # a body is not at fault if unrolling leaves less than this share of the error
 
 
 def look_inside(
@@ -54,9 +54,9 @@ def nodes_with_bodies(search: Search) -> set[Op]:
 
 
 def _goes_once_unrolled(search: Search, finding: Finding) -> bool:
-    """Tell whether the subject gets a body's nodes right once the node around them is gone.
+    """Tell whether a finding's error disappears once its If, Loop, Scan or function is unrolled.
 
-    The fault is then in how it runs that node, and no finding inside may take its place.
+    The fault is then in how the subject runs the outer node, and no finding inside may replace it.
     """
     region, local = finding.region, finding.local
     baseline, subject = search.graphs
@@ -76,7 +76,7 @@ def _goes_once_unrolled(search: Search, finding: Finding) -> bool:
 
 
 def _has_other_trip_count(search: Search, region: Region) -> bool:
-    """Tell whether both sides loop here, and store another number of turns for it."""
+    """Tell whether both sides have a Loop here, with different constant trip counts."""
     if not search.baseline.can_be_cut:
         return False
     baseline, subject = search.graphs

@@ -64,7 +64,7 @@ def flipped_within(windows: Windows, probe: Probe) -> Finding | None:
 
 
 def _starts_from_rounding(finding: Finding) -> bool:
-    """Tell whether an op's inputs are near enough that no wrong fusion comes before it."""
+    """Tell whether an op's inputs differ only by rounding, so that no earlier fusion is wrong."""
     assert finding.tensors is not None
     clean, inputs = finding.tensors.baseline_inputs, finding.tensors.subject_inputs
     return _largest_error(clean, inputs) <= accumulated_rounding(tolerance_of(*clean.values()))

@@ -1,4 +1,4 @@
-"""The search for faults that hide when you look, such as a wrong fusion.
+"""The search for faults that vanish once inner values are exposed, such as a wrong fusion.
 
 Invariant: the window in hand always differs. Bisection only ever replaces it by a smaller one that
 was run and seen to differ, so nothing assumes that an error grows along the graph.
@@ -19,8 +19,8 @@ from divergence.rewriter.promote import spread_over
 from divergence.search.finding import Finding, Kind, Region, Tensors, representative_op
 from divergence.search.local_error import is_fault, measure_region
 
-_CUTS = 24  # values exposed at once; with more, one of them likelier lies inside the pattern
-_SWEEP = 96  # nodes in a window; few fusions lie across two
+_CUTS = 24  # values exposed at once; more would be likelier to break up the faulty pattern
+_SWEEP = 96  # nodes in a window; few fusions straddle two windows
 
 
 def bisect(windows: Windows, nodes: list[Op], rounds: int = budgets.FUSION_ROUNDS) -> None:
@@ -65,7 +65,7 @@ def bisect_in_few_loads(windows: Windows) -> None:
 
 
 def widen_to_patterns(windows: Windows) -> None:
-    """Give a node that is wrong only among its neighbours the pattern that it is fused with."""
+    """Widen each finding whose node is right alone to the fused pattern in which it is wrong."""
     search = windows.search
     for finding in [each for each in search.findings if each.local.kind is not Kind.AMPLIFIES][
         : budgets.WIDENED_FINDINGS
@@ -144,7 +144,7 @@ def _shrink(windows: Windows, probe: Probe, threshold: float) -> Probe:
 
 
 def _trim(windows: Windows, probe: Probe) -> Probe:
-    """Drop the nodes that merely lie between the pattern's own in the file."""
+    """Drop the nodes that are not in the faulty pattern, but lie among its nodes in the file."""
     wanted = set(windows.program.ancestors([probe.name]))
     threshold = probe.difference.share(MUCH_OF)
     related = [node for node in probe.nodes if node in wanted]
@@ -174,7 +174,10 @@ def _finding(windows: Windows, probe: Probe) -> Finding | None:
 
 
 def _representative_op(windows: Windows, probe: Probe) -> Op:
-    """Choose among the nodes whose exposure resolves the window: they are in the pattern."""
+    """Choose the node to blame, among those that cure the window when their result is exposed.
+
+    Those nodes are in the fused pattern.
+    """
     threshold = probe.difference.share(MUCH_OF)
     inner = [node for node in probe.nodes if probe.name not in node.outputs][
         : budgets.TRIMMED_WINDOW

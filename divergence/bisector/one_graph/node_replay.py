@@ -60,7 +60,7 @@ class _Replay:
             progress.reach(start)
 
     def _next_segment(self, nodes: list[Op]) -> list[Op]:
-        """Go in smaller steps where something failed, and alone where the op type has crashed."""
+        """Return the nodes to run next: fewer after a failure, and one if its type has crashed."""
         nodes = nodes[: self._suspected.get(nodes[0])]
         return list(takewhile(lambda node: node.op_type not in self._crashes, nodes)) or nodes[:1]
 

@@ -24,7 +24,10 @@ def name_passes(result: StageResult, search: Search) -> dict[Region, tuple[str, 
 
 
 def _passes_behind(result: StageResult, windows: Windows, finding: Finding) -> tuple[str, ...]:
-    """Search on the small pattern, which is quick, and confirm on the whole model."""
+    """Return the passes to disable for one finding.
+
+    They are searched for on the small pattern, which is quick, and confirmed on the whole model.
+    """
     subject, before = result.stage.graphs[1], result.agreement
     backend, threshold = subject.backend, finding.local.difference.share(MUCH_OF)
     nodes = windows.program.without_constants(finding.region.nodes)
@@ -49,7 +52,7 @@ def _passes_behind(result: StageResult, windows: Windows, finding: Finding) -> t
 def fewest_passes(
     names: tuple[str, ...], resolves: Callable[[tuple[str, ...]], bool]
 ) -> tuple[str, ...]:
-    """Return passes that resolve together and of which none can be spared, or () if none do.
+    """Return a minimal set of passes whose disabling `resolves` the fault, or () if none does.
 
     A later pass can repeat the mistake once the first is out of its way, so it may take several.
     """

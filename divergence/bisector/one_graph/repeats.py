@@ -27,7 +27,7 @@ from divergence.search.state import Search
 
 
 def unrepeatable(result: StageResult) -> tuple[GraphVariant, float] | None:
-    """Return the variant whose outputs a fresh session does not give again, and by how much."""
+    """Return a variant that gives other outputs in a fresh session, and by how much they differ."""
     for variant in reversed(result.stage.graphs):
         if not variant.raised and (error := variation(result, variant)):
             return variant, error
@@ -35,7 +35,7 @@ def unrepeatable(result: StageResult) -> tuple[GraphVariant, float] | None:
 
 
 def variation(result: StageResult, variant: GraphVariant) -> float:
-    """Return how far a fresh session is from a variant's outputs, or 0 if that explains nothing."""
+    """Return how far a fresh session's outputs are from a variant's, or 0 if too near to matter."""
     error = Agreement(variant.outputs, variant.run_fresh(), result.run.acceptance.default).error
     log.debug("%s differs from itself by %.1e", variant.label, error)
     return error if error > max(result.tolerance, SOME_OF * min(result.agreement.error, 1)) else 0.0
@@ -46,7 +46,10 @@ def variation_note(variant: GraphVariant, error: float) -> str:
 
 
 def colliding_scatters(search: Search, left_out: Container[NodePath]) -> list[Op]:
-    """Return the scatters whose threads may race, which is known without luck from their inputs."""
+    """Return the scatters whose updates collide, so that their threads may race.
+
+    Their inputs show this, whereas repeated runs may agree by luck.
+    """
     program, found = search.graphs[0], list[Op]()
     values = Evaluator(program)
 
@@ -102,7 +105,7 @@ def repeat_nodes(search: Search, backend: Backend, nodes: list[Op]) -> None:
 
 
 def _first_to_vary(node: Op, runs: Iterator[list[Any]]) -> tuple[str, Any, Any] | None:
-    """Return the name of a result that some run gives otherwise than the first, with both."""
+    """Return the first result that differs from the first run's: its name, and both values."""
     first = next(runs, [])
     for again in runs:
         for name, one, other in zip(node.outputs, first, again, strict=True):

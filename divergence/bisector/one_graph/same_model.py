@@ -83,7 +83,7 @@ def _is_worth_repeating(result: StageResult) -> bool:
 
 
 def _repeat(result: StageResult, search: Search) -> StageResult:
-    """Add the nodes that vary. If a side varies and no node is seen to, end the search there."""
+    """Add a finding for each node that varies. If a side varies but no node does, stop there."""
     varying = unrepeatable(result)
     if varying is None:
         _repeat_scatters(result, search)  # two runs of a race may agree by chance
@@ -125,6 +125,7 @@ def _walk_inside(
 
 
 def _walk(result: StageResult, search: Search, thorough: bool) -> Search:
+    """Search one graph, leaving out the nodes that vary or that an earlier stage blamed."""
     windows, varying = Windows(search), {each.region.node for each in search.findings}
     varying.update(n for n in windows.nodes if search.baseline.draws(n) and not is_seeded(n))
     windows.nodes = [
@@ -185,7 +186,10 @@ def _optimisers(result: StageResult, windows: Windows, thorough: bool) -> None:
 
 
 def _without_memory_reuse(result: StageResult) -> Iterator[str]:
-    """Try the one setting that is known to resolve faults which no part of a graph shows."""
+    """Turn off memory reuse, and yield a note of whether that cures the fault.
+
+    It is the one setting known to resolve faults that no part of a graph shows.
+    """
 
     def agrees(variant: GraphVariant) -> bool:
         return result.against_baseline(variant.run_fresh()).is_within_rounding(result.tolerance)

@@ -33,7 +33,7 @@ class Probe:
 
     @property
     def is_refused(self) -> bool:
-        """A window that cannot be cut out shows neither a fault nor that there is none."""
+        """Whether the window failed once cut out, and so shows neither a fault nor its absence."""
         return self.expected is self.actual
 
     def exceeds(self, threshold: float = 0.0) -> bool:
@@ -41,7 +41,7 @@ class Probe:
 
 
 class Windows:
-    """`nodes` are those that windows are cut from; constants are rebuilt in each window."""
+    """Cuts windows out of `nodes` and runs them. Constants are rebuilt in each window."""
 
     def __init__(self, search: Search) -> None:
         baseline, subject = search.graphs

@@ -20,4 +20,4 @@ class Mismatch:
     theirs: Array
     observation: str
     explanation: str
-    is_whole: bool = True  # nothing else differs
+    is_whole: bool = True  # it explains the whole difference

@@ -1,4 +1,4 @@
-"""Finds out whether a recorded output is the model's own after a usual further step."""
+"""Finds out whether a recorded output is the model's output after some usual postprocessing."""
 
 import numpy as np
 
@@ -49,6 +49,7 @@ def changed_output(
 
 
 def _is_telling(named: Named, ours: Array, theirs: Array, has_inner: bool) -> bool:
+    """Tell whether a step is evidence of postprocessing, rather than of a wrong last kernel."""
     if named.kind == SCALE:
         ours, theirs = as_wide(ours), as_wide(theirs)
         is_unit = any(is_close(ours * factor, theirs) for factor in _UNITS)

@@ -27,7 +27,7 @@ from divergence.processing.slips import slipped
 from divergence.program.evaluator import Evaluator
 from divergence.progress import log, tracker, within_time
 
-_UNDER_ANY_SLIP = 1e-3  # an error that another machine's kernels can make, and no slip does
+_UNDER_ANY_SLIP = 1e-3  # other kernels can be this far off; any processing mistake is further
 
 
 def find_mismatch(run: SampleRun) -> Mismatch | None:
@@ -43,7 +43,7 @@ def find_mismatch(run: SampleRun) -> Mismatch | None:
 
 
 class _Inquiry:
-    """The recorded side's own model runs here, on our inputs and on others."""
+    """Runs the recorded side's model locally, on the user's inputs and on variations of them."""
 
     def __init__(self, run: SampleRun, variant: GraphVariant) -> None:
         assert variant.backend.recorded is not None
@@ -103,6 +103,7 @@ class _Inquiry:
         return any(agree(rounded_to(p, ours), theirs) for p in precisions)
 
     def _from_outputs(self, names: list[str]) -> Mismatch | None:
+        """Try the usual preprocessing mistakes on unrecorded inputs, until the outputs match."""
         if self._is_rounding(before := self._with({})):
             return None
         combinations = budgets.PREPROCESSING_WORK // self._variant.model.size
@@ -120,7 +121,7 @@ class _Inquiry:
         return None
 
     def _starts_right(self) -> bool:
-        """If the first inner value that was recorded is right, so were the inputs."""
+        """Tell whether the first recorded inner value is right, and so the only input was too."""
         variant = self._variant
         program = OnnxProgram(variant.model, PLAIN_CPU, variant.given, variant.names)
         made = (name for op in program.working(program.live) for name in op.outputs)

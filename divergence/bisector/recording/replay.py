@@ -28,7 +28,7 @@ def _hidden_fusion_note() -> str:
 
 
 class _RecordedSearch(Search):
-    """Its subject cannot be run. Its values are read instead."""
+    """A search whose subject cannot be run, so that its values are read from a recording."""
 
     recorded: Recorded
 
@@ -75,7 +75,7 @@ def search_recording(result: StageResult, recorded: Recorded) -> StageResult:
 
 
 def _outputs_alone(result: StageResult, search: Search, nodes: list[Op]) -> StageResult:
-    """No node can be told from another, but rounding can still be measured."""
+    """Handle a recording with no inner values: no node is checked, but rounding can be measured."""
     search.unchecked = dict.fromkeys(nodes, "no value inside the model was recorded")
     advice = f"The recording has only outputs, which cannot tell a node. {how_to_promote(nodes)}"
     notes = [] if result.is_within_rounding else [advice]
@@ -111,7 +111,7 @@ def _replay(search: _RecordedSearch, names: list[str]) -> None:
 
 
 def _hides(result: StageResult, search: _RecordedSearch) -> bool:
-    """Tell whether only the untouched run's outputs are wrong."""
+    """Tell whether the outputs are wrong only in the run that exposed no inner values."""
     recorded = search.recorded
     if not recorded.untouched or result.is_within_rounding or result.is_explained_by(search):
         return False

@@ -1,4 +1,4 @@
-"""`attribute`: a fusion took in a scaling, and left out the attribute that stands for it."""
+"""`attribute`: a fusion absorbed a scaling, but did not set the attribute that stands for it."""
 
 from functools import cache, partial
 
@@ -24,7 +24,7 @@ def _lacks_a_scaling(case: Case) -> bool:
 
 @proposes(A_GRAPH, Need(_lacks_a_scaling, "no scaling is missing"))
 def absent_factor(case: Case) -> Proposals:
-    """The node before the gap has a float attribute that is not set, and with it nothing lacks."""
+    """Try the missing scale factor in each unset float attribute of the node before the gap."""
     graph = case.search.graphs[1]
     factors = [each for each in implied_values(case) if isinstance(each, float)]
     for name in [*boundary(case.nodes), case.region.value]:

@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 _FUSED = ("Attention", "RotaryEmbedding")  # the standard ops that are like a vendor's
 
 
-# An Elu agrees with a Relu once its alpha is zero, and is the wrong op all the same.
+# An Elu agrees with a Relu once its alpha is zero, but is still the wrong op.
 _SAME_OP = Need(lambda case: not is_other_op(case), "it is another op")
 
 
@@ -61,7 +61,7 @@ def attribute(case: Case) -> Proposals:
 def _trials(case: Case) -> Iterator[tuple[list[Node], dict[str, Any]]]:
     """Yield changes to each node alone, and to all of one type together, as in a GRU's layers.
 
-    One attribute goes first, then all that the baseline says otherwise, and then any two.
+    Single attributes go first, then all that differ from the baseline's, and then any two.
     """
     nodes = sorted(case.nodes, key=lambda node: node is not case.region.node)
     nodes = [n for n in nodes if computes_in_integers(n.op_type) or not quantises(n.op_type)]
@@ -81,7 +81,7 @@ def _trials(case: Case) -> Iterator[tuple[list[Node], dict[str, Any]]]:
 
 
 def _as_given(case: Case, node: Node) -> dict[str, Any]:
-    """Return all that the baseline's op of this kind says otherwise."""
+    """Return the attributes that the baseline's op of the same kind sets differently."""
     alike = [op for op in case.region.ops if kind_of(op.op_type) == kind_of(node.op_type)]
     if not alike:
         return {}
@@ -121,7 +121,7 @@ def changed_attributes(case: Case, nodes: list[Node], changes: dict[str, Any]) -
 
 
 def _worked_out_default(case: Case, node: Node, name: str) -> float | None:
-    """Return the default that a kernel takes from a size, as attention does for its scale."""
+    """Return the default that a kernel derives from a size, as attention does for its scale."""
     sizes = [each for each in implied_values(case) if isinstance(each, int) and each > 0]
     for value in (size**-0.5 for size in sizes if name == "scale"):
         result = case.run_subject({node: edited(node, with_attributes({name: value}))})
@@ -153,6 +153,7 @@ def _current(case: Case, node: Node) -> dict[str, Any]:
 
 
 def _options(case: Case, node: Node) -> Iterator[tuple[str, list[Any]]]:
+    """Yield each of a node's attributes, with the other values to try for it."""
     declared, now = declared_attributes(case, node), _current(case, node)
     if not declared or node.op_type in {"Constant", *CONTROL_FLOW}:
         return
@@ -174,7 +175,10 @@ def _options(case: Case, node: Node) -> Iterator[tuple[str, list[Any]]]:
 
 
 def implied_values(case: Case) -> list[Any]:
-    """A fused op is told what the baseline has only in its shapes and its scalar constants."""
+    """Return likely attribute values for a fused op, from the baseline's shapes and scalars.
+
+    The baseline has no attributes to copy: these numbers appear only in those two forms.
+    """
     names = [name for op in case.region.ops for name in op.inputs]
     found = list(filter(None, map(case.baseline.fingerprints.get, names)))
     scalars = [each for each in baseline_arguments(case) if type(each) is float]
@@ -189,7 +193,7 @@ def implied_values(case: Case) -> list[Any]:
 
 @proposes(NOTHING_MISSING, most=budgets.ATTRIBUTE_EDITS)
 def argument(case: Case) -> Proposals:
-    """Between two modules: a torch op agrees with another value of an argument."""
+    """Between two modules, try other values for each argument of the subject's torch ops."""
     likely = baseline_arguments(case)
     for op in torch_ops_of(case.subject, case.region.nodes):
         if op.op_type in MATMUL_LIKE:
@@ -221,7 +225,7 @@ def _alternatives(value: Any, likely: list[Any]) -> list[Any]:
 
 
 def baseline_arguments(case: Case) -> list[Any]:
-    """The baseline's own arguments are the likeliest values."""
+    """Return the baseline's argument and attribute values, which are the likeliest to be right."""
     attributes = [a for op in case.region.ops if isinstance(op, Node) for a in op.proto.attribute]
     return [
         *(argument.value for op in case.torch_ops for argument in op.arguments()),

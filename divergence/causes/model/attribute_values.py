@@ -1,4 +1,4 @@
-"""What else an attribute may legally be."""
+"""Lists the other legal values of an attribute."""
 
 import re
 from itertools import islice, permutations
@@ -59,7 +59,10 @@ def _lists(name: str, now: Any, hints: list[Any], rank: int) -> list[list[int]]:
 
 
 def _words(description: str, name: str) -> list[bytes]:
-    """Schemas give a string's legal values only in prose: quoted, in capitals, or in a list."""
+    """Extract a string attribute's legal values from its description.
+
+    Schemas give them only in prose: quoted, in capitals, or in a list.
+    """
     quoted = re.findall(r"""["'`]([A-Za-z][\w]*)["'`]""", description)
     capitals = re.findall(r"\b[A-Z]{3,}(?:_[A-Z]+)*\b", description)
     runs = re.findall(_LIST, description)

@@ -25,7 +25,7 @@ def absorbing_node(case: Case, norm: EagerOp) -> Op | None:
     graph, region = case.subject, case.region
     if region.target == norm.outputs[0]:
         return graph.producer.get(region.value)
-    # A norm that was never trained folds in without a trace, so its Conv was seen to agree.
+    # Folding in an untrained norm changes nothing, so its Conv was seen to agree.
     for name in boundary(region.nodes):
         pair, node = case.search.pairs.get(name), graph.producer.get(name)
         if pair and pair.target == norm.tensors()["input"] and node and node.op_type in _CONVS:

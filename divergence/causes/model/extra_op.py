@@ -50,11 +50,12 @@ def _inputs(case: Case) -> list[str]:
 
 @once_per_case
 def _right_before(case: Case) -> str | None:
+    """Return the input of the surplus nodes that is already the right result, if one is."""
     return first_to_agree(case, (Edit(partial(str, name), stops_at=name) for name in _inputs(case)))
 
 
 def _preprocesses(case: Case, before: list[str]) -> Evidence | None:
-    """Say so if the surplus nodes rescale an input, as it is or as the baseline has rescaled it."""
+    """Warn that preprocessing may be done twice, if the surplus nodes rescale a model input."""
     program = case.subject
     ops = program.working([*program.ancestors(before), *case.region.extra])
     read = boundary(program.ancestors(before) or case.region.extra)

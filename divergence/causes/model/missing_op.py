@@ -48,7 +48,7 @@ _LEFT_OUT = "{baseline} gives the same result once that is left out."
 
 @proposes(TWO_PROGRAMS, A_GRAPH, NOTHING_MISSING)
 def absent_bias(case: Case) -> Proposals:
-    """A node lacks its optional bias, and agrees once it is given the baseline's."""
+    """Try the baseline's biases on each node that lacks its optional one."""
     for node in case.nodes:
         at, names = _BIAS_AT.get(node.op_type, 0), list(node.proto.input)
         if not at or any(names[at : at + 1]) or len(node.path) > 1:
@@ -76,7 +76,7 @@ def _no_bias(node: Node, label: str, patch: Patch) -> Diagnosis:
 
 
 def _missing_part(case: Case, op: Op) -> str:
-    """One torch call may run several ops, of which the graph has the others."""
+    """Name a missing op: by its torch call, or as a part of it if the graph has the rest."""
     ops = case.baseline.ops if op.call else ()
     heavy = (each for each in ops if each.call is op.call and each.op_type in MATMUL_LIKE)
     is_part = any(each not in case.region.missing for each in heavy)
@@ -85,7 +85,7 @@ def _missing_part(case: Case, op: Op) -> str:
 
 @cause(topic="missing ops")
 def missing_op(case: Case) -> Diagnosis | None:
-    """The mapper has found ops without which the baseline gives the subject's result."""
+    """Report the ops that the mapper found missing: without them, the baseline agrees."""
     missing = case.region.missing
     if not missing:
         return None
@@ -105,7 +105,7 @@ def missing_op(case: Case) -> Diagnosis | None:
             "An export optimiser may take so small a constant for zero: use clamp(min=...), or "
             "export with optimize=False."
         )
-    # A size seldom decides on those two, which are lost in ways of their own.
+    # A size seldom explains a lost write or a lost ending, so only a branch counts for those.
     may_be_frozen = could_be_branch(case) if writes or _is_the_end(case) else could_be_frozen(case)
     shown = case.baseline.working(missing) or list(missing)
     ops = [_missing_part(case, op) for op in shown]
@@ -125,7 +125,10 @@ def _is_the_end(case: Case) -> bool:
 
 
 def _is_users_write(op: EagerOp) -> bool:
-    """Functions such as `pad_packed_sequence` fill their own result through views."""
+    """Tell whether an op is an in-place write through a view in the user's own code.
+
+    Functions such as `pad_packed_sequence` fill their own result through views.
+    """
     return op.op_type == "write_through_view" and (op.call is None or op.call.name.endswith("_"))
 
 
@@ -136,7 +139,10 @@ def _adds_next_to_nothing(op: EagerOp) -> bool:
 
 @proposes(NOTHING_MISSING)
 def lost_bias(case: Case) -> Proposals:
-    """The subject lacks a bias, which is no torch op of its own, and perhaps all that follows."""
+    """Try the baseline with a bias set to zero, and then also without the ops after it.
+
+    A bias is no torch op of its own, so it is not found as a missing op.
+    """
     program, ops = case.baseline, case.region.ops
     for name in boundary(case.torch_ops):
         label = program.weight_name(name)

@@ -1,4 +1,4 @@
-"""Ops that take the same inputs, and that a converter or a person may take one for another."""
+"""Ops that take the same inputs, and that a converter or a person may confuse."""
 
 from divergence.causes.case import Case
 from divergence.program.op_types import kind_of
@@ -17,7 +17,7 @@ FAMILIES = tuple(each.split() for each in _NAMES)
 
 
 def is_other_op(case: Case) -> bool:
-    """Tell whether a lone node is of the family of the baseline's op, and not that op."""
+    """Tell whether each side has a single op, and they are different members of one family."""
     ops = [*case.subject.computing(case.region.nodes), *case.baseline.computing(case.region.ops)]
     kinds = {kind_of(op.op_type) for op in ops}
     if not len(ops) == len(kinds) == 2:

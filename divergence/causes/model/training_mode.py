@@ -111,7 +111,7 @@ def _dropout(case: Case) -> Diagnosis | None:
 
 @proposes(TWO_PROGRAMS, cheap=True)
 def exported_training(case: Case) -> Proposals:
-    """A node has `training_mode` set, and agrees without that."""
+    """Try turning off `training_mode` in each node that has it set."""
     for node in case.nodes:
         wording, inputs = partial(_left_training, node), node.proto.input
         if _trains(node):
@@ -137,7 +137,10 @@ def _left_training(node: Node) -> Diagnosis:
 
 @cause(TWO_PROGRAMS, cheap=True)
 def training_layer(case: Case) -> Diagnosis | None:
-    """Stochastic depth, spectral norm and users' own layers also look at `self.training`."""
+    """Blame training mode if the suspect's error goes once the whole module is in eval mode.
+
+    Stochastic depth, spectral norm and users' own layers also look at `self.training`.
+    """
     if not case.is_removed_in(_in_eval_mode(case)):
         return None
     words = "The module is in training mode, and in eval mode this part of the error is gone."

@@ -47,7 +47,10 @@ def special_values(case: Case) -> Diagnosis | None:
 
 @cause(TWO_PROGRAMS, A_RESULT, _AN_OP, _ONE_CALL, NOT_FROZEN, topic="a second runtime")
 def translation(case: Case) -> Diagnosis | None:
-    """One call differs on equal inputs and again on others, and no kernel or weight is why."""
+    """Blame the translation of one call that differs on these inputs and on others.
+
+    Wrong weights and a wrong kernel must be ruled out.
+    """
     if unaccounted(case) or not differs_elsewhere(case):
         return None
     words = "{Subject} computes something other than {call}, on these inputs and on others."
@@ -94,7 +97,7 @@ def _diagnosis(case: Case, words: str, **facts: Any) -> Diagnosis:
 
 @proposes(AN_EXPORT, cheap=True)
 def ignored_statistics(case: Case) -> Proposals:
-    """The nodes normalise with the input's own statistics, where PyTorch has stored ones."""
+    """Test whether the nodes normalise with the input's statistics, ignoring stored ones."""
     for op in case.torch_ops:
         if op.has_statistics and op.argument("training") is False:
             changed = op.with_argument("training", True)
@@ -113,7 +116,7 @@ def _own_statistics(op: EagerOp) -> Diagnosis:
 
 @proposes(AN_EXPORT)
 def ignored_argument(case: Case) -> Proposals:
-    """The nodes compute the torch call as if one argument had not been given."""
+    """Test whether the nodes compute the torch call as if one argument had not been given."""
     ops = [op for op in case.torch_ops if not case.baseline.is_alias(op)]
     yield from _without_options(case, ops)
     for op in ops[-budgets.LAST_OPS :]:

@@ -31,7 +31,7 @@ _ORDERED = ("Concat", "Sub", "Div", "Pow", "Where", "MatMul", "Greater", "Less")
 
 @proposes(TWO_PROGRAMS, A_GRAPH, A_RESULT, cheap=True)
 def swapped_results(case: Case) -> Proposals:
-    """One of a node's other results is the one that should be here."""
+    """Try each of a node's other outputs in place of the wrong one."""
     name = case.region.value
     for node in case.nodes:
         if name in node.outputs:
@@ -50,7 +50,7 @@ def _mixed_up(node: Node, name: str, other: str) -> Diagnosis:
 
 @proposes(TWO_PROGRAMS, A_GRAPH, NOT_FROZEN, topic="other inputs")
 def wrong_inputs(case: Case) -> Proposals:
-    """A node agrees with its inputs reordered, or with one that only the baseline's reads."""
+    """Try reordering a node's inputs, or giving it one that only the baseline's region reads."""
     others = _unread(case)
     for node in reversed(case.nodes):
         for inputs in _rewirings(case, node, list(others)):
@@ -99,7 +99,7 @@ def _family(case: Case, name: str) -> str:
 
 @proposes(TWO_PROGRAMS, A_GRAPH, NOT_FROZEN)
 def lost_input(case: Case) -> Proposals:
-    """A fused node lacks an optional input, such as a mask, that an earlier one like it has."""
+    """Try giving a fused node an optional input, such as a mask, that an earlier one has."""
     graph = case.search.graphs[1]
     for node in filter(is_foreign, case.nodes):
         offered: dict[tuple[int, str], None] = {}
@@ -126,7 +126,7 @@ def _left_out(node: Node, inputs: list[str], at: int) -> Diagnosis:
 
 @proposes(TWO_PROGRAMS, A_GRAPH, NOT_FROZEN)
 def uncomputed_input(case: Case) -> Proposals:
-    """A node reads one right value in place of another, which the subject does not compute."""
+    """Try replacing a node's input by an inner baseline value that the subject never computes."""
     right = f"{case.region.value}/right"
     read = [(node, at) for node in case.nodes for at in _right_inputs(case, node)]
     for target in _inner_floats(case):

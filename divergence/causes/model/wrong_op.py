@@ -34,7 +34,7 @@ _AN_OP = Need(lambda case: case.region.op, "the baseline has no op here")
 
 @proposes(TWO_PROGRAMS, A_GRAPH, A_RESULT, _AN_OP, NOT_FROZEN, topic="other ops")
 def wrong_op(case: Case) -> Proposals:
-    """A node agrees as an op that only the baseline has, once it is gone, or as one of its kin."""
+    """Try changing a node to an op that only the baseline has, removing it, or a related op."""
     yield from _as_baselines_op(case)
     yield from _taken_out(case)
     for node in reversed(case.nodes):
@@ -45,7 +45,7 @@ def wrong_op(case: Case) -> Proposals:
 
 @proposes(TWO_PROGRAMS, A_GRAPH, A_RESULT, cheap=True)
 def approximation(case: Case) -> Proposals:
-    """`rewrite`: an optimiser chose a faster form of GELU, and with the exact one it agrees."""
+    """`rewrite`: try the exact GELU in place of a faster form that an optimiser chose."""
     for node in case.nodes:
         if node.op_type in _APPROXIMATIONS:
             exact = "BiasGelu" if len(node.inputs) > 1 else "Gelu"

@@ -19,7 +19,7 @@ _TO_FLOAT64 = with_attributes({"to": onnx.TensorProto.DOUBLE})
 
 @cause(Need(lambda case: case.local.kind is Kind.NARROWS, "it has the same type"), cheap=True)
 def float32_node(case: Case) -> Diagnosis:
-    """The search has seen both sides' types, and that they agree to float32's precision."""
+    """Report a float32 node. The search has already checked the types and the error's size."""
     template = (
         "Its result is in float32, where {baseline} keeps to float64. The two agree as far as "
         "float32 goes."

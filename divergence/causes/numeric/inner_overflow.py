@@ -35,6 +35,8 @@ def inner_overflow(case: Case, narrow: np.dtype[Any]) -> Diagnosis | None:
 
 
 def _starts(case: Case, op: Op) -> bool:
+    """Tell whether an op gives an infinity although none of its inputs has one."""
+
     def is_infinite(name: str) -> bool:
         return is_float(value := case.subject_value(name)) and bool(np.isinf(value).any())
 
@@ -42,7 +44,10 @@ def _starts(case: Case, op: Op) -> bool:
 
 
 def _without_round_trip(case: Case, node: Op) -> Remedy | None:
-    """A converter puts a Cast there and back between two ops that it keeps in float32."""
+    """Return the patch that keeps a value wide, where it is only cast down and up again.
+
+    A converter puts such Casts between two ops that it keeps in float32.
+    """
     readers = case.subject.consumers[node.outputs[0]]
     is_output = node.outputs[0] in case.subject.outputs
     if is_output or not case.graph or any(op.op_type != "Cast" for op in [node, *readers]):

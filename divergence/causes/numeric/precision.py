@@ -53,7 +53,7 @@ def precision(case: Case) -> Diagnosis | None:
 
 @cause(TWO_PROGRAMS, A_GRAPH, A_RESULT)
 def lost_digits(case: Case) -> Diagnosis | None:
-    """The nodes are right, and their rounding adds up, as in a long sum of equal terms."""
+    """Blame accumulated rounding, as in a long sum, if the same nodes agree in float64."""
     is_plain = case.local.difference.kind == "values" and not case.search.reduced_precision
     if not (is_plain and is_affordable(case) and case.agrees(float64_result(case))):
         return None
@@ -81,7 +81,7 @@ def _float64_resolves(case: Case) -> bool:
 
 
 def _one_step_apart(case: Case) -> float | None:
-    """Return the size of a region's last quantisation step, if few values are off, and by that."""
+    """Return the region's last quantisation step, if a few values are off by just one step."""
     seen, last = case.local.difference, case.subject.producer.get(case.region.value)
     if case.same_graph or last is None or last.op_type not in QDQ or seen.kind != "values":
         return None
@@ -106,7 +106,10 @@ def _fewer_bits(case: Case) -> Diagnosis | None:
 
 
 def _on_integers(case: Case) -> Diagnosis | None:
-    """An op that a quantiser left on integers, such as Resize, may truncate its result."""
+    """Blame rounding if an op on quantised integers is at most one step off.
+
+    An op that a quantiser left on integers, such as Resize, may truncate its result.
+    """
     scaling = case.graph.scaling(case.region.value) if case.graph else None
     seen = case.local.difference
     if case.is_quantised or scaling is None or seen.worst > 1.5 * float(scaling[0]):

@@ -10,8 +10,8 @@ from divergence.rewriter.writer import Writer
 PATCHABLE = ("TopK", "ArgMax", "ArgMin")
 FIRST_OPSET = 12  # for CumSum, GatherElements, and Clip in float64
 
-# Scores are ranked in float64, less this share of their size for each place along the axis. Up to
-# 2**26 places, that stays under the gap between two float32 values.
+# Scores are ranked in float64, each shifted by this share of its size for each position along the
+# axis. Up to 2**26 positions, the shift stays under the gap between two float32 values.
 _STEP = 2.0**-51
 _TINY, _HUGE = 1e-60, 1e39  # below and above every float32 that is finite and not zero
 

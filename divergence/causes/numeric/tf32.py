@@ -50,7 +50,10 @@ def _limit(case: Case) -> str:
 
 @cause(ONE_GRAPH, _HAS_TF32, cheap=True)
 def tf32_stays_on(case: Case) -> Diagnosis | None:
-    """A Conv for which cuDNN has no float32 plan turns TF32 back on, and says nothing."""
+    """Detect a product that runs in TF32 although TF32 is turned off.
+
+    A Conv for which cuDNN has no float32 plan silently turns TF32 back on.
+    """
     seen = case.local.difference
     if products(case.nodes) != 1 or seen.relative_rms > TF32_TOLERANCE:
         return None

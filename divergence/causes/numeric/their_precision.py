@@ -40,7 +40,10 @@ def their_precision(case: Case) -> Diagnosis | None:
 
 
 def _likeliest(case: Case) -> list[Precision]:
-    """TF32 and float16 keep as many bits, but only float16 rounds the result too."""
+    """Order the precisions, with those first that hold the subject's result exactly.
+
+    TF32 and float16 keep as many bits, but only float16 rounds the result too.
+    """
     actual = case.tensors.actual
     return sorted(
         PRECISIONS, key=lambda p: p == "tf32" or bool(compare(actual, rounded_to(p, actual)).error)
@@ -48,7 +51,11 @@ def _likeliest(case: Case) -> list[Precision]:
 
 
 def _looks_like(case: Case, precision: Precision) -> bool:
-    """A small fault of one kernel is as large as some rounding, so size alone shows nothing."""
+    """Tell whether simulating a precision reproduces the subject's error.
+
+    A small fault of one kernel is as large as some rounding, so an error of the same size counts
+    only if most of the model's products are off.
+    """
     tensors, seen = case.tensors, case.local.difference
     result = simulate(case.baseline, case.region, tensors, precision)
     left = compare(result, tensors.actual, by_parts=case.local.by_parts)

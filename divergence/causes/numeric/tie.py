@@ -51,7 +51,7 @@ def tie(case: Case) -> Diagnosis | None:
 
 
 def _remedies(case: Case, node: Op) -> Iterator[tuple[str, Remedy | None]]:
-    """Run each remedy on the subject's scores; give it only if it then ranks as the baseline."""
+    """Try each remedy on the subject's scores; yield its name, and the remedy if it works."""
     if (graph := case.graph) is None or graph.backend.recorded:
         return
     name, node = case.region.value, graph.ops[node.index]

@@ -1,4 +1,4 @@
-"""The remedy for too few bits: the model that a quantiser or converter gives without some nodes."""
+"""The remedy for too few bits: the model as it would be with some nodes left in float."""
 
 from collections.abc import Iterable, Sequence
 
@@ -16,7 +16,10 @@ _MOST_LAYERS = 48  # keeping more would no longer be a fix for one place
 
 
 def keep_unquantised(case: Case, rounded: Sequence[str], *, with_own: bool) -> Remedy | None:
-    """Keep the layers that quantise these values of the baseline, and perhaps the region's own."""
+    """Return the remedy that keeps in float the layers which quantise the `rounded` values.
+
+    The region's own layers are kept too if `with_own` is set, or if there are no others.
+    """
     if (layers := _layers(case)) is None:
         return None
     kept = [each for name in rounded for each in layers.rounders(name, onward=True)]
@@ -27,7 +30,7 @@ def keep_unquantised(case: Case, rounded: Sequence[str], *, with_own: bool) -> R
 
 
 def keep_in_float32(case: Case, largest: float) -> Remedy | None:
-    """Keep the region, and what follows it until the values are below `largest` again."""
+    """Return the remedy that keeps the region in float32, and later layers until values fit."""
     if (layers := _layers(case)) is None:
         return None
     kept = _own(case, layers)
@@ -40,7 +43,10 @@ def keep_in_float32(case: Case, largest: float) -> Remedy | None:
 
 
 def unchecked_advice(case: Case) -> str:
-    """Without the float file, only the quantiser's own naming tells what a node was called."""
+    """Advise which nodes to keep in float, where no patch can be tried.
+
+    Without the float file, only the quantiser's own naming tells what a node was called.
+    """
     names = [
         node.name.removesuffix("_quant").removesuffix("_Q4").removesuffix("_Q8")
         for node in case.nodes
@@ -52,7 +58,7 @@ def unchecked_advice(case: Case) -> str:
 
 
 def _layers(case: Case) -> Layers | None:
-    """Only two graphs have layers to swap, and only outside their subgraphs."""
+    """Return the layers that can be swapped: only between two graphs, and outside subgraphs."""
     is_nested = len(case.region.node.path) > 1
     return _all_layers(case) if case.baseline.can_be_cut and case.graph and not is_nested else None
 

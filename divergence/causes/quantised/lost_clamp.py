@@ -24,7 +24,7 @@ from divergence.rewriter.writer import Writer
 from divergence.search.finding import Region
 
 _CLAMPS = ("relu", "clip")
-_LATER_RANGES = 0.05  # of the error may be left by ranges that were calibrated without the op
+_LATER_RANGES = 0.05  # the share of the error that ranges calibrated without the op may leave
 _MAY_STAY = 0.5  # of the rms error; the region's rounding stays, and so does a range that clips
 
 
@@ -70,7 +70,10 @@ def lost_clamp(case: Case) -> Diagnosis | None:
 
 @once_per_search
 def _all_losses(case: Case) -> dict[Region, _Loss]:
-    """A quantiser treats every such op alike, so the model needs all of them back."""
+    """Return the lost clamp of each finding that has one.
+
+    A quantiser treats every such op alike, so the model needs all of them back.
+    """
     found = {}
     for finding in case.result.impacts:
         if loss := next(_losses(Case(case.result, finding)), None):
@@ -79,7 +82,7 @@ def _all_losses(case: Case) -> dict[Region, _Loss]:
 
 
 def _losses(case: Case) -> Iterator[_Loss]:
-    """Clip each of the subject's values as an op that it lacks would, and see the error go."""
+    """Yield each missing clamp that, applied to a subject value, removes over half the error."""
     theirs, ours = _clamps(case.baseline.working(case.region.ops)), _clamps(case.region.nodes)
     seen = case.local.difference
     if len(theirs) <= len(ours) or seen.kind != "values":

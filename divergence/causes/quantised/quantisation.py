@@ -1,4 +1,4 @@
-"""`precision` for a quantised region whose scales explain its error; else perhaps `weights`."""
+"""`precision` if a quantised region's rounding explains its error; `weights` if they are wrong."""
 
 import math
 from dataclasses import replace
@@ -24,7 +24,7 @@ from divergence.program.program import products
 
 _MARGIN = 3  # times what the roundings cost one by one, since they may also line up
 _OFF_BY = 0.5  # steps, in rms, between the stored integers and the nearest ones
-_MOST = 0.8  # of the squared error, which a remedy takes away
+_MOST = 0.8  # the share of the squared error that a remedy should remove
 _MOVES = "Quantisation moves its result that far."
 _SIMULATED = (
     "Rounding its inputs, weights and result to as few bits moves {baseline} about as far. Its "
@@ -87,7 +87,10 @@ def _is_as_simulated(case: Case) -> bool:
 
 
 def _infinite_scale(case: Case) -> Diagnosis | None:
-    """Calibration on an infinity leaves such a scale, and zero times that is NaN."""
+    """Blame a non-finite scale, if the result is finite without it.
+
+    Calibration on an infinity leaves such a scale, and zero times that is NaN.
+    """
     steps = (node for node in case.nodes if node.op_type == "DequantizeLinear")
     scales = {node.inputs[1]: case.subject_value(node.inputs[1]) for node in steps}
     broken = [name for name, value in scales.items() if _count_non_finite(value)]
@@ -138,7 +141,10 @@ def _rounding(case: Case, found: list[Rounding]) -> Diagnosis:
 
 
 def _unless_unrelated(weight: Weight, rms: float) -> Weight:
-    """A weight that is far more wrong than its region has had something folded into it."""
+    """Drop a weight's float origin if the two differ far more than the region's results do.
+
+    Such a weight has had something folded into it.
+    """
     gap = measure("rms", weight.origin.value, weight.value) if weight.origin else 0.0
     is_unrelated = weight.steps_off > _OFF_BY and gap > 2 * _MARGIN * rms and not weight.is_bias
     return replace(weight, origin=None) if is_unrelated else weight

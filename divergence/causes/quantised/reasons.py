@@ -1,4 +1,4 @@
-"""Why one rounding costs so much. Each reason is an experiment that takes most of that away."""
+"""Finds why one rounding causes so much error, by trying changes that remove most of it."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from divergence.causes.quantised.weights import Weight
 from divergence.numerics.dtypes import Array, as_wide
 from divergence.program.program import boundary
 
-_HELPS = 0.5  # of the error may stay, for a change to count as the reason
+_HELPS = 0.5  # a change counts as the reason if it leaves less than this share of the error
 _APART = 8  # the ratio between two groups of values, with none between them
 _GROUP = 0.02  # of the values; fewer large ones are outliers
 

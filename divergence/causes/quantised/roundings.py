@@ -67,7 +67,10 @@ def error_with(case: Case, name: str, value: Array) -> float:
 
 
 def error_with_weight(case: Case, weight: Weight, value: Array) -> tuple[float, float]:
-    """The baseline has no place for a weight that the exporter folded; its own error stands in."""
+    """Return the region's error, whole and by parts, with other values for a weight.
+
+    A weight that the exporter folded is not in the baseline, so its own error is used instead.
+    """
     assert weight.origin is not None
     if weight.origin.name:
         return _errors(case, in_baseline(case, weight.origin, value))
@@ -75,7 +78,7 @@ def error_with_weight(case: Case, weight: Weight, value: Array) -> tuple[float, 
 
 
 def roundings(case: Case, weights: list[Weight]) -> tuple[list[Rounding], bool]:
-    """Return them, the largest first, and whether they are all that the region has."""
+    """Return the region's roundings, largest first, and whether that list is complete."""
     found, grids = list[Rounding](), list(_grids(case))
     for name, grid in dict(grids).items():
         if name and grid:
@@ -148,7 +151,10 @@ def _grids(case: Case) -> Iterator[tuple[str, Grid | None]]:
 
 
 def _in_baseline(case: Case, name: str) -> str:
-    """Find a tensor at the start of the region or at its end, where only its form still changes."""
+    """Return the baseline's name for a subject tensor, or "" if it has none.
+
+    It has one if it is an input of the region, or is only reshaped or quantised before the end.
+    """
     pairs, later = case.search.pairs, case.subject.descendants([name], set(case.nodes))
     if name in case.tensors.subject_inputs and name in pairs:
         target = pairs[name].target

@@ -24,7 +24,10 @@ _BIAS_AT = {"QLinearConv": 8, "QGemm": 6}
 
 @dataclass(frozen=True)
 class Weight:
-    """`scale` and `zero` broadcast over `levels`. `pack` gives levels the form that is stored."""
+    """A quantised weight. `levels` are its integers, and `origin` the baseline's float weight.
+
+    `scale` and `zero` broadcast over `levels`. `pack` gives levels the form that is stored.
+    """
 
     name: str
     levels: Array
@@ -178,7 +181,10 @@ def _weight(
 
 
 def _of_an_lstm(node: Node, stored: dict[str, Any]) -> Iterator[Weight]:
-    """W and R are stored transposed. Their scales and zero points are the last four inputs."""
+    """Yield a DynamicQuantizeLSTM's weights, W and R.
+
+    They are stored transposed. Their scales and zero points are the last four inputs.
+    """
     names = node.proto.input
     for given in ((names[1], *names[8:10]), (names[2], *names[10:12])):
         if stored.keys() >= set(given):
@@ -193,7 +199,10 @@ def _transposed(dtype: np.dtype[Any], levels: Array) -> Array:
 
 
 def _in_blocks(node: Node, names: list[str], stored: dict[str, Any]) -> Iterator[Weight]:
-    """Each column is stored as blocks of its rows, with the low bits of each byte first."""
+    """Yield a MatMulNBits node's weight, unpacked.
+
+    Each column is stored as blocks of its rows, with the low bits of each byte first.
+    """
     if names[4] or names[1] not in stored or names[2] not in stored:
         return
     rows, columns, block = (node.attributes[name] for name in ("K", "N", "block_size"))

@@ -16,7 +16,7 @@ _LEAST_FACTOR = 0.02  # quantisers that search for better levels shrink the weig
 
 
 def other_weights(case: Case, off: list[Weight]) -> Diagnosis | None:
-    """Quantise the baseline's weights with the file's own scales, and see the error go."""
+    """Blame the weights if quantising the baseline's with the file's scales halves the error."""
     leaves = _left_by_requantising(case, off)
     if not leaves < 1 / 2:
         return None
@@ -30,7 +30,7 @@ def other_weights(case: Case, off: list[Weight]) -> Diagnosis | None:
 
 
 def scaled_weights(case: Case, weights: list[Weight]) -> Diagnosis | None:
-    """Find integers that are the nearest to a multiple of the baseline's weights.
+    """Find a weight that was quantised from a multiple of the baseline's.
 
     In four bits, weights that are a fifth too large are less than one step off. The baseline must
     come nearer to the subject with that factor, which it would not if the subject made up for it.

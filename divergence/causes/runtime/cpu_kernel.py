@@ -49,14 +49,14 @@ def cpu_kernel(case: Case) -> Diagnosis | None:
 
 
 def _on_the_reference(case: Case, detail: Evidence | None) -> Diagnosis | None:
-    """Find the one node with which, run by onnx.reference, the region agrees."""
+    """Find a node that makes the region agree when onnx.reference runs it."""
     graph = case.search.graphs[1]
     judge = reference_program(case)
     if isinstance(reference_result(case), Failure):
         raise CouldNotRunError
     if not case.agrees(reference_result(case)):
         return None
-    # Sigmoid and its kin are exact only beside 1 in any runtime; a graph must not ask for more.
+    # In any runtime, Sigmoid and the like are accurate only to ulps of 1: that is no kernel fault.
     working = (n for n in case.nodes if graph.working([n]) and n.op_type not in SATURATING)
     for node in sorted(working, key=lambda each: each.op_type in LAYOUT):
         results = judge.run(node, [case.subject_value(name) for name in node.inputs])

@@ -1,6 +1,6 @@
 """Looks for another way to write a node, which a provider computes as the baseline does.
 
-The first that cures it alone becomes a remedy for all the places with that fault.
+The first that cures the cut-out node becomes a remedy for all the places with that fault.
 """
 
 from collections import Counter
@@ -164,7 +164,10 @@ def _alike_findings(case: Case, form: Form) -> dict[Finding, Sequence[Replacemen
 
 
 def _all_narrow_sums(case: Case) -> dict[Op, Replacement]:
-    """Widen every such node: one whose sum fits on this input may overflow on the next."""
+    """Return a float32 replacement for every node of the suspect's type.
+
+    One whose sum fits on this input may overflow on the next.
+    """
     graph, op_type = case.subject, case.region.node.op_type
     nodes = [node for node in graph.working(graph.live) if node.op_type == op_type]
     sites: Iterator[Site] = filter(None, (site_of(case.search, node, {}) for node in nodes))

@@ -19,7 +19,10 @@ _INT8_PRODUCT = Need(
 
 @cause(_INT8_PRODUCT, cheap=True)
 def int8_saturation(case: Case) -> Diagnosis | None:
-    """The stage decides the cause's name. This gives the reason under it, and a cheaper remedy."""
+    """Blame 16-bit clipping if a kernel that does not clip halves the error.
+
+    The stage still decides the cause's name. This adds the underlying reason, and a cheaper remedy.
+    """
     backend, before = case.graph_backend, case.local.difference.relative_rms
     remedies: tuple[Remedy, ...] = ()
     after = _error_if_halved(
@@ -27,7 +30,7 @@ def int8_saturation(case: Case) -> Diagnosis | None:
     )
     if after is not None:
         remedies = (switching(case, "exact int8", leaves=after / before),)
-    # The setting passes over some ops, such as QLinearMatMul from opset 21.
+    # The setting has no effect on some ops, such as QLinearMatMul from opset 21.
     elif (after := _error_if_halved(case, backend, backend.switched("uint8 weights"))) is None:
         return None
     remedies += _other_remedies(case, backend)

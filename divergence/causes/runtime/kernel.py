@@ -27,7 +27,10 @@ _NOT_NUMERIC = Need(
 
 @cause(_A_PROVIDER, _NOT_NUMERIC, cheap=True, topic="running it again")
 def kernel(case: Case) -> Diagnosis | None:
-    """Run the node again, unless the search did: it has, if it raises or a later op magnifies."""
+    """Blame the provider's kernel if the difference recurs, alone or among its neighbours.
+
+    A node that raises, or whose error a later op magnifies, was already run again by the search.
+    """
     if case.finding.amplifier:
         return _with_remedies(case, magnified_later(case))
     if case.local.raised:
@@ -64,7 +67,7 @@ def _raises(case: Case) -> Diagnosis:
 
 
 def _compiled(case: Case) -> Diagnosis | None:
-    """Word what the search itself showed, for a runtime on which each further run costs a load."""
+    """Diagnose from the search's results alone, for a runtime on which each run costs a load."""
     working = case.subject.working(case.nodes)
     if not case.is_leading:
         words = Evidence("It differs on the same inputs.{at}", at=example(case))

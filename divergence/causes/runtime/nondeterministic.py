@@ -18,7 +18,7 @@ from divergence.numerics.tolerances import SOME_OF
 from divergence.search.finding import Kind
 
 _WRITES_BY_INDEX = re.compile("[Ss]catter|index_|put")
-_OFTEN = 8  # of those must differ, or their all agreeing under a remedy could be luck
+_OFTEN = 8  # runs must differ without a remedy, or their all agreeing with it could be luck
 
 
 @cause(
@@ -32,7 +32,10 @@ def nondeterministic(case: Case) -> Diagnosis | None:
 
 
 def _draws(case: Case) -> Diagnosis | None:
-    """Other random numbers must give the region another result: noise may be scaled to nothing."""
+    """Blame a random op, if other random numbers change the region's result.
+
+    They need not: the noise may be scaled to nothing.
+    """
     for program, ops, value_of, run in (
         (case.baseline, case.region.ops, case.baseline_value, case.run_baseline),
         (case.subject, case.region.nodes, case.subject_value, case.run_subject),
@@ -115,6 +118,7 @@ def _gaps(case: Case, runs: list[Any]) -> list[Difference]:
 
 
 def _is_part_of_it(case: Case, seen: Difference) -> bool:
+    """Tell whether a gap between two runs is large enough to be part of the suspect's error."""
     is_large = seen.error > case.local.tolerance and seen.error >= case.local.difference.share(
         SOME_OF
     )

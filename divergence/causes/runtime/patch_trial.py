@@ -1,4 +1,4 @@
-"""Tries another way to write a node, on that node cut out.
+"""Tries another way to write a node, on that node cut out of the model.
 
 It cures the fault only if all of these hold:
 
@@ -31,7 +31,10 @@ class Outcome(Enum):
 
 
 def cut_out(case: Case) -> Specimen:
-    """Cut the nodes out. Where they magnify rounding, other ops may round that much otherwise."""
+    """Cut a finding's nodes out as a specimen, with a wider tolerance if they magnify rounding.
+
+    Equivalent ops round differently, and that difference is magnified as much.
+    """
     specimen = Specimen.of(case.search, case.finding)
     local, tensors = specimen.local, case.tensors
     if local.difference.kind != "values" or not is_float(tensors.expected):

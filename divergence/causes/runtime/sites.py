@@ -14,7 +14,10 @@ from divergence.search.state import Search
 
 
 def site_of(search: Search, op: Op, given: Mapping[str, Any]) -> Site | None:
-    """Return None unless it is a node of the file, on tensors. `given` are inputs at hand."""
+    """Describe a node as a `Site`, or return None unless it is a node of the file, on tensors.
+
+    `given` are the inputs that are already known.
+    """
     baseline, graph = search.graphs
     node = graph.ops[op.index]
     if any(_lies_in(other, node) for other in graph.ops):
@@ -37,7 +40,10 @@ def _lies_in(inner: Op, outer: Op) -> bool:
 
 
 def _is_unread(model: Model, node: Node, name: str) -> bool:
-    """In a body that cannot be told, since a branch that did not run may read it."""
+    """Tell whether nothing reads an output.
+
+    In a subgraph the answer is always no, since a branch that did not run may read it.
+    """
     is_needed = name in model.outputs or any(name in other.inputs for other in model.nodes)
     return len(node.path) == 1 and not is_needed
 

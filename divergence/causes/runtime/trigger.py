@@ -1,4 +1,4 @@
-"""Finds what a kernel's fault needs, by taking one thing at a time away from the node cut out."""
+"""Finds what triggers a kernel's fault, by removing one thing at a time from the cut-out node."""
 
 from collections.abc import Iterator, Sequence
 

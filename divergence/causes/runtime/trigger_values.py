@@ -107,7 +107,10 @@ _VALUES = (
 
 
 def _needs_values(specimen: Specimen, kind: Values) -> bool:
-    """Unless the kind is rare, any other values might do as well. So it is tried on others too."""
+    """Tell whether the fault disappears once this kind of value is removed.
+
+    Unless the kind is rare, any change of values might do that, so flipped inputs are tried too.
+    """
     if not _goes_without(specimen, kind):
         return False
     if kind.is_rare:

@@ -23,7 +23,10 @@ from divergence.search.specimen import Specimen
 
 
 class _Rule(NamedTuple):
-    """`allows` tells whether the spec allows a result, given the node and the baseline's."""
+    """A case that the spec leaves open, and the `form` of the node that settles it.
+
+    `allows` tells whether the spec allows a result, given the node and the baseline's result.
+    """
 
     words: str
     allows: Callable[[Site, Array, Array], bool]

@@ -54,7 +54,7 @@ def weight_candidates(case: Case) -> list[WeightCandidate]:
 
 
 def fitting(case: Case, stored: Array, options: list[WeightCandidate]) -> list[WeightCandidate]:
-    """Return the options that fit a constant, in each layout that fits, the likest first."""
+    """Return the options that fit a constant, in each layout that fits, most similar first."""
     ours = Fingerprint.of(stored)
 
     def likeness(option: WeightCandidate) -> float:
@@ -70,7 +70,7 @@ def fitting(case: Case, stored: Array, options: list[WeightCandidate]) -> list[W
 
 
 def unaccounted(case: Case) -> bool:
-    """Tell whether the subject holds a weight whose values the baseline's region has not."""
+    """Tell whether the subject holds a weight whose values are not in the baseline's region."""
     if case.is_quantised and (products(case.nodes) or case.search.reduced_precision):
         return True  # some of its roundings may not be known
     known = [as_wide(each.value).ravel() for each in weight_candidates(case) if each.label]
@@ -172,7 +172,10 @@ def _with_readers(case: Case) -> list[Op]:
 
 
 def _norm_nodes(case: Case) -> Iterator[tuple[str, Array]]:
-    """A simplifier folds a file's BatchNormalization as an exporter does."""
+    """Yield the baseline graph's weights with each BatchNormalization folded in.
+
+    A simplifier folds it as an exporter does.
+    """
     for norm in (op for op in _with_readers(case) if op.op_type == "BatchNormalization"):
         layer = case.baseline.producer.get(norm.inputs[0])
         if not (
@@ -219,7 +222,10 @@ def _folded(
 
 
 def _concatenated(case: Case) -> Iterator[tuple[str, Array]]:
-    """A fusion lays the weights of layers that read one value, as q, k and v do, side by side."""
+    """Yield the concatenated weights and biases of layers that read the same value.
+
+    A fusion stores those side by side, as for q, k and v.
+    """
     baseline, layers = case.baseline, defaultdict[str, list[Op]](list)
     for op in (each for each in case.region.ops if has_weights(baseline, each)):
         data = next(filter(baseline.input_dependent.__contains__, op.inputs), "")
@@ -246,6 +252,7 @@ def parameters(case: Case, op: EagerOp) -> dict[str, Array]:
 
 
 def _recurrent(case: Case) -> Iterator[tuple[str, Array]]:
+    """Yield an LSTM's or a GRU's parameters in ONNX's layout and gate order."""
     gates = next((_GATES[node.op_type] for node in case.nodes if node.op_type in _GATES), None)
     if gates is None:
         return

@@ -37,7 +37,7 @@ _CLAMPS_BELOW = 2e-7
 
 @proposes(TWO_PROGRAMS, A_GRAPH)
 def lost_constant(case: Case) -> Proposals:
-    """PyTorch gives the graph's result with what a narrow type made of one of its numbers."""
+    """Try in PyTorch the value that a narrow type clamped or flushed one of its numbers to."""
     narrow = {name: value for name, value in _scalars(case).items() if is_narrow(value.dtype)}
     for op in case.torch_ops:
         for argument in op.arguments():
@@ -60,6 +60,7 @@ def _not_held(case: Case, op: Op, given: object, name: str) -> Diagnosis:
 
 
 def _is_what_is_left(held: Array, number: float) -> bool:
+    """Tell whether `held` could be what `number` became by overflowing or underflowing its type."""
     if abs(number) > largest(held.dtype):
         return bool(held.item() * number > 0)
     return 0 < abs(number) < _CLAMPS_BELOW > abs(held.item())
@@ -70,7 +71,7 @@ _NEEDS = TWO_PROGRAMS, A_GRAPH, A_RESULT, NOTHING_MISSING, NOT_FROZEN
 
 @proposes(*_NEEDS, topic="constants")
 def wrong_constant(case: Case) -> Proposals:
-    """A scalar agrees as one of the baseline's numbers, or as another of the region's own."""
+    """Try each of the baseline's numbers, and the region's other scalars, in place of a scalar."""
     scalars = _scalars(case)
     # A factor is often stored twice, as on the queries and on the keys.
     for number in dict.fromkeys([*_numbers(case), *(each.item() for each in scalars.values())]):
@@ -81,7 +82,7 @@ def wrong_constant(case: Case) -> Proposals:
 
 @proposes(*_NEEDS)
 def wrong_position(case: Case) -> Proposals:
-    """An index, a bound or a shape agrees as the baseline has it."""
+    """Try the baseline's value for an index, a bound or a shape."""
     for name, value in chain(_positions(case), _shapes(case)):
         if not np.array_equal(case.constants[name], np.full_like(case.constants[name], value)):
             yield _set_to(case, name, value)
@@ -89,7 +90,7 @@ def wrong_position(case: Case) -> Proposals:
 
 @proposes(*_NEEDS)
 def fitted_constant(case: Case) -> Proposals:
-    """A scalar agrees at the value that brings the region nearest the baseline's result."""
+    """Try each scalar at the value that brings the region nearest the baseline's result."""
     for name, now in _scalars(case).items():
         yield from (_set_to(case, name, number) for number in _fitted(case, name, now))
 
@@ -120,7 +121,7 @@ def _scalars(case: Case) -> dict[str, Array]:
 
 
 def _positions(case: Case) -> Iterator[tuple[str, Any]]:
-    """Yield each of the baseline's integers for each index or bound that only one node reads."""
+    """Yield each index or bound that only one node reads, with each of the baseline's integers."""
     given = (each.value for op in case.torch_ops for each in op.arguments())
     numbers = dict.fromkeys(each for each in given if type(each) is int)
     for node in case.nodes:
@@ -133,7 +134,7 @@ def _positions(case: Case) -> Iterator[tuple[str, Any]]:
 
 
 def _shapes(case: Case) -> Iterator[tuple[str, Any]]:
-    """Yield the shape of each of the baseline's values for each stored shape of that rank."""
+    """Yield each stored Reshape target, with each shape of that rank in the baseline's region."""
     made = [name for op in case.region.ops for name in op.outputs]
     shapes = dict.fromkeys(each.shape for each in map(case.baseline.fingerprints.get, made) if each)
     for node in case.nodes:

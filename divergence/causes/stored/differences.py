@@ -14,7 +14,7 @@ from divergence.numerics.tolerances import FLOAT32_TOLERANCE, RESOLVED, SMALLEST
 
 _ENOUGH = 64  # values, for their spread to show how they were drawn
 _SHOWN = 6  # values, as in a shape, that are printed in full
-_FULL = 0.9  # of its bound, which the largest of that many uniform values reaches
+_FULL = 0.9  # the largest of that many uniform values reaches this share of their bound
 
 
 def weights_agree(right: Array, stored: Array, tolerance: float) -> bool:
@@ -64,7 +64,7 @@ def how_it_differs(stored: Array, right: Array) -> str:
 
 
 def _scaled_by_channel(stored: Array, right: Array) -> bool:
-    """That is what a wrongly folded norm leaves."""
+    """Tell whether each channel is off by a factor of its own, as after a wrongly folded norm."""
     if stored.ndim < 2 or not is_float(stored) or stored[0].size < 2:
         return False
     ours, theirs = (as_wide(each).reshape(len(each), -1) for each in (stored, right))
@@ -73,7 +73,10 @@ def _scaled_by_channel(stored: Array, right: Array) -> bool:
 
 
 def _by_a_converter(stored: Array, right: Array) -> str:
-    """Converters to float16 clamp what is very large or small, and the type rounds it to zero."""
+    """Return a clause that says so if a conversion to float16 explains the difference.
+
+    Converters clamp what is very large or small, and the type rounds tiny values to zero.
+    """
     if stored.dtype != np.float16:
         return ""
     sizes, before = np.abs(as_wide(stored).ravel()), np.abs(right)
@@ -115,14 +118,17 @@ def origin_of(stored: Array, right: Array) -> Evidence | None:
 
 
 def was_never_loaded(weight: Array, other: Array) -> bool:
-    """Tell whether a weight is as in a new layer, and the other is not and owes nothing to it."""
+    """Tell whether `weight` looks freshly initialised, while `other` does not and is unrelated."""
     ours, theirs = Fingerprint.of(weight), Fingerprint.of(other)
     is_related = ours and theirs and ours.likeness(theirs) > RELATED
     return _is_fresh(weight) and not (_is_fresh(other) or is_related)
 
 
 def _is_fresh(weight: Array) -> bool:
-    """torch fills a norm with ones or zeros, and draws a layer evenly within 1/sqrt(fan-in)."""
+    """Tell whether a weight looks like torch's default initialisation.
+
+    torch fills a norm with ones or zeros, and draws a layer uniformly within 1/sqrt(fan-in).
+    """
     if weight.size < _ENOUGH or not is_float(weight):
         return False
     largest = float(np.abs(as_wide(weight)).max())

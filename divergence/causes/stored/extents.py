@@ -25,7 +25,10 @@ from divergence.program.program import Program
 
 @proposes(TWO_PROGRAMS, A_GRAPH, A_RESULT, NOTHING_MISSING, topic="sizes")
 def other_extent(case: Case) -> Proposals:
-    """With dynamic axes, a shape is put together from measured sizes and single numbers."""
+    """Try the baseline's size in place of each integer constant that holds the wrong one.
+
+    With dynamic axes, a shape is put together from measured sizes and single numbers.
+    """
     ours, theirs = np.shape(case.tensors.actual), np.shape(case.tensors.expected)
     if len(ours) != len(theirs) or not case.subject.is_alias(case.region.node):
         return

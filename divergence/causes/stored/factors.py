@@ -1,4 +1,4 @@
-"""`translation`: a node applies one of its factors to a weight that should not get it, or not."""
+"""`translation`: only one side applies a node's scale factor to one of its weights."""
 
 from functools import partial
 
@@ -23,7 +23,7 @@ from divergence.numerics.dtypes import Array, family
 
 @proposes(TWO_PROGRAMS, A_GRAPH, A_RESULT, NOTHING_MISSING)
 def misapplied_factor(case: Case) -> Proposals:
-    """A node agrees once one of its weights is divided or multiplied by its own attribute."""
+    """Try dividing or multiplying each of a node's weights by each of its float attributes."""
     for node in case.nodes:
         weights = [name for name in node.inputs if np.size(case.constants.get(name, 0)) > 1]
         for attribute, factor in node.attributes.items():

@@ -47,7 +47,7 @@ class _Given(NamedTuple):
 
 @proposes(AN_EXPORT, NOTHING_MISSING, topic="sizes")
 def other_numbers(case: Case) -> Proposals:
-    """The nodes agree with one of the call's own arguments in place of a small constant."""
+    """Try each of the torch call's own arguments in place of a small constant."""
     constants = {}
     for name, value in case.constants.items():
         if 0 < value.size <= _LONGEST and family(value.dtype) in ("float", "int"):
@@ -61,7 +61,7 @@ def other_numbers(case: Case) -> Proposals:
 
 @cause(AN_EXPORT, NOTHING_MISSING, A_RESULT, topic="sizes")
 def scale_falls_short(case: Case) -> Diagnosis | None:
-    """A size times a float32 scale falls just short of the whole number that PyTorch gets."""
+    """Test whether a size times a float32 scale falls just short of PyTorch's whole number."""
     if case.local.difference.kind != "shape":
         return None
     scales = [each for each in _arguments(case) if type(np.ravel(each.value).item(0)) is float]
@@ -109,7 +109,7 @@ def _with_list(constants: Constants, given: Any, _: list[_Given]) -> Iterator[Co
 
 
 def _with_number(constants: Constants, given: Any, others: list[_Given]) -> Iterator[Constants]:
-    """Put a number that no constant holds, or its negative, wherever they hold another."""
+    """Yield changes that put `given`, or its negative, in place of each number in the constants."""
     if isinstance(given, list | tuple) and len(set(given)) > 1:
         return
     number = given[0] if isinstance(given, list | tuple) else given

@@ -13,7 +13,10 @@ from divergence.rewriter.patch import NodeEdit, Patch, with_attributes
 
 
 def weight_patch(case: Case, values: Mapping[str, Array], *, private: bool) -> Patch | None:
-    """Healthy readers keep the values that they have. If `private`, so do the other suspects."""
+    """Return the patch that gives constants these values, or None if it cannot be made.
+
+    Healthy nodes that share a constant keep its old value. If `private`, so do the other suspects.
+    """
     if (graph := case.graph) is None:
         return None
     edits: dict[NodePath, NodeEdit] = {}

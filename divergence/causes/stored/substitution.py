@@ -54,7 +54,7 @@ def are_intact(case: Case, names: Iterable[str]) -> bool:
 def _by_likeness(
     case: Case, choices: dict[str, list[WeightCandidate]]
 ) -> tuple[list[Substitution], list[Substitution]]:
-    """Return the changes to constants that have no equal in the baseline, and to the others."""
+    """Return the substitutions for constants with no equal in the baseline, and for the rest."""
     without_equal, others = {}, []
     for name, options in choices.items():
         differing = [each for each in options if _differs(each, case.constants[name])]
@@ -77,7 +77,7 @@ def _by_likeness(
 
 
 def _in_order(case: Case, options: list[WeightCandidate]) -> Iterator[Substitution]:
-    """Pair weights by their order of use, for when none is like its counterpart any more."""
+    """Pair weights by their order of use, for when none resembles its counterpart."""
     parameters = [each for each in options if each.label and not each.maker]
     for folded in (True, False):
         free, given = [each for each in parameters if each.folded == folded], {}

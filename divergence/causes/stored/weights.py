@@ -23,7 +23,7 @@ def weights(case: Case) -> Diagnosis | None:
 
 @cause(TWO_PROGRAMS, NOTHING_MISSING, cheap=True)
 def misplaced_weights(case: Case) -> Diagnosis | None:
-    """The subject stores the baseline's own values, and needs them transposed or swapped."""
+    """Test whether the subject has the baseline's own values, but transposed or swapped."""
     given = substitution(case)
     return _diagnosis(case, given) if given else None
 

@@ -1,7 +1,7 @@
 """`frozen-value`: the module has arguments for which the graph has no input.
 
-The export fixed them at its example's values. Those may be the defaults, or the call may be the one
-that leaves them at their defaults.
+The export fixed them at its example's values. Either the example or this call may be the one that
+left them at their defaults.
 """
 
 from __future__ import annotations

@@ -36,6 +36,7 @@ def frozen_index(case: Case) -> Diagnosis | None:
 
 
 def _branch(case: Case, kind: type) -> Diagnosis | None:
+    """Rerun the module with other answers to its reads of this `kind`, until the graph agrees."""
     reads = [read for read in case.reads if type(read.value) is kind]
     reads.sort(key=lambda read: not read.explicit)
     later = case.later_conditions if kind is bool else []
@@ -71,7 +72,10 @@ def _branch(case: Case, kind: type) -> Diagnosis | None:
 
 
 def _other_answers(case: Case, value: Any) -> list[Any]:
-    """An example most often has a size that the graph holds, a small index, or one next to this."""
+    """Return the values that the export's example may have given for this read.
+
+    For an integer, the likeliest are a size that the graph holds, a small index, or a neighbour.
+    """
     if isinstance(value, bool):
         return [not value]
     if isinstance(value, float):  # on the other side of any likely threshold
@@ -83,6 +87,7 @@ def _other_answers(case: Case, value: Any) -> list[Any]:
 
 
 def _other_way_reproduces(case: Case, read: Read, answer: Any) -> bool:
+    """Tell whether the module gives the graph's result once a read returns `answer`."""
     variant, found = case.result.stage.baseline, Fingerprint.of(case.tensors.actual)
     if found is None or variant.is_graph:
         return False
@@ -104,7 +109,10 @@ def _other_way_reproduces(case: Case, read: Read, answer: Any) -> bool:
 
 
 def _guard(case: Case) -> Diagnosis | None:
-    """The graph raises, and so does PyTorch on the same line, once a branch no longer guards it."""
+    """Find a frozen branch that guarded the line on which the graph raises.
+
+    PyTorch must raise on that line too, when it is made to take the other branch.
+    """
     if not (isinstance(case.tensors.actual, Failure) and case.region.op):
         return None
     program, line = case.baseline, case.baseline.place(case.region.op).source

@@ -30,7 +30,7 @@ _ONLY_THAT = "The graph is right only for inputs that give that number."
 
 @proposes(AN_EXPORT, topic="values that tracing froze")
 def frozen_number(case: Case) -> Proposals:
-    """A torch op gives the graph's result with the graph's constant for its Python number."""
+    """Try each of the graph's constants in place of a Python number that a torch op was given."""
     for op, argument, constant in _trials(case):
         if constant == argument.default and not _read_of(case, argument):
             continue  # then the argument was ignored, not frozen
@@ -109,14 +109,17 @@ def _trials(case: Case) -> Iterator[tuple[EagerOp, Argument, float]]:
 
 
 def _could_come_from_python(op: EagerOp, argument: Argument) -> bool:
-    """The constants of a whole layer, such as attention, are derived from its arguments."""
+    """Tell whether an argument could be a number that the user's code computed.
+
+    A whole layer, such as attention, is left out: its constants are derived from its arguments.
+    """
     is_own = op.was_given(argument.value) and argument.value != argument.default
     return is_own and not argument.structural and op.op_type not in MATMUL_LIKE
 
 
 @proposes(AN_EXPORT)
 def frozen_result(case: Case) -> Proposals:
-    """PyTorch gives the graph's result with the graph's constant for a tensor that it computes."""
+    """Try each of the graph's constants in place of a tensor that PyTorch computes."""
     # With 0 or 1 in a tensor's place, the graph may as well be ignoring that tensor.
     distinctive = {
         n: v for n, v in case.constants.items() if is_float(v) and not np.isin(v, (0, 1)).all()

@@ -59,15 +59,16 @@ def same_ops(case: Case, program: Program, op: Op) -> list[Op]:
 
 
 def same_op(case: Case, program: Program, op: Op) -> Op | None:
-    """Return the op of another run that has this one's turn on its line."""
+    """Return the op of another run that has the same position among the ops of its line."""
     turn = same_ops(case, case.baseline, op).index(op)
     return next(islice(same_ops(case, program, op), turn, None), None)
 
 
 def holds_this_path(case: Case, other: Program, ops: list[Op]) -> bool:
-    """Tell whether the graph has what this run does and the `other` does not, among some `ops`.
+    """Tell whether the graph follows this run's path through `ops`, not that of the `other` run.
 
-    It has if it reads an input that only this run needs, or gets those lines right elsewhere.
+    It does if it reads an input that only this run needs, or computes correctly somewhere the lines
+    that only this run executes.
     """
     program, pairs = case.baseline, case.search.pairs
     fed = {pairs[name].target for name in boundary(case.subject.live) if name in pairs}
@@ -95,7 +96,10 @@ def axis_name(axes: list[Axis]) -> str:
 
 @once_per_search
 def _other_runs(case: Case) -> Iterator[tuple[str, Program]]:
-    """Each copy of the result starts from the first run, and no run is made before it is needed."""
+    """Return a lazy iterator over runs of the module on other inputs. Iterate over a `copy`.
+
+    Each copy starts from the first run, and no run is made before it is needed.
+    """
     variant = case.result.stage.baseline
     assert not variant.is_graph
     calls = list(islice(_other_calls(case, variant), affordable_runs(case)))
@@ -155,7 +159,10 @@ def _open_axes(case: Case) -> list[list[Axis]]:
 
 
 def _changed(value: Array, turn: int) -> Array:
-    """Keep integers within their own range, so that they stay valid as indices and lengths."""
+    """Return other values for an input.
+
+    Integers stay within their own range, so that they remain valid as indices and lengths.
+    """
     other: Any
     if family(value.dtype) == "float":
         other = -value if turn else value * 0.3

@@ -42,6 +42,7 @@ def _at_every_line(case: Case) -> tuple[dict[Source, str], Agreement | None]:
 
 
 def _told(case: Case, asked: dict[Source, str], only: Source | None) -> Agreement | None:
+    """Run the module while telling it that it is being exported: at every line, or `only` one."""
     from divergence.pytorch.export.flags import pretending_to_export
 
     # Code for export need not run eagerly.

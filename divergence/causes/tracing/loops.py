@@ -1,4 +1,4 @@
-"""`frozen-value`: tracing kept one count of a loop's turns."""
+"""`frozen-value`: tracing fixed the number of a loop's iterations."""
 
 from divergence.causes.case import Case
 from divergence.causes.cause import AN_EXPORT, Diagnosis, cause
@@ -15,7 +15,7 @@ def frozen_loop(case: Case) -> Diagnosis | None:
 
 
 def _unrolled(case: Case) -> Diagnosis | None:
-    """The ops that the graph lacks are further turns of a line whose first turns it does have."""
+    """Test whether the missing ops are the later iterations of a loop that tracing unrolled."""
     program, missing, op = case.baseline, case.region.missing, case.region.op
     if not missing or not op or not (case.has_dynamic_axes or program.reads):
         return None
@@ -40,14 +40,14 @@ def _unrolled(case: Case) -> Diagnosis | None:
 
 
 def _decides_turns(read: Read, turns: list[Op], count: int) -> bool:
-    """Tell whether Python read the number of turns, or read a condition between two of them."""
+    """Tell whether Python read the iteration count, or read a condition between two iterations."""
     if type(read.value) is int:
         return read.value == count
     return turns[0].index < read.position <= turns[-1].index
 
 
 def _split(case: Case) -> Diagnosis | None:
-    """Python loops over a tensor whose length values decide, and the graph splits it otherwise."""
+    """Test whether Python iterates over a tensor of data-dependent length, which a Split fixed."""
     splits = [node for node in case.nodes if node.op_type == "Split"]
     unbinds = [op for op in case.region.ops if op.op_type == "unbind"]
     if len(splits) != 1 or len(unbinds) != 1:
@@ -64,7 +64,7 @@ def _split(case: Case) -> Diagnosis | None:
 
 
 def _routed(case: Case) -> Diagnosis | None:
-    """Python took a tensor's values, and the op that the graph lacks runs only for some inputs."""
+    """Test whether Python reads a tensor's values, and the missing op runs only for some inputs."""
     if not (case.baseline.reads_data and case.region.missing and (op := case.region.op)):
         return None
     line = case.baseline.place(op).source  # each turn may be in another module, as experts are

@@ -65,7 +65,10 @@ def _against(case: Case, run: _Run) -> Diagnosis | None:
 
 
 def _calls(program: Program, ops: Iterable[Op]) -> dict[Call, tuple[str, Place]]:
-    """Torch picks its own ops by size too, so only the user's calls tell of their branches."""
+    """Return the user's torch calls behind some ops, each with its name and place.
+
+    torch picks its own ops by size too, so only the user's calls show the user's branches.
+    """
     return {op.call: (op.call.name, program.place(op)) for op in program.working(ops) if op.call}
 
 
@@ -94,7 +97,7 @@ def _passes_other_numbers(case: Case, other: Program) -> bool:
 
 
 def _other_flag(case: Case, other: Program) -> str:
-    """Name a boolean argument that the other run passes otherwise. No node can follow one."""
+    """Name a boolean argument that the other run flips. A graph cannot vary one at run time."""
     for call, key in _calls(case.baseline, case.region.ops).items():
         same_line = [_flags(each) for each, its in _calls(other, other.live).items() if its == key]
         for name, value in _flags(call).items():

@@ -39,7 +39,7 @@ _SIZES_VARY = Need(
 
 @proposes(AN_EXPORT, _SIZES_VARY, most=budgets.ATTRIBUTE_EDITS)
 def frozen_size(case: Case) -> Proposals:
-    """The graph agrees with this input's sizes in place of its own integers."""
+    """Try this input's sizes in place of the graph's own integers."""
     for (old, new), op in _changes(case).items():
         holders = [name for name, sizes in _constants(case).items() if sizes == old]
         wording = partial(_diagnosis, case, op, old, new)
@@ -129,7 +129,10 @@ def _changes(case: Case) -> dict[tuple[Sizes, Sizes], Op]:
 
 
 def _windows(program: Program, op: Op) -> Iterator[Sizes]:
-    """An adaptive pool is exported as a plain one, with the window that suited the example."""
+    """Yield the window size that an adaptive pool needs for this input.
+
+    It is exported as a plain pool, with the window that suited the example.
+    """
     if "adaptive" in op.op_type:
         given, made = map(program.fingerprints.get, (op.inputs[0], op.outputs[0]))
         if given and made:

@@ -13,7 +13,10 @@ from divergence.program.program import Program
 
 @cause(AN_EXPORT, NOTHING_MISSING, cheap=True)
 def frozen_tensor(case: Case) -> Diagnosis | None:
-    """The region agrees with the module's own tensor, but copying that in would suit one run."""
+    """Test whether a wrong constant is a tensor that the module computes anew on each run.
+
+    The region agrees with the module's own tensor, but copying that in would suit only one run.
+    """
     baseline, given = case.result.stage.baseline, substitution(case)
     if baseline.is_graph or not given:
         return None
@@ -58,6 +61,7 @@ def frozen_tensor(case: Case) -> Diagnosis | None:
 
 
 def _decider_of(case: Case, value: str) -> str | None:
+    """Name the part of the input that changes a baseline value, if one is found."""
     reader = next(op for op in case.region.ops if value in op.inputs or value in op.outputs)
     at = [*reader.inputs, *reader.outputs].index(value)
     own = same_ops(case, case.baseline, reader)
