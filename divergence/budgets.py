@@ -5,12 +5,12 @@ depend on the machine's speed or load. Only `time_limit` and the limits for a ha
 """
 
 # Samples
-KEPT_SAMPLE_BYTES = 256 << 20  # of samples and their outputs, on which any fix is checked
+KEPT_SAMPLE_BYTES = 256 << 20  # of samples and their outputs, kept to check fixes on
 ROUND_BYTES = 1 << 30  # of samples that wait for a device's next session
-IDLE_SEARCHES = 3  # of further diverging samples that may show no new fault, before the rest wait
+IDLE_SEARCHES = 3  # searches of further diverging samples that find no new fault, before stopping
 READINGS = 12  # ways to pair the inputs by order; each costs a run
 CROSSINGS = 6  # other orders of inputs that look alike; each costs a run
-OUTPUT_PARTNERS = 8  # the likest to an output whose name tells nothing; each is compared in full
+OUTPUT_PARTNERS = 8  # closest matches for an output not paired by name; each is compared in full
 WITNESSES = 4  # earlier samples that are kept, to try rival pairings on
 
 # Values that are kept, so as not to compute or read them again
@@ -19,26 +19,26 @@ LARGE_OUTPUT_BYTES = 128 << 20  # past this, a run's outputs are not copied or h
 KEPT_WEIGHT_BYTES = 512 << 20  # of the weights that a search reads from a file again and again
 
 # Exploring
-GROWN_VALUE_BYTES = 256 << 20  # that a made-up input may make of the model's largest value
-CHEAP_VALUE_BYTES = 2 << 20  # up to this, far larger sizes are tried without a reason
+GROWN_VALUE_BYTES = 256 << 20  # the model's largest value may grow to this on a made-up input
+CHEAP_VALUE_BYTES = 2 << 20  # far larger sizes are tried anyway while the largest value fits this
 LONGEST_AXIS = 4100  # beyond this, a value is taken to grow with the square of an axis
-LONGEST_CHEAP_AXIS = 300  # that is tried although the code has no such threshold
+LONGEST_CHEAP_AXIS = 300  # the longest axis to try when no threshold in the code suggests it
 PAIRED_DIMENSIONS = 4  # that are also tried two at a time
-WATCHED_RUNS, FEWEST_WATCHED_RUNS = 96, 24  # of a module alone, to turn its branches
-WATCHED_BYTES = 32 << 20  # its largest value, times those runs
+WATCHED_RUNS, FEWEST_WATCHED_RUNS = 96, 24  # runs of a module alone, to flip its branches
+WATCHED_BYTES = 32 << 20  # the module's largest value, times the number of those runs
 SOLVING_STEPS = 4  # towards one threshold, by one size or value
 SCANNED_SIZES = 24  # up to this, every smaller size is tried; beyond it, they are bisected
-LONGER_RUN, SPARE_STEPS = 16, 4096  # times the example's steps, and more: then a loop is endless
-HARMLESS_SEARCHES = 3  # that may end in a tie or rounding, for the sizes and for the branches
+LONGER_RUN, SPARE_STEPS = 16, 4096  # see `seems_endless`
+HARMLESS_SEARCHES = 3  # searches that may end in a tie or rounding; for sizes and for branches
 
 # Locating
 FUSION_ROUNDS = 8  # wrong fusions to look for; each costs a bisection
 TRIMMED_WINDOW = 32  # nodes; a window up to this size is also trimmed node by node
-WIDENED_FINDINGS = 3  # on a runtime that compiles; each costs up to a dozen loads
+WIDENED_FINDINGS = 3  # findings grown to their fusion if a runtime compiles; up to 12 loads each
 FAILED_LOADS = 32  # of a runtime that compiles; enough to narrow down three or four nodes
 CRASHES = 8  # after so many nodes of one type have ended a worker, the rest are not tried
 LAST_CHOICES = 4  # ops of a differing window that are tried as a flipped choice
-UPSTREAM_OPS = 6  # before an amplifier, that are tried as its cause
+UPSTREAM_OPS = 6  # ops before one that amplifies an error, which are tried as its cause
 NODE_REPEATS = 64  # runs of each node, at most. A race may show in only one run of ten
 ALL_REPEATS, REPEATED_BYTES = 1 << 13, 1 << 32  # runs of all nodes together, and what they read
 PREPROCESSING_WORK = 1 << 36  # bytes of model, times the combined mistakes that are tried
@@ -47,12 +47,12 @@ CONFIRMATIONS = 3  # runs of the whole model that must agree once passes are dis
 # Mapping
 SHORTCUTS = 16  # past missing or surplus ops; each costs a run of the region
 SHORTCUT_OPS = 256  # at the end of a region, in which shortcuts are looked for
-NEAR_VALUES = 8  # of those that the index finds; a zero tensor is near very many
-ANCHOR_LAYERS = 24  # from where the sides parted, whose weights are looked at
-DOUBTED_OPS = 32  # before a faulty region, on either side
+NEAR_VALUES = 8  # matches taken from the fingerprint index; a zero tensor is near very many
+ANCHOR_LAYERS = 24  # layers after the sides parted, which are searched for matching weights
+DOUBTED_OPS = 32  # ops before a faulty region, on either side, whose pairing is checked again
 OTHER_PAIRS = 32  # for those ops; each costs a run of them and of the region
 RESUMED_VALUES = 48  # of the subject, to propose pairs for
-PROPOSALS = 4  # for each
+PROPOSALS = 4  # for each of those values
 FUSED_PROPOSALS = 16  # for a vendor's op, which may stand for any number of ops
 
 # Ranking
@@ -60,12 +60,12 @@ MEASURED_FINDINGS = 10  # each costs a run from its node to the outputs
 MEASURED_MIXINGS = 64  # ops that mix a batch's rows; each costs a run of one row
 RANKING_WORK = 1 << 32  # elements that measuring a narrow model's layers may compute
 OP_OVERHEAD = 1 << 13  # elements that take as long as starting one op
-LEADING_LAYERS = 3  # of those that only round to 16 bits, whose ranks are never estimates
+LEADING_LAYERS = 3  # the worst layers that only round to 16 bits; ranked exactly, not estimated
 FIRST_GROUPS = 24  # of a narrow model's layers, which are always measured
 
 # Explaining
-LEADING_FINDINGS = 10  # which get every cause
-FOLLOWING_FINDINGS = 200  # which get the causes that the leading ones had
+LEADING_FINDINGS = 10  # findings for which every cause is tried
+FOLLOWING_FINDINGS = 200  # later findings, for which only the leading ones' causes are tried
 EDITS = 48  # that one cause may propose; each costs a run of the region
 ATTRIBUTE_EDITS = 200  # for attributes and arguments, whose legal values are many
 FEWEST_EDITS, EDITED_BYTES = 16, 1 << 31  # a large region gets fewer edits, down to this many
@@ -81,11 +81,11 @@ FIXES_CHECKED_ALONE = 3  # if they fail together; each costs a run of the whole 
 LAST_CALLS, LAST_OPS = 3, 8  # of a region, whose arguments are tried
 FRESH_SESSIONS = 3  # each of which may pick other algorithms
 RACE_RUNS = 32  # in one session, where a race is suspected
-CURED_SESSIONS = 5  # each of that many runs: by luck, a race may skip one whole session
+CURED_SESSIONS = 5  # each with RACE_RUNS runs: by luck, a race may skip one whole session
 EQUAL_SIZES = 4  # constants of one value that are changed one at a time
 ARGUMENT_VALUES = 2  # scalars of a region that are tried as a dropped argument
-FLOAT_WEIGHTS = 4  # the likest to a quantised one, which are compared in full
-LIKEST_WEIGHTS, JOINT_WEIGHTS = 3, 16  # for a constant with no equal; changes to several
+FLOAT_WEIGHTS = 4  # the float weights most like a quantised one, which are compared in full
+LIKEST_WEIGHTS, JOINT_WEIGHTS = 3, 16  # substitutes for one unmatched constant; joint changes
 LAST_SCALARS = 8  # of a region, which are tried
 PATCHES = 16  # other ways to write a node; each costs a load on both sides
 COSTLY_PATCHES = 3  # the same, where a load compiles, or a run may end the worker

@@ -18,7 +18,10 @@ _users_threshold = 0
 
 @contextmanager
 def fewer_full_collections() -> Iterator[None]:
-    """The user's threshold is put back once the last call, of any thread, has ended."""
+    """Raise the threshold for a full garbage collection during this block.
+
+    The user's threshold is put back once the last call, of any thread, has ended.
+    """
     global _users_threshold
     call = object()
     try:

@@ -27,7 +27,7 @@ class HangError(CrashError):
 
 
 class TooOldError(DivergenceError):
-    """A dependency's release cannot do this. It is no finding, and spoils only its own step."""
+    """A dependency is too old for this. It is not a finding, and only the current step fails."""
 
 
 class MachineError(DivergenceError):

@@ -28,7 +28,7 @@ _state = _State()
 
 @contextmanager
 def hearing_interrupts() -> Iterator[None]:
-    """End this block with any interrupt that a signal handler raised in it."""
+    """At the end of this block, raise again any interrupt that a signal handler raised in it."""
     wrapped = {}
     try:
         for number, handler in _handlers():

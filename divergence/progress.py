@@ -35,7 +35,7 @@ class Tracker:
         return self._deadline - time.monotonic()
 
     def lift_time_limit(self) -> None:
-        """Allow the work without which there would be no result."""
+        """Remove the deadline, for work without which there would be no result."""
         self._deadline = math.inf
 
     def check_time(self) -> None:
@@ -70,7 +70,10 @@ def tracker() -> Tracker:
 
 @contextmanager
 def tracking(show: bool | None, time_limit: float | None = None) -> Iterator[Tracker]:
-    """`show=None` draws a bar only on a terminal or in a notebook."""
+    """Make a new tracker the current one during this block.
+
+    `show=None` draws a bar only on a terminal or in a notebook.
+    """
     if time_limit is not None and not (isinstance(time_limit, Real) and time_limit > 0):
         raise DivergenceError(
             f"{option_with('time_limit', time_limit)} is not usable. Give seconds, or omit it."

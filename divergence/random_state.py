@@ -38,7 +38,10 @@ def torch_generators() -> dict[str, Accessors]:
 
 
 def gpu_kinds_in_use() -> list[Any]:
-    """Asking for the state of any other would start it, after which no fork could use it."""
+    """Return those of `torch.cuda` and `torch.xpu` that are initialised.
+
+    Asking for the random state of any other would initialise it, after which no fork could use it.
+    """
     torch = sys.modules["torch"]
     return [kind for kind in (torch.cuda, torch.xpu) if kind.is_initialized()]
 

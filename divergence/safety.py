@@ -72,7 +72,7 @@ def undo_at_end(undo: Undo) -> None:
 
 @contextmanager
 def users_code() -> Iterator[None]:
-    """An error in this block is the user's own, and reaches them as it is."""
+    """Mark errors raised in this block as the user's own, so that they are not wrapped."""
     try:
         yield
     except Exception as error:
@@ -104,7 +104,7 @@ def ignoring_warnings(pattern: str = "") -> Iterator[None]:
 
 
 class _InThisThread:
-    """Stands in a warning filter where the pattern for its message would."""
+    """Replaces a warning filter's message pattern, and matches only in the thread that made it."""
 
     def __init__(self, pattern: str) -> None:
         self.pattern = pattern

@@ -1,4 +1,7 @@
-"""A backend is one way to run ONNX graphs. The search asks what it can do, never what it is."""
+"""The `Backend` interface: one way to run ONNX graphs.
+
+The search checks a backend's capabilities, never its class.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ Switch = Literal[
     "plain cpu",  # unoptimised, and on the CPU
     "no tf32",
     "isolated",  # in another process, if it is not there already
-    "placed",  # even a part's session tells which nodes it left to the CPU
+    "placed",  # record which nodes were left to the CPU, even in a part's session
     "no optimizer",  # as the user would turn it off
     "full optimizer",
     "no memory reuse",
@@ -34,7 +37,7 @@ Switch = Literal[
 
 
 class Backend(ABC):
-    """A backend needs only a `label` and `load`. By default it can do nothing more.
+    """One way to run ONNX graphs. A subclass needs only `label` and `load`; the rest is optional.
 
     Backends that run a graph in the same way must compare equal, so make one a dataclass.
     """
@@ -49,22 +52,22 @@ class Backend(ABC):
         """Prepare a model to run. A `part` is short-lived; a `small` one needs no threads."""
 
     exposes_values = True  # it runs graphs that are cut out, so any value can be made an output
-    on_device = False  # its sessions are dear and scarce, and its tensors far away
-    is_on_cpu = False  # it is known to compute there, in this process or in another
-    trust = 0  # of two backends on one graph, the one with more is the baseline
-    compiles = False  # a load takes long, fuses across nodes, and may refuse a part that is sound
+    on_device = False  # sessions are expensive and few, and tensors must be transferred
+    is_on_cpu = False  # it is known to compute on the CPU, in this process or in another
+    trust = 0  # of two backends on one graph, the one with higher trust is the baseline
+    compiles = False  # a load takes long, fuses across nodes, and may refuse a valid part
     precision: Precision | None = None  # if ops run with fewer bits than their tensors have
-    may_narrow = False  # they might, without its saying so
-    recorded: Recorded | None = None  # the values of a run that has been made, and cannot be again
+    may_narrow = False  # ops might run with fewer bits even if `precision` is not set
+    recorded: Recorded | None = None  # the saved values of a run that cannot be repeated
 
     @property
     def rounding(self) -> float:
-        """The tolerance of an op that runs with fewer bits."""
+        """The tolerance of an op that runs in the reduced `precision`, or 0 if there is none."""
         return tolerance_for(self.precision) if self.precision else 0.0
 
     @property
     def is_elsewhere(self) -> bool:
-        """Tell whether a script that is started here cannot run like this."""
+        """Tell whether it needs another interpreter or runtime than a local script would have."""
         return False
 
     @property
@@ -77,7 +80,7 @@ class Backend(ABC):
         return None
 
     def how_to(self, switch: Switch) -> str:
-        """Say how the user makes that change."""
+        """Return the instruction with which the user applies `switch`, or "" if there is none."""
         return ""
 
     def passes(self) -> tuple[str, ...]:
@@ -88,7 +91,7 @@ class Backend(ABC):
         return self
 
     def keeping_on_cpu(self, nodes: Sequence[str], model: Model) -> tuple[Backend, str] | None:
-        """Return this backend with the named nodes moved to the CPU, and the user's way to that."""
+        """Return this backend with the named nodes moved to the CPU, and the option for that."""
         return None
 
     def placement(self, runner: Runner) -> Mapping[str, bool] | None:
@@ -132,6 +135,7 @@ def try_loading(model: Model, backend: Backend, *, part: bool = False) -> Runner
 
 
 def failing(error: RunError) -> Runner:
+    """Return a runner that always raises a copy of `error`."""
     kind, message = type(error), str(error)  # its traceback would keep the model alive
 
     def run(feeds: Mapping[str, Any]) -> NoReturn:

@@ -21,7 +21,10 @@ OF_ENCODER = re.compile("encoder|cross", re.IGNORECASE)
 
 
 def draw(model: Model, shapes: Mapping[str, Sequence[int]], seed: int = 0) -> dict[str, Any]:
-    """`shapes` gives an input's whole shape, or the size of a named axis."""
+    """Return a random value for each of the model's inputs, by name.
+
+    `shapes` gives an input's whole shape, or the size of a named axis.
+    """
     declared = {value.name: signature(value)[1] or [] for value in model.inputs}
     sizes: dict[int | str, int] = {}
     for name, shape in shapes.items():
@@ -96,6 +99,7 @@ def _draw_one(
 
 
 def _extent(axes: list[int | str], at: int, sizes: dict[int | str, int]) -> int:
+    """Return the size to draw for axis `at`. A size chosen for a named axis is noted in `sizes`."""
     axis = axes[at]
     if isinstance(axis, int):
         return axis

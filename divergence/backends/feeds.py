@@ -81,7 +81,7 @@ def _refuse_swapped(
 
 
 def conform(value: onnx.ValueInfoProto, given: Any, notes: list[str]) -> Any:
-    """Return `given` as the graph wants it, or say what is wrong with it."""
+    """Convert `given` to the form that a graph input declares, or raise with what is wrong."""
     kind = value.type.WhichOneof("value")
     if kind == "optional_type":
         inner = helper.make_value_info(value.name, value.type.optional_type.elem_type)

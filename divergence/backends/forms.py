@@ -42,7 +42,10 @@ class Quantised:
 
 @dataclass(frozen=True)
 class Blocked:
-    """The shape says NCHW, and in memory each block of channels is the last axis."""
+    """ONNX Runtime's NCHWc layout, with `size` channels to a block.
+
+    The shape says NCHW, and in memory each block of channels is the last axis.
+    """
 
     size: int
 
@@ -60,7 +63,10 @@ class Blocked:
 
 
 class PlainProgram(OnnxProgram):
-    """Each node still runs on raw values. The graph's own inputs and outputs stay raw."""
+    """An ONNX program that shows its inner quantised and blocked values as plain floats.
+
+    Each node still runs on raw values. The graph's own inputs and outputs stay raw.
+    """
 
     @cached_property
     def _forms(self) -> dict[str, Quantised | Blocked]:
@@ -108,7 +114,10 @@ class PlainProgram(OnnxProgram):
             yield list(map(self._plain, outputs, results))
 
     def _quantised(self) -> dict[str, Quantised]:
-        """Every op that reads integers is given their scale and zero point right after them."""
+        """Find the scale and zero point of each value that is held as integers.
+
+        Every op that reads integers is given their scale and zero point right after them.
+        """
         forms: dict[str, Quantised] = {}
         if not any(map(self._passes_integers_on, self.ops)):
             return forms
@@ -125,7 +134,10 @@ class PlainProgram(OnnxProgram):
         return forms
 
     def _passes_integers_on(self, node: Node) -> bool:
-        """In the QDQ format nothing lies between a QuantizeLinear and its DequantizeLinear."""
+        """Tell whether a node hands quantised integers to other ops than a DequantizeLinear.
+
+        In the QDQ format nothing lies between a QuantizeLinear and its DequantizeLinear.
+        """
         readers = [each.op_type for each in self.consumers[node.outputs[0]]]
         is_alone = node.op_type == "QuantizeLinear" and readers != ["DequantizeLinear"]
         return is_alone or computes_in_integers(node.op_type)
@@ -139,7 +151,10 @@ class PlainProgram(OnnxProgram):
         return dict.fromkeys(names, Blocked(self._block_size())) if names else {}
 
     def _block_size(self) -> int:
-        """It is the CPU's vector width, which only the runtime knows."""
+        """Measure the number of channels in a block, by running a ReorderOutput node.
+
+        That number is the CPU's vector width, which only the runtime knows.
+        """
         proto = helper.make_node(
             "ReorderOutput", ["x"], ["y"], domain=_BLOCKED, channels=_WIDEST_BLOCK
         )

@@ -14,7 +14,7 @@ _BELOW_TF32 = 2.0**-13  # float32 holds this beside 1; TF32's ten bits do not
 
 
 def uses_tf32(backend: Backend) -> bool:
-    """Tell whether a product ignores the low bits of its factors. A T4 never does."""
+    """Tell whether a MatMul ignores the low bits of its inputs, as TF32 does. A T4 never does."""
     ones = np.ones((_SIZE, _SIZE), np.float32)
     try:
         session = backend.load(one_node("MatMul", [_SIZE, _SIZE], [_SIZE, _SIZE]), part=True)
@@ -40,7 +40,7 @@ def check_device(backend: Backend) -> None:
 
 
 def check_builds_from_path(backend: Backend) -> None:
-    """Raise if a runtime loads models of one node, and then runs something else."""
+    """Raise if a custom runtime's `load` ignores its path, and so runs some other model."""
     x = -np.arange(4, dtype=np.float32)
     for op_type in ("Neg", "Abs"):
         try:

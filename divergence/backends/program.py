@@ -36,9 +36,10 @@ _THREADED_BYTES = 1 << 17  # under this, starting threads costs more than the op
 
 
 class OnnxProgram(Program):
-    """On the CPU weights are fed as inputs, so alike nodes share a session and hold no weight.
+    """An ONNX graph whose nodes run on a backend, one at a time or in parts.
 
-    On a device they stay initializers, which reach the worker once.
+    On the CPU, weights are fed as inputs, so similar nodes share a session that holds no weight. On
+    a device they stay initializers, which are sent to the worker once.
     """
 
     ops: Sequence[Node]
@@ -133,7 +134,10 @@ class OnnxProgram(Program):
             raise RunError(str(error)) from error
 
     def _run_as_in_graph(self, op: Node, values: dict[str, Any]) -> list[Any]:
-        """Some ops load only where their inputs' shapes, or their constants, are known."""
+        """Run one node with its input shapes declared and its constants as initializers.
+
+        Some ops load only where their inputs' shapes, or their constants, are known.
+        """
         stored = {
             n: v for n, v in values.items() if self.is_constant(n) and isinstance(v, np.ndarray)
         }
@@ -142,6 +146,7 @@ class OnnxProgram(Program):
         return self.backend.load(part, part=True)(feeds)
 
     def _run_unshaped(self, op: Node, inputs: Sequence[Any]) -> list[Any]:
+        """Run one node with no input shapes declared; similar nodes may share a session."""
         # DynamicQuantizeLSTM scales each thread's rows apart, so its result depends on the threads.
         small = size_of(list(inputs)) < _THREADED_BYTES and op.op_type != "DynamicQuantizeLSTM"
         shareable = all(isinstance(value, np.ndarray) for value in inputs) and not (
@@ -169,13 +174,16 @@ class OnnxProgram(Program):
         return session(feeds)
 
     def _is_weight(self, name: str, value: Any) -> bool:
-        """An experiment may have put another value in a weight's place."""
+        """Tell whether `value` is the model's own weight, and not an experiment's replacement."""
         return value is not None and self._weights.get(name) is value
 
     def run_together(
         self, ops: Sequence[Op], fetch: Fetch, wanted: Sequence[str], replaced: Container[str]
     ) -> dict[str, Any] | None:
-        """On a device that takes one session, and the values in between never leave it."""
+        """Run ops in one session, so that on a device the values between them stay there.
+
+        Return None if they must run one at a time.
+        """
         constants = [n for n in boundary(ops) if self.is_constant(n) and n not in replaced]
         nodes = in_order({*ops, *self.ancestors(constants, replaced.__contains__)})
         fed = [name for name in boundary(nodes) if name in replaced or not self.is_constant(name)]
@@ -251,7 +259,7 @@ class OnnxProgram(Program):
             tracker().check_time()
 
     def draws(self, op: Op) -> bool:
-        """A Dropout draws only if its third input says that it is training."""
+        """Tell whether a node is random. Dropout is random only if `training_mode` may be true."""
         if op.op_type != "Dropout":
             return super().draws(op)
         mode = [*self.ops[op.index].proto.input, "", ""][2]
@@ -261,6 +269,7 @@ class OnnxProgram(Program):
 
 
 def _anonymous(node: Node) -> onnx.NodeProto:
+    """Return a copy of a node with positional value names, so that similar nodes are equal."""
     source = node.proto
     proto = onnx.NodeProto(op_type=source.op_type, domain=source.domain, attribute=source.attribute)
     if source.overload:

@@ -37,7 +37,10 @@ class OnnxReference(OnnxSide):
 
 class _ReferenceSide(GraphSide):
     def load(self) -> Loaded:
-        """It lacks many ops, so its raising says nothing of the model."""
+        """Load the model so that an error in a run ends the comparison, and is no finding.
+
+        `onnx.reference` lacks many ops, so its errors say nothing about the model.
+        """
         runner = self.backend.load(self.model)
 
         def run(feeds: Mapping[str, Any]) -> list[Any]:
@@ -53,7 +56,7 @@ class _ReferenceSide(GraphSide):
 @dataclass(frozen=True)
 class ReferenceBackend(Backend):
     label = "onnx.reference"
-    trust = 2  # it is the standard's own
+    trust = 2  # it is ONNX's own implementation
 
     def load(self, model: Model, *, part: bool = False, small: bool = False) -> Runner:
         from onnx.reference import ReferenceEvaluator
@@ -87,7 +90,11 @@ def _element_types(model: Model) -> Iterator[int]:
 
 
 def _unwrapped(model: Model, name: str, result: Any) -> Any:
-    """It gives an optional that it has made as a list of one, and others as they were fed."""
+    """Take an optional output out of its one-item list.
+
+    `onnx.reference` wraps the optionals that it makes in such a list, but returns those that were
+    fed as they are.
+    """
     if not (isinstance(result, list) and len(result) == 1 and name in model.types):
         return result
     declared = model.types[name].type

@@ -63,7 +63,7 @@ class GraphSide:
         return Loaded(try_loading(self.model, self.backend))
 
     def unlike_rebuilt(self) -> str:
-        """Say why this side may give other results than `backend` does, if it may."""
+        """Say why this side may differ from a fresh session on `backend`; "" if it should not."""
         return ""
 
     def without_tf32(self) -> GraphSide | None:

@@ -10,16 +10,17 @@ from divergence.numerics.dtypes import Array, as_text, family
 
 
 def in_shape(value: Array, shape: tuple[int, ...]) -> Array:
-    """Return a value in the model's shape, if it only has other axes for as many elements."""
+    """Reshape a value to `shape` if it has as many elements, and is flat or of another rank."""
     is_flat = sum(size > 1 for size in value.shape) <= 1
     has_other_axes = value.ndim != len(shape) or is_flat
     return value.reshape(shape) if has_other_axes and value.size == math.prod(shape) else value
 
 
 def with_open_rows(value: Array, shape: tuple[int, ...]) -> Array | None:
-    """Give a value the axes that it lacks, where the data decides how many rows it has.
+    """Restore the missing axes of a value whose number of rows depends on the data.
 
-    They lie along the first axis with which it has whole rows, and that is no batch of one.
+    The rows lie along the first axis that gives a whole number of them, skipping a batch axis of
+    size 1. Return None if no axis fits.
     """
     if value.ndim + 1 == len(shape) > 2 and shape[0] == 1:
         return value[None]

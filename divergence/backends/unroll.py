@@ -58,7 +58,10 @@ def _function(program: OnnxProgram, node: onnx.NodeProto) -> onnx.FunctionProto 
 
 
 class _Opener:
-    """Runs one outer node body node by body node, and keeps a renamed copy of each."""
+    """Flattens one control-flow node or function call into `nodes`.
+
+    It runs the body node by node, and keeps a renamed copy of each node that ran.
+    """
 
     def __init__(self, program: OnnxProgram, outer: Node, values: dict[str, Any]) -> None:
         self._program = program

@@ -29,7 +29,10 @@ _HARMLESS_ATTRIBUTES = (AttributeProto.FLOAT, AttributeProto.FLOATS)
 
 
 def is_safe(program: Program, node: Node, original: Node, inputs: Sequence[Any]) -> bool:
-    """Tell whether a node runs as it does in its model but for floats, or checks what differs."""
+    """Tell whether a node can run on these inputs without risk of crashing the process.
+
+    It can if only floats differ from the original run, or if its kernel checks its arguments.
+    """
     tensors = {n: v for n, v in zip(node.inputs, inputs, strict=True) if isinstance(v, np.ndarray)}
     if node.op_type in _DIVIDING:
         return all(family(each.dtype) == "float" for each in tensors.values())
@@ -41,9 +44,9 @@ def is_safe(program: Program, node: Node, original: Node, inputs: Sequence[Any])
 
 
 def has_usual_ranks(program: Program, node: Node, inputs: Sequence[Any]) -> bool:
-    """Tell whether a node gets as many axes as in its model, or checks that.
+    """Tell whether a node's inputs have their original ranks, or its kernel checks them.
 
-    A value that is put in another's place may have fewer, and RoiAlign then aborts the process.
+    A substituted value may have fewer axes, and RoiAlign then aborts the process.
     """
     for name, value in zip(node.inputs, inputs, strict=True):
         usual = program.fingerprints.get(name)

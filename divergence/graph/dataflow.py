@@ -27,7 +27,7 @@ class Node(Op):
 
     @property
     def attributes(self) -> dict[str, Any]:
-        """Those that the file sets, without the op's defaults."""
+        """The attributes that the file sets, without the op's defaults."""
         return {each.name: onnx.helper.get_attribute_value(each) for each in self.proto.attribute}
 
 

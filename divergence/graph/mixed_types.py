@@ -13,7 +13,10 @@ from divergence.program.program import constant_values
 
 
 class Mismatch(NamedTuple):
-    """`odd` are the inputs, with their types, that need a Cast to that of the input `kept`."""
+    """A node whose inputs must have one type and do not.
+
+    `odd` are the inputs, with their types, that need a Cast to that of the input `kept`.
+    """
 
     node: Node
     kept: str
@@ -41,7 +44,7 @@ class Mismatch(NamedTuple):
 
 
 def mismatches(model: Model) -> list[Mismatch]:
-    """Return them in order. Each is found as if those before it had their Casts.
+    """Return the mismatches in node order. Each is found as if earlier ones had their Casts.
 
     Where a Cast could go on either input, the model's outputs keep the types that it declares.
     """
@@ -105,7 +108,7 @@ def _stored_type(model: Model, node: Node) -> int | None:
 
 
 def _result_types(model: Model, node: Node, given: dict[str, int]) -> dict[str, int]:
-    """Infer them from the inputs' types. Where onnx cannot, take those that the file stores."""
+    """Infer a node's output types from its inputs'. Where onnx cannot, take the stored ones."""
     schema, found = _schema(model, node), model.types
     results = {name: found[name].type for name in node.outputs if name in found}
     if schema is not None and all(given.values()):

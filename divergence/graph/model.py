@@ -28,9 +28,10 @@ Axis = tuple[str, int]  # an input's name, and a position in its shape
 
 
 class Model:
-    """`skeleton` is a private copy of the graph, in which the large initializers are empty.
+    """An ONNX model whose large weights are read only when they are needed.
 
-    `origin` is the user's own file or bytes. A model that was cut or patched has none.
+    `skeleton` is a private copy of the graph, in which the large initializers are empty. `origin`
+    is the user's own file or bytes. A model that was cut or patched has none.
     """
 
     def __init__(
@@ -150,7 +151,7 @@ class Model:
         return self._pieces(on_disk), folder
 
     def for_elsewhere(self) -> tuple[list[Piece], dict[str, Weight]]:
-        """Serialise the model for a runtime that sees none of our files.
+        """Serialise the model for a remote runtime, which cannot read our files.
 
         Past protobuf's limit, the weights that numpy has a type for are returned apart.
         """
@@ -193,7 +194,7 @@ class Model:
 
     @property
     def size(self) -> int:
-        """About the bytes of its file."""
+        """The approximate size of its file, in bytes."""
         return self.skeleton.ByteSize() + self._bytes(self.weights)
 
     def in_memory(self) -> Model:
@@ -229,7 +230,7 @@ class Model:
 
 
 def _named_once(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """ONNX Runtime refuses a graph in which two nodes share a name."""
+    """Rename nodes in place so that no two share a name, which ONNX Runtime would refuse."""
     seen = set()
     for at, node in enumerate(proto.graph.node):
         if node.name and node.name in seen:

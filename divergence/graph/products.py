@@ -1,4 +1,4 @@
-"""Which parts of a model TF32 can reach."""
+"""Finds the matrix products and convolutions ("products") in a model, which TF32 can affect."""
 
 from onnx import TensorProto
 
@@ -16,12 +16,15 @@ def is_foreign(op: Op) -> bool:
 
 
 def may_multiply(op: Op) -> bool:
-    """A subgraph, a function or a vendor's op may hold a product."""
+    """Tell whether an op is a product, or may hold one: a subgraph, a function or a vendor's op."""
     return op.op_type in MATMUL_LIKE or op.op_type in CONTROL_FLOW or is_foreign(op)
 
 
 def has_float32_products(model: Model) -> bool:
-    """A float16 model must keep TF32 on: `use_tf32=0` also drops its Conv's tensor-core plans."""
+    """Tell whether a model has a product that may run in float32.
+
+    A float16 model must keep TF32 on: `use_tf32=0` also drops its Conv's tensor-core plans.
+    """
     products = [node for node in model.nodes if may_multiply(node)]
     if not model.has_16bit_floats:
         return bool(products)

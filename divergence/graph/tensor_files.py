@@ -25,7 +25,7 @@ _IRREGULAR = {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Each format's parser has errors of its own."""
+    """Turn any error from reading `path` into a DivergenceError; each parser has its own types."""
     try:
         yield
     except DivergenceError:

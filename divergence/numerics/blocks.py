@@ -11,7 +11,7 @@ import numpy as np
 from divergence.numerics.dtypes import Array
 
 BLOCK = 1 << 18  # elements; with fewer, the threads would mostly wait for Python's lock
-_BLOCKS_PER_THREAD = 3  # fewer are done before another thread has started
+_BLOCKS_PER_THREAD = 3  # fewer blocks would be finished before another thread had started
 
 Block = tuple[slice, ...]
 _T = TypeVar("_T")
@@ -67,7 +67,7 @@ def for_each(work: Callable[[Block], _T], blocks: Sequence[Block]) -> list[_T]:
 
 
 def converted(array: Array, dtype: np.dtype[Any]) -> Array:
-    """Return an array in another type. To or from float16, that takes longer than most ops do."""
+    """Cast an array, in parallel if it is large: to or from float16 is slower than most ops."""
     if array.dtype == dtype or array.size <= BLOCK:
         with np.errstate(all="ignore"):
             return array.astype(dtype, copy=False)

@@ -2,7 +2,7 @@
 
 The measure is `|a - b| / (|ref| + rms(ref))` at the worst element. Unlike a relative error it
 stays meaningful near zero, and unlike an absolute one it needs no knowledge of the scale. Outputs
-are compared `by_parts`: in place of the whole's rms, each part of them then has its own.
+are compared `by_parts`: each part of a tensor then uses its own rms instead of the whole tensor's.
 """
 
 from __future__ import annotations
@@ -40,11 +40,14 @@ class Difference:
     size: int = 0
     index: tuple[int, ...] = ()
     detail: str = ""
-    whole_error: float | None = None  # `error` on the whole's scale, if parts had their own
+    whole_error: float | None = None  # `error` on the whole tensor's scale, if parts had their own
     failure: Failure | None = None
 
     def share(self, part: float) -> float:
-        """Return a fraction of the error, capped at 1 first, to tell whether it is still there."""
+        """Return `part` of the error, with the error capped at 1 first.
+
+        Another run still shows this difference if its own error is above that threshold.
+        """
         return min(self.error, 1) * part
 
     def describe(self) -> str:
@@ -203,7 +206,10 @@ def _on_part_scales(expected: Array, actual: Array, tolerance: float, whole: flo
 
 
 def _worst_of(found: list[Gaps], size: int) -> Difference:
-    """The first gaps are those on the whole's scale."""
+    """Return the Difference for the gaps with the largest error.
+
+    `found[0]` must be the gaps on the whole tensor's scale.
+    """
     whole, worst = found[0], max(found, key=lambda each: each.error)
     seen = _of_gaps(worst, size)
     return seen if worst is whole else replace(seen, worst=whole.worst, whole_error=whole.error)

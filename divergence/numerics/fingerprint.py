@@ -56,7 +56,7 @@ class Fingerprint:
 
     @property
     def group(self) -> tuple[int, str]:
-        """Only tensors of one group can be equal."""
+        """The size and type family. Only tensors of one group can be equal."""
         return self.size, family(self.dtype)
 
     def distance(self, other: Fingerprint) -> float:

@@ -6,7 +6,11 @@ import numpy as np
 
 
 class Gaps(NamedTuple):
-    """`squares` sums those of the gaps over the scale. The rest is as in a `Difference`."""
+    """The statistics of the differences between two float tensors.
+
+    `squares` is the sum of `(gap / scale) ** 2`. `error` and `worst` are as in a `Difference`,
+    where `differing` is called `count` and `at` is called `index`.
+    """
 
     error: float = 0.0
     worst: float = 0.0

@@ -1,7 +1,7 @@
 """A tensor that stays on the device that computed it.
 
 A search needs only a value's shape, type, fingerprint and distance from another, which the device
-works out. An array is its own handle: what both can do has numpy's names.
+works out. A numpy array can be used as a handle: the methods that both have use numpy's names.
 """
 
 from __future__ import annotations
@@ -58,9 +58,9 @@ class Handle(ABC):
 
     @abstractmethod
     def perturbed(self, signs: Array, share: float, amount: float) -> Handle:
-        """Move each float by a share of itself and by an amount, as the repeated signs say.
+        """Return `x * (1 + sign * share) + sign * amount` for each element, with `signs` repeated.
 
-        Whole numbers stay, and so does what would overflow.
+        Whole numbers are left unchanged, and so are values that would overflow.
         """
 
     @abstractmethod
@@ -69,8 +69,9 @@ class Handle(ABC):
     ) -> list[Gaps] | None:
         """Compare two tensors of one shape and family on this device, as the host would.
 
-        Return the gaps on the whole's scale, and then on its parts'. The error is infinite if the
-        tensors differ in NaN or infinity. With None, the host must decide.
+        Return the gaps on the whole tensor's scale, followed by those on its parts' scales. The
+        error is infinite if the tensors differ in NaN or infinity. None means that the host must
+        compare them instead.
         """
 
 

@@ -17,7 +17,7 @@ _GROWTH = 512 << 20
 
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 _since = 0
-_smallest = math.inf  # that the process has been since it was last trimmed
+_smallest = math.inf  # the smallest resident size since the last trim
 
 
 def allocated(size: int) -> None:

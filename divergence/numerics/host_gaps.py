@@ -1,8 +1,8 @@
 """Measures the gaps between two float tensors of one shape, in one pass where they agree.
 
-The measure needs the whole's scale, which is known only after the pass. So each block is measured
-on its own scale, and that bounds what it gives on the whole's. Only the blocks that could then hold
-the worst element, or one past the tolerance, are read again.
+The measure needs the whole tensor's scale, which is known only after the pass. So each block is
+measured on its own scale, which gives bounds for its error on the whole tensor's scale. Only the
+blocks that could then hold the worst element, or one past the tolerance, are read again.
 """
 
 import math
@@ -121,7 +121,7 @@ def _measure(
 
 
 def _joined(parts: list[Gaps]) -> Gaps:
-    """Of elements that are equally far off, the first is named."""
+    """Combine the gaps of several blocks. Of elements that are equally far off, name the first."""
     peak = min(parts, key=lambda each: (-each.error, each.at))
     return peak._replace(
         worst=max(each.worst for each in parts),

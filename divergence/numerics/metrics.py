@@ -47,7 +47,7 @@ def signal_to_noise(expected: Any, actual: Any, mask: Array | None = None) -> fl
 
 
 def gain_and_rest(expected: Array, actual: Array) -> tuple[float, float]:
-    """Split an error in two: a factor on the whole, less one, and the relative rms that is left."""
+    """Fit `actual = (1 + gain) * expected`; return the gain and the residual's relative rms."""
     left, right = (np.ravel(as_wide(each).real).astype(np.float64) for each in (expected, actual))
     if not 0 < (size := float(left @ left)) < math.inf:
         return 0.0, math.inf
@@ -61,10 +61,10 @@ def _keeps_any(pair: TensorPair) -> bool:
 
 
 def _are_labels(name: MetricName, pair: TensorPair) -> bool:
-    """Tell whether values can only be right or wrong.
+    """Tell whether values are labels, which can only be right or wrong.
 
-    Text and booleans always can. For a metric of classes, so can integers of 32 bits or more, which
-    are the chosen classes; narrower ones are quantised scores.
+    Text and booleans always are. For "kl" and "top1", integers are the chosen classes too, unless
+    they have under 32 bits and more than one axis: those are quantised scores.
     """
     dtype = pair.expected.dtype
     if family(dtype) != "int":

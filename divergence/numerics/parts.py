@@ -102,6 +102,7 @@ def groups_in(picked: Array) -> Iterator[tuple[float, float]]:
 
 
 def _of_groups(values: Array) -> Iterator[Array]:
+    """Yield, for each group of small values, its scale at those values and infinity elsewhere."""
     for scale, edge in groups_in(values.flat[group_positions(values.size)]):
         sizes = np.abs(as_wide(values))
         yield np.where(sizes < edge, scale, np.inf).astype(sizes.dtype)
@@ -116,7 +117,7 @@ def offset_axes(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
 
 
 def offsets_from(mean: Array, deviation: Array, whole: float) -> tuple[Array, Array] | None:
-    """Return each slice's offset and its scale without that, if any has a large one."""
+    """Return each slice's offset and its scale around that offset; None if no offset is large."""
     is_offset = _MARGIN**2 * deviation < np.abs(mean)
     if not is_offset.any():
         return None

@@ -20,7 +20,7 @@ class Picture:
     """Where and how much a suspect's result differs, as the HTML report draws it.
 
     Attributes:
-        shape: The result's.
+        shape: The result's shape.
         histogram: How many errors lie below each power of ten from 1e-8 to 1, and then the rest.
         heat: The worst error in each cell of a grid over the last two axes.
         sampled: Whether both come from evenly spaced slices, as they do past a million elements.

@@ -24,10 +24,10 @@ FAR_OFF = 30  # tolerances of an element's own size; cancellation alone can cost
 DRIFT_ULPS = 64  # no single rounding, nor a few, takes a value of typical size this far
 # A change resolves an error if it leaves a thirtieth: what stays is then the rounding around it.
 RESOLVED = 30
-# For `Difference.share`: a smaller run shows the same fault if it has this part of its error. The
-# less of the fault's context a run keeps, the smaller a part it is asked for.
+# Fractions for `Difference.share`: a reduced run shows the same fault if it keeps this fraction of
+# the original error. The less of the fault's context a run keeps, the smaller the fraction used.
 MOST_OF, MUCH_OF, SOME_OF, TRACE_OF = 1 / 4, 1 / 8, 1 / 16, 1 / 64
-# Sigmoid and its kin are computed as a difference from 1, so even a tiny result is off by this.
+# Sigmoid and similar ops are computed as a difference from 1, so even a tiny result is off by this.
 ULPS_OF_ONE = 4 * 2.0**-23
 INT8_RMS = 0.05  # eight bits seldom move an op without weights this far
 _INT4_RMS = 0.15  # four bits move a product by about a tenth
@@ -35,7 +35,7 @@ NO_ROUNDING_RMS = 0.5  # no quantisation moves a result this far, relative to it
 UNRELATED_RMS = 2.0  # the relative rms error of opposite values; more says nothing further
 SMALLEST_SCALE = 1e-37  # just inside float32's normal range, so that dividing by it is safe
 _ACCUMULATED = 100 * FLOAT32_TOLERANCE  # deep healthy models, such as detectors, come near this
-FLOAT64_ACCUMULATED = _ACCUMULATED * 2.0**-29  # the same, with that many more bits
+FLOAT64_ACCUMULATED = _ACCUMULATED * 2.0**-29  # the same, with float64's 29 more bits
 _ULPS = 8  # in the tolerance of a 16-bit type
 _PERIOD = 4099  # of a perturbation's signs; a prime keeps them from lining up with any axis
 _STORAGE_EPSILON = 0.1  # of types with 8 bits or fewer
@@ -48,7 +48,10 @@ def tolerance_of(*values: object) -> float:
 
 @cache
 def type_tolerance(dtype: np.dtype[Any]) -> float:
-    """float64 gets float32's tolerance, because exporters store its scalars as float32."""
+    """Return the error that one op's rounding explains in this type, or 0 for an exact type.
+
+    float64 gets float32's tolerance, because exporters store its scalars as float32.
+    """
     eps = epsilon(dtype)
     if not eps:
         return 0.0

@@ -77,6 +77,7 @@ def scale_from(squares: Sequence[float | None], values: Array) -> float:
 
 
 def _without_fills(values: Array) -> Array:
+    """Drop the huge constants of masks and fills, but keep huge values that are real data."""
     rest = _rms(values[np.abs(values) < FILL])
     for sign in (-1, 1):
         is_large = sign * values >= FILL

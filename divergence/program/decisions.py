@@ -16,18 +16,18 @@ class Site(NamedTuple):
 
 @dataclass(frozen=True)
 class Decision:
-    """A comparison, or a whole number that was worked out from a size.
+    """A comparison that Python made, or a whole number that it worked out from a size.
 
-    `level` moves with the input, and the `outcome` is another once it reaches `goal`.
+    `level` is a number that varies with the input. The `outcome` changes when it reaches `goal`.
     """
 
     outcome: bool | int
     line: Source
     level: float | None = None  # None if no number tells how near the other outcome is
     goal: float = 0.0
-    inputs: frozenset[str] = frozenset()  # whose values it depends on
+    inputs: frozenset[str] = frozenset()  # the inputs whose values it depends on
     token: int | None = None  # the integer that it looks for in a tensor
-    is_branch: bool = True  # or else it may or may not decide anything
+    is_branch: bool = True  # if False, it may or may not affect control flow
     is_count: bool = False  # it is about a count or an index that values decide
 
 

@@ -15,11 +15,14 @@ _TINY = 2048  # smaller than its own fingerprint, so never worth computing twice
 
 
 class Evaluator:
-    """A value is held until its last consumer has run, and then only while `keep` has room.
+    """Computes a program's values on demand, and caches them.
 
-    Asking for values in dataflow order costs one run. Asking for one that was dropped is always
-    right, and costs running its ancestors again. `pins` replace values, wherever they are read.
-    `get`, `many` and `step` give values on the host; their twins give handles.
+    A value is held until its last consumer has run, and after that only within `keep` bytes. Asking
+    for values in dataflow order costs one run. A value that was dropped is computed again from its
+    ancestors. `pins` replace values, wherever they are read.
+
+    `get`, `many` and `step` return values on the host; `handle`, `handles` and `advance` leave them
+    on their device.
     """
 
     def __init__(
@@ -86,7 +89,10 @@ class Evaluator:
         return {name: held[name] if name in held else self.handle(name) for name in names}
 
     def _run_together(self, plan: list[Op], names: list[str]) -> dict[str, Any] | None:
-        """Fetch only what was asked for, and what ops outside the plan are still waiting for."""
+        """Run the plan in one go, or return None if that is not possible.
+
+        Only `names` are fetched, and the values that ops outside the plan are still waiting for.
+        """
         if self._observe or not self.program.runs_together or len(plan) < 2:
             return None
         inside = Counter(name for op in plan if op in self._waiting for name in op.inputs)
@@ -165,6 +171,7 @@ class Evaluator:
         return name in self._values or name in self.pins or name not in self.program.producer
 
     def _retire(self, name: str) -> None:
+        """Mark a value with no readers left as droppable; drop the oldest ones beyond `keep`."""
         if self._readers[name] > 0 or name not in self._values or name in self._spent:
             return
         if (size := size_of(self._values[name])) > _TINY:
@@ -176,7 +183,7 @@ class Evaluator:
 
 
 def fingerprint_all(program: Program, fingerprints: dict[str, Fingerprint]) -> dict[str, Any]:
-    """Run a program freely, noting each value's fingerprint; return its outputs."""
+    """Run a program with no value replaced, noting each value's fingerprint; return its outputs."""
 
     def note(name: str, value: Any) -> Any:
         if found := Fingerprint.of(value):

@@ -46,7 +46,7 @@ MATMUL_LIKE = _names(
     _scaled_dot_product_efficient_attention _native_multi_head_attention
     _transformer_encoder_layer_fwd conv1d conv2d conv3d conv2d_relu linear_relu"""
 )
-# Right on identical inputs, yet a last bit of those inputs can change the answer.
+# These agree on identical inputs, but a change in an input's last bit can change the answer.
 RANKING = _names(
     """TopK ArgMax ArgMin NonMaxSuppression Hardmax Unique
     topk sort argsort argmax argmin nms kthvalue max min median mode
@@ -80,7 +80,7 @@ _SUMMING = _names(
 TOTALS = _names("ReduceSum ReduceMean CumSum GlobalAveragePool sum mean cumsum")  # terms may cancel
 IN_FOUR_BITS = _names("MatMulNBits GatherBlockQuantized MatMulBnb4")
 QDQ = _names("QuantizeLinear DequantizeLinear")
-# One node, and one torch call that runs several ops for each step of the sequence.
+# Each is one ONNX node, or one torch call that runs several ops for each step of the sequence.
 RECURRENT = _names("LSTM GRU RNN DynamicQuantizeLSTM lstm gru rnn_tanh rnn_relu")
 CONTROL_FLOW = _names("If Loop Scan")
 HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)

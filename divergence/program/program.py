@@ -1,8 +1,8 @@
 """A model as a list of ops that can be run one at a time.
 
 An ONNX graph and a recorded PyTorch run are both programs, so one search serves every pair of
-sides. Values are numpy arrays, lists of them, None, or a Failure. A method that speaks of handles
-leaves a device's tensors there, and any other brings what it returns to the host.
+sides. Values are numpy arrays, lists of them, None, or a Failure. Methods that return handles
+leave tensors on their device; all others copy their results to the host.
 """
 
 from abc import ABC, abstractmethod
@@ -41,7 +41,10 @@ class Call:
 
 @dataclass(eq=False)
 class Op:
-    """Only a recorded op has a `call`, and only an ONNX node a `path` and a `context`."""
+    """One step of a program: an ONNX node or a recorded torch op.
+
+    Only a recorded op has a `call`, and only an ONNX node a `path` and a `context`.
+    """
 
     index: int
     op_type: str
@@ -50,7 +53,7 @@ class Op:
     call: Call | None = field(default=None, kw_only=True)
     path: NodePath = field(default=(), kw_only=True)
     context: str = field(default="", kw_only=True)
-    is_random: bool = field(default=False, kw_only=True)  # it draws, whatever its inputs hold
+    is_random: bool = field(default=False, kw_only=True)  # it is random for any inputs
 
     @property
     def label(self) -> str:
@@ -58,7 +61,7 @@ class Op:
 
 
 def node_label(name: str, path: tuple[int | str, ...]) -> str:
-    """A node need not have a name; its position then stands for one."""
+    """Return a node's name, or its position in the file if it has no name."""
     return name or "#" + "/".join(map(str, path))
 
 
@@ -142,7 +145,10 @@ class Dataflow(Generic[_Op]):
 
 
 class Program(Dataflow[Op], ABC):
-    """`ops` are in dataflow order. `input_dependent` has the values made from the inputs' data."""
+    """A model and one sample, as ops that can be run one at a time.
+
+    `ops` are in dataflow order. `input_dependent` has the values made from the inputs' data.
+    """
 
     can_be_cut = False  # any of its ops can be cut out as an ONNX model, or patched
     has_names = False  # its values have names that outlive this run
@@ -159,7 +165,7 @@ class Program(Dataflow[Op], ABC):
         self.input_dependent = set(feeds)
         self.fingerprints: dict[str, Fingerprint] = {}
         self.known: dict[str, Any] = {}  # values that are at hand, and need not be computed again
-        self.kept: dict[str, Any] = {}  # more of them, as handles, until it is released
+        self.kept: dict[str, Any] = {}  # more known values, as handles, until `release()`
         self.reads: list[Read] = []
         self.reads_data = False  # Python took a whole tensor's values, as with `tolist()`
         self.reads_sizes = False  # Python asked for some tensor's size
@@ -230,7 +236,7 @@ class Program(Dataflow[Op], ABC):
         return value
 
     def rounded(self, name: str, value: Any) -> Any:
-        """Return the nearest that a value's raw form can hold."""
+        """Round a value to the nearest one that its raw form, such as int8, can hold."""
         return value
 
     def weight_name(self, name: str) -> str:
@@ -266,6 +272,7 @@ class Program(Dataflow[Op], ABC):
         return max([FLOAT32_TOLERANCE, *map(type_tolerance, types)])
 
     def coarsest(self) -> float:
+        """Return the largest tolerance that any float type or any op's arithmetic needs."""
         return max([self.narrowest(), *map(self.rounding, self.ops)])
 
     def source(self, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""A module as a program uses it beside a graph that takes and gives a little more or less."""
+"""Adapts a module to a graph whose inputs and outputs differ slightly from the module's."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -8,9 +8,9 @@ from divergence.pytorch.module import Module
 
 
 def adapt(module: Module, ignored: Collection[str], outputs: Mapping[str, tuple[str, Any]]) -> None:
-    """Have a side accept and ignore some keywords, and give the graph's `outputs`.
+    """Wrap a module so that it accepts and ignores some keywords, and returns the graph's outputs.
 
-    For each of those names there is the path of one of the module's own, and an index into that.
+    `outputs` maps each graph output's name to the path of a module output, and an index into it.
     """
     target = module.target
 

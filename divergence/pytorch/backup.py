@@ -31,7 +31,11 @@ def written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
 
 
 class Backup(DispatchMode):
-    """Copies small tensors at once. Entered as a mode, it copies a large one before a write."""
+    """Saves a module's tensors so that they can be restored.
+
+    Small tensors are copied at once. Large ones are `guarded`: while this is entered as a dispatch
+    mode, each is copied just before an op writes to it.
+    """
 
     def __init__(self, tensors: Mapping[str, torch.Tensor], *, can_guard: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -51,7 +55,10 @@ class Backup(DispatchMode):
         return True  # otherwise compiled code would run uncompiled under this mode
 
     def before_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        """Copy what an op may write to. `numpy()` detaches, and then writes without any op."""
+        """Copy the guarded tensors that an op may write to.
+
+        `detach` counts as a write: `numpy()` calls it, and the array can then be changed unseen.
+        """
         is_handed_out = func is torch.ops.aten.detach.default and is_plain(args[0])
         for tensor in args[:1] if is_handed_out else written(func, args, kwargs):
             for name in self.guarded.pop(storage_key(tensor), ()):
@@ -87,7 +94,10 @@ class Backup(DispatchMode):
 
 
 def once_each(strides: Sequence[int]) -> tuple[slice, ...]:
-    """Index each element once. An expanded tensor overlaps itself, and can be written only so."""
+    """Return an index that selects each element in memory once.
+
+    An expanded tensor overlaps itself, and can be written only through such an index.
+    """
     return tuple(slice(None) if step else slice(1) for step in strides)
 
 

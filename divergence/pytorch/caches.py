@@ -38,7 +38,10 @@ def encoder_outputs(hidden_states: Array) -> Any:
 
 
 def unread_encoder_outputs(module: Any, cross_keys: Array) -> Any:
-    """Return zeros of the right shape: with cross-attention in its cache, a decoder reads none."""
+    """Return zeros in the shape of the `encoder_outputs` argument.
+
+    A decoder does not read their values when its cache holds the cross-attention keys.
+    """
     batch, _, length, _ = cross_keys.shape
     dtype = to_torch(cross_keys).dtype
     return (torch.zeros(batch, length, module.config.hidden_size, dtype=dtype),)

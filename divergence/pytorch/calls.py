@@ -52,7 +52,10 @@ class ModuleCall(LiveCall):
         return _arrays(_tensors_of(result))
 
     def with_outputs(self, result: Any, changed: Arrays) -> Any:
-        """The result is rebuilt, since an output may be the module's own buffer."""
+        """Return `result` with some outputs replaced.
+
+        It is rebuilt, not written to, since an output may be the module's own buffer.
+        """
         leaves = _tensors_of(result)
         return _replaced(result, {id(leaves[path]): value for path, value in changed.items()})
 
@@ -61,7 +64,7 @@ class ModuleCall(LiveCall):
 
 
 class SavedCall:
-    """Holds a stand-in without memory for each tensor of a call."""
+    """A module's call, saved without its data: each tensor is replaced by a meta tensor."""
 
     def __init__(self, module: torch.nn.Module, call: Arguments, leaves: dict[str, Any]) -> None:
         self._module = module
@@ -182,9 +185,11 @@ def _replaced(value: Any, arrays: Mapping[int, Array]) -> Any:
 
 
 def _with_inputs(call: Arguments, changed: Arrays, donor: Donor | None) -> Arguments:
-    """Change only the arguments that hold those inputs: a program may read its cache afterwards.
+    """Return a call with some inputs replaced.
 
-    An input that is no tensor of this call comes from the donor, with its whole argument.
+    Only the arguments that hold those inputs are copied, since a program may read its cache
+    afterwards. An input that is not a tensor of this call is taken from `donor`, along with the
+    whole argument that holds it.
     """
     leaves, own = call.leaves(), call.by_parameter()
     tensors = {path for path in changed if hasattr(leaves.get(path), "shape")}

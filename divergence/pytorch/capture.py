@@ -14,7 +14,10 @@ Add = Callable[[Callable[[], int], Callable[[], Any]], None]
 
 
 def calls_of_module(module: torch.nn.Module, add: Add) -> AbstractContextManager[None]:
-    """`add` gets two functions for each call: one gives its size in bytes, and one copies it."""
+    """Call `add` before each call of `module` in this block.
+
+    `add` gets two functions for each call: one gives its size in bytes, and one copies it.
+    """
 
     def copying(call: ModuleCall) -> Any:
         if call.model is module or uncompiled(call.model) is module:

@@ -1,6 +1,7 @@
 """The measure of `numerics.compare`, worked out by torch on the device that has the tensors.
 
-It covers the values that plainly agree, which are nearly all, and plain ones that do not.
+It handles tensors that clearly agree, which are nearly all, and differing ones without huge fill
+values. Unclear cases are left to the host.
 """
 
 import math
@@ -20,7 +21,7 @@ _USUAL_SCALES = 1e-12, 1e12  # beyond these, a sum of squares may leave float32'
 def measure(
     expected: torch.Tensor, actual: torch.Tensor, tolerance: float, *, by_parts: bool
 ) -> list[Gaps] | None:
-    """Return the gaps on the whole's scale and then on its parts', or None if unsure."""
+    """Return the gaps on the whole tensor's scale, then on its parts' scales; None if unsure."""
     if not expected.is_floating_point():
         is_equal = expected.dtype == actual.dtype and torch.equal(expected, actual)
         return [Gaps()] if is_equal else None

@@ -21,7 +21,10 @@ _POLL_SECONDS = 0.1
 
 
 def can_fork() -> bool:
-    """On macOS, system libraries that the parent has used may crash in a fork."""
+    """Tell whether forking is available and safe.
+
+    On macOS, system libraries that the parent has used may crash in a fork.
+    """
     return hasattr(os, "fork") and sys.platform != "darwin"
 
 

@@ -19,7 +19,7 @@ class TensorHandle(Handle):
     def __init__(
         self, tensor: torch.Tensor, dtype: np.dtype[Any], base: Handle | None = None
     ) -> None:
-        """A reshape has a `base`, with which it shares the copy on the host."""
+        """`base` is the handle that this one is a reshape of. The two share one host copy."""
         self.tensor, self.shape, self.dtype = tensor, tuple(tensor.shape), dtype
         self._base = base
 

@@ -17,7 +17,10 @@ _BY_SUBSCRIPT = ("index", "index_put", "index_put_impl", "unsafe_index")
 
 
 class IndexCheck(private.DispatchMode):
-    """Checks each op that runs on a device. It `was_needed` if one could have done harm."""
+    """A dispatch mode that checks each op's indices and sizes before the op runs.
+
+    `was_needed` is set if an unchecked op could have done harm.
+    """
 
     def __init__(self, device: torch.device | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

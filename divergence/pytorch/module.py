@@ -34,7 +34,10 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 class Module:
-    """`root` names the submodules; `target` is what gets called."""
+    """A PyTorch side: the user's module, with the device and types to run it in.
+
+    `root` names the submodules; `target` is what gets called.
+    """
 
     is_graph: Literal[False] = False
     on_device = False  # PyTorch manages its own GPU, and needs no worker
@@ -124,7 +127,7 @@ class Module:
     ) -> Iterator[tuple[Arguments, Snapshot]]:
         """Give fresh copies of the arguments, and afterwards undo all that the module did.
 
-        `again` repeats the block, to tell that from what other threads did meanwhile.
+        `again` repeats the block, to tell the module's changes from those of other threads.
         """
         try:
             with (
@@ -139,7 +142,10 @@ class Module:
             raise out_of_memory(error) from error
 
     def _autocasting(self) -> AbstractContextManager[Any]:
-        """A trace records the casts as ops, so the ops are run again without this."""
+        """Return the autocast context for a forward pass, or an empty one.
+
+        A trace records the casts as ops, so recorded ops are replayed without autocast.
+        """
         if self.autocast is None:
             return nullcontext()
         kind = self.device.type if self.device else "cpu"
@@ -250,7 +256,7 @@ class Module:
 
 
 def _are_equal(weight: Any, value: Array) -> bool:
-    """Fingerprints tell most weights apart, without reading the whole of any."""
+    """Tell whether a weight equals an array. Fingerprints rule most out without a full read."""
     ours, theirs = Fingerprint.of(weight), Fingerprint.of(value)
     may_be = ours and theirs and np.array_equal(ours.sample, theirs.sample)
     return bool(may_be) and np.array_equal(on_host(weight), value)

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 # What a function mode is called with when Python reads `tensor.shape`.
 SHAPE_GETTER = vars(torch._C.TensorBase)["shape"].__get__
 MODULE_CALL = "_call_impl"  # the name of the frame in which any module's `forward` is called
-COMPILED_CALL = "_compiled_call_impl"  # what a module runs in place of that, unless it is None
+COMPILED_CALL = "_compiled_call_impl"  # if not None, a module runs this instead of `_call_impl`
 EXPORTERS_WRAPPER = "ONNXTracedModule"  # which the TorchScript exporter calls before it traces
 # Slow to import, and needed by each export with `dynamo=True`.
 DYNAMO_MODULES = "torch._dynamo", "torch.onnx._internal.exporter._compat"
@@ -52,14 +52,14 @@ def is_wrapped(tensor: torch.Tensor) -> bool:
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the tensor, with all its batches, that such a stand-in is for."""
+    """Return the real tensor inside vmap's or grad's wrappers, with all its batch axes."""
     while is_wrapped(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
 
 
 def outside_transforms() -> AbstractContextManager[Any]:
-    """Inside vmap, even looking at a plain tensor would go through it."""
+    """Return a block with vmap and grad off, or even reading a plain tensor would use them."""
     return torch._C._DisableFuncTorch()
 
 
@@ -94,7 +94,7 @@ def storage_key(tensor: torch.Tensor) -> int:
 
 
 def storage_anchor(tensor: torch.Tensor) -> object:
-    """Return something that keeps that number from being reused, but does not keep the memory."""
+    """Return a weak reference that keeps `storage_key` from being reused, but not the memory."""
     return StorageWeakRef(tensor.untyped_storage())
 
 

@@ -21,12 +21,13 @@ from divergence.pytorch.tensors import is_plain
 from divergence.pytorch.tree import is_plain_object
 from divergence.random_state import Accessors, as_bytes, global_generators
 
-# A cache of layers is two objects deep. Past three, an attribute may lead on to the rest of the
-# program, such as a trainer's data set. So from there on only this much is noted.
+# A cache of layers is two objects deep. More than three objects deep, an attribute may lead on to
+# the rest of the program, such as a trainer's data set. So past that depth, the number of values
+# and the size of each array that are saved are limited.
 _OWN_OBJECTS, _FAR_VALUES, _FAR_ARRAY_BYTES = 3, 20_000, 32 << 20
 _OWN_DICTS = re.compile(r"_(buffers|parameters|modules)\.")
 _ABSENT = object()
-_Pending = tuple[str, Any, int]  # a value's name, itself, and the objects that lie around it
+_Pending = tuple[str, Any, int]  # a value's name, the value, and how many objects deep it lies
 
 
 @dataclass
@@ -81,7 +82,7 @@ class Snapshot:
         return names
 
     def changed_attributes(self) -> list[str]:
-        """Return the module's own buffers and attributes among those, as the user calls them."""
+        """Return the user's names for the changed buffers and attributes; no global generators."""
         own = (name for name in self.changed() if not name.startswith("<"))
         return sorted({_OWN_DICTS.sub("", name).rstrip(".") for name in own})
 
@@ -151,7 +152,10 @@ class Snapshot:
 
 
 def _holds_state(value: Any) -> bool:
-    """A module that is kept in a plain list is no submodule, and is run all the same."""
+    """Tell whether an object's attributes should be saved too.
+
+    That includes a module kept in a plain list, which is not a submodule but still runs.
+    """
     return is_plain_object(value) or isinstance(value, torch.nn.Module)
 
 

@@ -2,7 +2,7 @@
 
 Another thread may load weights or draw numbers meanwhile, and a snapshot cannot tell who changed
 what. So if there was another thread, the run is rehearsed: made again from the same state, alone.
-Only what changes then is its own doing.
+Only what changes in the rehearsal is undone.
 """
 
 import math
@@ -32,7 +32,10 @@ _rehearsed: ContextVar[set[str] | None] = ContextVar("rehearsed", default=None)
 
 
 class Keeper:
-    """Keeps one module as it was. Compiled code and a GPU do not work in a fork."""
+    """Restores one module after each run.
+
+    Rehearsals run in a fork, except with compiled code or a GPU, which do not work in one.
+    """
 
     def __init__(self, module: torch.nn.Module, *, is_compiled: bool) -> None:
         self._module = module
@@ -63,7 +66,7 @@ class Keeper:
         return Snapshot(self._module, can_guard=self._can_guard)
 
     def _spare_others(self, snapshot: Snapshot, again: Callable[[], object], took: float) -> None:
-        """Have the snapshot accept each change that a run does not make."""
+        """Keep other threads' changes: the snapshot accepts all that a rehearsal does not make."""
         changed = snapshot.changed()
         if not changed <= self._own:
             try:

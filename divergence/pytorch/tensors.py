@@ -17,7 +17,7 @@ _NARROW = {
     for name in ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 }
 _FROM_NARROW = {numpy: dtype for dtype, numpy in _NARROW.items()}
-# Those that every device computes with.
+# The types that every device computes with.
 _COMPUTED = {
     np.dtype(name): getattr(torch, name)
     for name in "bool uint8 int8 int16 int32 int64 bfloat16 float16 float32 float64".split()  # noqa: SIM905
@@ -53,7 +53,7 @@ def numpy_type(dtype: torch.dtype) -> np.dtype[Any] | None:
 
 
 def to_numpy(tensor: Any) -> Any:
-    """Tensors that no array can stand for are passed through."""
+    """Convert a tensor to an array. Return anything that no array can stand for unchanged."""
     if not isinstance(tensor, torch.Tensor) or not is_plain(tensor):
         return tensor
     if tensor.dtype in _NARROW:

@@ -47,7 +47,7 @@ def disabled() -> Iterator[None]:
     """Turn TF32 off, and put every switch back afterwards.
 
     torch has old switches and new ones, and raises on reading an old one that the new contradict.
-    So an old one is dealt with too, unless the user's own settings have already made it unreadable.
+    So the old ones are turned off too, unless the user's settings already make them unreadable.
     """
     cudnn, undo = _backends.cudnn, ExitStack()
     with undoing(undo.close):
@@ -59,15 +59,17 @@ def disabled() -> Iterator[None]:
             cudnn.allow_tf32 = False
         else:
             _lower_new_switches(undo)
-            if was_allowed:  # setting it would part the new ones from their parents for good
+            if was_allowed:  # setting it would stop the new switches inheriting, permanently
                 undo.enter_context(cudnn_reading_as_without_tf32())
         yield
 
 
 def _lower_new_switches(undo: ExitStack) -> None:
-    """Set only the switches that do not follow a parent, since none can be made to follow again.
+    """Set the `fp32_precision` switches to "ieee", parents first.
 
-    Reading one gives what it inherits. Once its parents are off, "tf32" can only be its own value.
+    Switches that inherit from a parent are left alone, since a switch that has been set cannot
+    inherit again. Reading a switch gives what it inherits, so once its parents are off, "tf32" can
+    only be its own value.
     """
     cudnn = _backends.cudnn
     for flags in (_backends, cudnn, cudnn.conv, cudnn.rnn, _backends.cuda.matmul):

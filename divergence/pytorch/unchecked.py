@@ -13,7 +13,7 @@ _Named = Mapping[str, Any]
 
 
 def preconditions(func: Any, args: Sequence[Any], kwargs: _Named) -> list[bool]:
-    """Return whether each thing holds that an op takes for granted. Most ops take nothing."""
+    """Return one bool for each precondition that an op's kernel assumes. Most ops have none."""
     name = getattr(func, "overloadpacket", func).__name__
     tensors = [each for each in args if isinstance(each, torch.Tensor)]
     found = [_is_whole(each) for each in tensors if each.layout in _SPARSE]
@@ -27,7 +27,7 @@ def preconditions(func: Any, args: Sequence[Any], kwargs: _Named) -> list[bool]:
 
 
 def check_call(name: str, args: Sequence[Any]) -> None:
-    """Raise for what a torch function lets pass, and its ops cannot show."""
+    """Raise for invalid arguments that a torch function accepts and its ops do not reveal."""
     is_packed_lstm = name == "lstm" and len(args) == 9 and isinstance(args[1], torch.Tensor)
     if is_packed_lstm:
         states, layers, directions = args[2], args[5], 1 + args[8]
@@ -44,6 +44,7 @@ def _are_offsets(offsets: torch.Tensor, size: int) -> bool:
 
 
 def _is_whole(sparse: torch.Tensor) -> bool:
+    """Tell whether a sparse tensor's indices are consistent and in range."""
     if sparse.layout == torch.sparse_coo:
         return all(map(_within, sparse._indices(), sparse.shape))
     rows, columns = sparse.crow_indices(), sparse.col_indices()
@@ -59,7 +60,10 @@ def _boxes_name_images(args: Sequence[Any], kwargs: _Named) -> bool:
 
 
 def _state_fits_the_input(args: Sequence[Any], kwargs: _Named) -> bool:
-    """An LSTM checks that itself, unless its input is a packed sequence."""
+    """Tell whether an LSTM layer's state and weights fit its input.
+
+    An LSTM checks that itself, unless its input is a packed sequence.
+    """
     steps, input_weight, state_weight = args[:3]
     state = steps.shape[1], state_weight.shape[1]
     return bool(steps.shape[2] == input_weight.shape[1] and args[5].shape == args[6].shape == state)

@@ -55,7 +55,10 @@ def running_forward(outermost: FrameType | None) -> Iterator[tuple[torch.nn.Modu
 
 
 class _Watching:
-    """Stands in for that attribute. `torch.jit.script` would try to compile a property."""
+    """Replaces `Module._compiled_call_impl`, to route each call through the watchers.
+
+    It is a descriptor, because `torch.jit.script` would try to compile a property.
+    """
 
     def __get__(self, module: torch.nn.Module | None, _: Any = None) -> Any:
         if module is None:

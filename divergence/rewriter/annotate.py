@@ -12,7 +12,10 @@ from divergence.rewriter.patch import NodeEdit, Patch, apply
 
 
 def save_annotated(model: Model | None, report: ReportData, path: Path) -> None:
-    """Netron lists a node's `doc_string` as its description, and its `metadata_props` below."""
+    """Save a copy of the model with the report's errors and suspects written on its nodes.
+
+    Netron lists a node's `doc_string` as its description, and its `metadata_props` below.
+    """
     if model is None:
         raise DivergenceError(
             "Both sides are modules, so there is no graph to annotate. Save .html."

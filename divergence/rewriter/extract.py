@@ -25,7 +25,7 @@ def type_of(value: Any, *, shaped: bool = True) -> onnx.TypeProto | None:
 
 
 def declare(model: Model, name: str, value: Any, *, shaped: bool = True) -> onnx.ValueInfoProto:
-    """Declare an input for a value. The model's own word counts where the value cannot tell."""
+    """Declare an input for a value. Use the model's type where the value does not show one."""
     found = type_of(value, shaped=shaped)
     if found is None or (model.has_optionals and _is_optional(model, name)):
         return model.types.get(name, onnx.ValueInfoProto(name=name))
@@ -45,7 +45,10 @@ def extract(
     *,
     shaped: bool = True,
 ) -> Model:
-    """`inputs` are fed, `stored` stay initializers, and the runtime infers the outputs' types."""
+    """Return a model of only these nodes.
+
+    `inputs` are fed, `stored` stay initializers, and the runtime infers the outputs' types.
+    """
     source = model.skeleton
     # Before IR version 4, every initializer had to be an input too.
     skeleton = onnx.ModelProto(ir_version=max(source.ir_version, 4))

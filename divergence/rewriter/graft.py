@@ -79,7 +79,10 @@ def _converted(conversion: Conversion, name: str, old_name: str) -> list[onnx.No
 def _replaced(
     unused: Mapping[str, str], added: list[onnx.NodeProto], old: onnx.NodeProto
 ) -> list[onnx.NodeProto]:
-    """Keep the old node only for its other results. If it has none, it goes as an orphan."""
+    """Rename the old node's replaced outputs, and put the `added` nodes after it.
+
+    The old node stays for its other outputs. If nothing reads it, `apply` drops it.
+    """
     old.output[:] = [unused.get(name, name) for name in old.output]
     return [old, *deepcopy(added)]
 

@@ -23,7 +23,10 @@ NodeEdit = Callable[[onnx.NodeProto], list[onnx.NodeProto]]
 
 @dataclass(frozen=True)
 class Patch:
-    """`edits` turn the node at a path into its replacements; `weights` are set or added."""
+    """A set of changes to a model, for `apply`.
+
+    `edits` turn the node at a path into its replacements; `weights` are set or added.
+    """
 
     edits: Mapping[NodePath, NodeEdit] = field(default_factory=dict)
     weights: Mapping[str, Array] = field(default_factory=dict)
@@ -133,6 +136,7 @@ def _in_the_file(model: onnx.ModelProto, path: NodePath) -> NodePath:
 
 
 def _siblings(model: onnx.ModelProto, path: NodePath) -> Any:
+    """Return the list of nodes that holds the node at `path`."""
     nodes = model.graph.node
     if isinstance(path[0], str):
         nodes, path = next(f.node for f in model.functions if f.name == path[0]), path[1:]

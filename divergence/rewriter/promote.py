@@ -36,7 +36,7 @@ def promote(model: Model, names: Iterable[str] | None = None) -> Model:
 
 
 def with_typed_outputs(model: Model) -> Model:
-    """Give a part's outputs their types, which only ONNX Runtime does without."""
+    """Declare the types of a part's outputs. Only ONNX Runtime accepts untyped outputs."""
     skeleton = onnx.ModelProto()
     skeleton.CopyFrom(model.skeleton)
     for output in (each for each in skeleton.graph.output if not each.type.WhichOneof("value")):

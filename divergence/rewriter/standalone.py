@@ -63,7 +63,7 @@ def _store_constants(graph: onnx.GraphProto) -> None:
 
 
 def _widen_ends(graph: onnx.GraphProto, values: Mapping[str, Array]) -> None:
-    """Take and give bfloat16, float8 and int4 as wider types, which numpy can store."""
+    """Cast bfloat16, float8 and int4 graph inputs and outputs to types that numpy can store."""
     for value in [*graph.input, *graph.output]:
         name, tensor = value.name, value.type.tensor_type
         if tensor.elem_type < TensorProto.BFLOAT16:

@@ -1,4 +1,4 @@
-"""Calls the user's `load` and `run`: in the caller, or in a worker whose program this is."""
+"""Calls the user's `load` and `run`, in the calling process or in a worker that runs `main`."""
 
 import pickle
 from collections.abc import Callable, Mapping, Sequence

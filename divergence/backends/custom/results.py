@@ -16,9 +16,10 @@ from divergence.numerics.dtypes import Array
 
 
 def as_declared(model: Model, runner: Runner, on_narrow: Callable[[Precision], None]) -> Runner:
-    """Wrap a runner whose results may be flat buffers, or have int32 for int64, or 16 bits for 32.
+    """Wrap a runner so that its results get the shapes and types that the model declares.
 
-    `on_narrow` is told of the last, since those results are rounded.
+    A runtime may return flat buffers, int32 for int64, or 16-bit floats for 32-bit ones.
+    `on_narrow` is called in the last case, since those results are rounded.
     """
     on_cpu = cache(lambda: try_loading(model, PLAIN_CPU, part=True))
 

@@ -20,7 +20,7 @@ from divergence.rewriter.promote import with_typed_outputs
 
 
 class CustomSession:
-    """With a `host` that has no loader, it runs in this process."""
+    """Runs a model on the user's runtime: in a worker, or here if `host` has no loader."""
 
     def __init__(self, model: Model, load: Callable[[str], Any], host: Host) -> None:
         self._model, self._host = model, host

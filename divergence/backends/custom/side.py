@@ -72,7 +72,7 @@ class _CustomSide(GraphSide):
             return Loaded(self.backend.load(self.model))
         except CrashError as error:
             return Loaded(failing(error))
-        except LoadError as error:  # it refuses sound parts too, so no search could tell why
+        except LoadError as error:  # it may refuse valid parts too, so a search cannot tell why
             raise DivergenceError(
                 f"{self.backend.label} cannot load the model: {str(error).rstrip('.')}. Check that "
                 "load(path) works on this file by itself."
@@ -81,7 +81,10 @@ class _CustomSide(GraphSide):
 
 @dataclass
 class CustomBackend(Backend):
-    """If no `precision` was given, results in a 16-bit type set it."""
+    """The user's own runtime as a backend.
+
+    If no `precision` was given, results in a 16-bit type set it.
+    """
 
     function: Callable[[str], Any]
     host: Host

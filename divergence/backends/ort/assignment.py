@@ -30,7 +30,7 @@ def _pattern(name: str) -> str:
 
 
 def _longer_pattern(pattern: str, name: str) -> str:
-    """Return the shortest piece of a name that holds a pattern and more; or else the pattern."""
+    """Return the shortest valid pattern in `name` that extends `pattern`, or else `pattern`."""
     start = name.index(pattern)
     end = start + len(pattern)
     pieces = [name[start:later] for later in range(end + 1, len(name) + 1)]

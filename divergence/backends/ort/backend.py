@@ -55,7 +55,7 @@ class OrtBackend(Backend):
             return self._without_tf32()
         if switch == "isolated":
             return None if self.on_device else self._changed(is_isolated=True)
-        # A baseline must not bring back the clipping that the user's setting has taken away.
+        # If the user enabled exact int8, the unoptimised baseline must not clip its sums either.
         unsigned = self.settings.asks_for_exact_int8
         plain = {"level": UNOPTIMISED, "disabled": (), "unsigned": unsigned}
         cpu: dict[str, Any] = (

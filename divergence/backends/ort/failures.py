@@ -1,4 +1,4 @@
-"""Reads the runtime's errors: is it the graph, the device's state, or the machine?"""
+"""Classifies ONNX Runtime's errors: a fault in the graph, a crashed device, or a machine fault."""
 
 import re
 import shlex
@@ -18,7 +18,7 @@ _NOISE = re.compile(
     r"|\w+\.(?:cc|h):\d+ \S+ | ; GPU=.*|\x1b\[[\d;]*m"
 )
 # After these, CUDA fails every call until the process ends; a lost device is as final.
-# DirectML gives only Windows' codes for that, and for no memory.
+# DirectML gives only Windows' codes for a lost device, and for running out of memory.
 _LASTING = re.compile(
     r"illegal (?:memory access|instruction)|misaligned address|launch (?:failure|timed out)"
     r"|device-side assert|hardware stack error|invalid program counter|shared address space"

@@ -41,7 +41,7 @@ class OrtSide(GraphSide):
             notes.append(
                 "Nodes share a name. ONNX Runtime refuses that, so a renamed copy was run."
             )
-        # Against a device, a session on the CPU is plainly meant to be there.
+        # A CPU session that is compared with a device is intended, so it gets no fallback note.
         if self.session and (self.on_device or not (other and other.on_device)):
             is_vacuous = other is not None and not other.on_device and other.model is self.model
             notes.append(fallback_note(self.session, is_vacuous=is_vacuous))
@@ -56,8 +56,8 @@ class OrtSide(GraphSide):
         if self.session and not self.on_device:
             return Loaded(UserSession(self.session, model, CPU, None))
         try:
-            # The user's session has not recorded where its nodes went, so it gets a twin. Only a
-            # session that stands for theirs may use their caches.
+            # The user's session has not recorded where its nodes were placed, so a twin is built
+            # with its settings. Only a session that replaces the user's may use their caches.
             settings = given.for_experiment(part=False) if self.session else given
             built = open_session(model, settings, part=False)
         except CrashError as error:  # a kernel's constructor can crash too
@@ -94,6 +94,7 @@ class OrtSide(GraphSide):
 
 
 def _left_to_cpu(session: Session, providers: list[str]) -> tuple[str, ...]:
+    """Return the nodes that were placed on the CPU. Raise if `providers` took no node at all."""
     if session.placement is None:
         return ()
     nodes = [each for each in session.placement if not each[1].startswith("Memcpy")]
@@ -106,7 +107,7 @@ def _left_to_cpu(session: Session, providers: list[str]) -> tuple[str, ...]:
 
 
 def _diagnosable(model: Model, backend: OrtBackend, error: RunError) -> LoadError:
-    """Return the failure of a side that does not load, if a search can tell why; else raise."""
+    """Return a LoadError if a search can explain why the model does not load; otherwise raise."""
     plain = backend.switched("no optimizer")
     with suppress(RunError):
         if plain and plain != backend:

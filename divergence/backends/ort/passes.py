@@ -41,7 +41,10 @@ def _here() -> tuple[str, ...]:
 
 
 def _from_log(python: tuple[str, ...]) -> tuple[str, ...]:
-    """The log is process-wide and cannot be given back once captured, so a worker writes it."""
+    """Return the known rules, and the passes that the runtime logs while it loads a tiny model.
+
+    A worker loads it, because the log is process-wide and cannot be released once captured.
+    """
     config = Settings(options={"log_severity_level": 1, **dict.fromkeys(_OPTIONAL, "1")}).config({})
     data, blobs = one_node("Relu", [1]).skeleton.SerializeToString(), list[Any]()
     model = {"value": program.encode(np.frombuffer(data, np.uint8), blobs)}

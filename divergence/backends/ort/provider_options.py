@@ -10,7 +10,7 @@ from divergence.backends.ort.providers import MIGRAPHX, OPENVINO, TENSORRT
 Options = Mapping[str, str]
 
 _BOUNDS = ("min", "max", "opt")
-# Addresses in the caller's process, and what says that they are set.
+# Options that hold addresses in the caller's process, and the flags and sizes that go with them.
 _POINTERS = (
     "user_compute_stream",
     "has_user_compute_stream",
@@ -37,9 +37,10 @@ _TENSORRT_SWITCHES = (
     "trt_detailed_build_log",
     "trt_engine_hw_compatible",
 )
-# Its parser does not know the first. Unlike CUDA's, its graph capture cannot be skipped for a run.
+# TensorRT's parser does not know the first option. The second is dropped because, unlike CUDA's,
+# TensorRT's graph capture cannot be skipped for one run.
 _NOT_FOR_TENSORRT = ("trt_load_user_initializer", "trt_cuda_graph_enable")
-# It reads these variables, and only if it is given no option at all.
+# TensorRT reads these environment variables only if it is given no option at all.
 _TENSORRT_VARIABLES = {
     "ORT_TENSORRT_ENGINE_CACHE_ENABLE": "trt_engine_cache_enable",
     "ORT_TENSORRT_TIMING_CACHE_ENABLE": "trt_timing_cache_enable",
@@ -66,7 +67,7 @@ _FILES = re.compile(
     re.IGNORECASE,
 )
 _OPENVINO_CACHE = re.compile(r'(?<="CACHE_DIR")\s*:\s*"[^"]*"')  # within `load_config`
-_CALIBRATION = "ORT_MIGRAPHX_CACHE_PATH"  # the folder of its int8 table, and no cache
+_CALIBRATION = "ORT_MIGRAPHX_CACHE_PATH"  # not a cache: the folder of MIGraphX's int8 table
 _TABLE_FOLDER = "trt_engine_cache_path"  # where TensorRT also looks for its int8 table
 _PROFILES = tuple(f"trt_profile_{bound}_shapes" for bound in _BOUNDS)
 
@@ -124,9 +125,9 @@ def reads_engine_cache(provider: str, options: Options) -> bool:
 def for_experiment(
     provider: str, options: Options, *, part: bool
 ) -> tuple[dict[str, str], dict[str, str]]:
-    """Return options that touch no file of the user's, and that any piece of the graph can meet.
+    """Return the options for an experiment's session, and the environment variables to blank.
 
-    With them come the environment variables to blank for the same ends.
+    Both keep the session off the user's files, and let it run any piece of the graph.
     """
     dropped = {*_CAPTURE, *(_PROFILES if part else ())}
     kept = {key: text for key, text in without_caches(options).items() if key not in dropped}
@@ -137,7 +138,7 @@ def for_experiment(
         return kept, {name: "" for name in own if _FILES.search(name) and name != _CALIBRATION}
     if provider != TENSORRT:
         return kept, {}
-    if options:  # with none left, it would turn to the variables
+    if options:  # with no option left, TensorRT would read the environment variables
         return kept or {"device_id": "0"}, {}
     blanked = {}
     for name, key in _TENSORRT_VARIABLES.items():

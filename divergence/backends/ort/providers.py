@@ -73,7 +73,7 @@ def full_name(provider: str) -> str:
 
 
 def name_elsewhere(provider: str) -> str:
-    """Return a provider's full name for another interpreter, which may have ones unknown here."""
+    """Return a provider's full name for a remote interpreter; it may be unknown here."""
     try:
         return full_name(provider)
     except DivergenceError:

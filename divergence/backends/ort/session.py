@@ -47,7 +47,10 @@ class Session(ABC):
 
 
 def open_session(model: Model, settings: Settings, *, part: bool, small: bool = False) -> Session:
-    """A `part` is a few nodes, cut out and short-lived. A `small` one needs no threads."""
+    """Load a model with these settings. Raise LoadError if the runtime refuses it.
+
+    A `part` is a few nodes, cut out and short-lived. A `small` one needs no threads.
+    """
     try:
         return _open(model, settings, part, small)
     except CrashError:
@@ -101,7 +104,10 @@ class LocalSession(Session):
 
 
 def _run_interruptibly(session: Any, feeds: dict[str, Any]) -> list[Any]:
-    """Python hears no Ctrl-C while it is inside the runtime, so wait for another thread."""
+    """Run a session in another thread, so that Ctrl-C and the time limit can stop it.
+
+    Python handles no signal while its main thread is inside the runtime.
+    """
     options = runtime().RunOptions()
     with ThreadPoolExecutor(1) as threads:
         try:
@@ -114,7 +120,7 @@ def _run_interruptibly(session: Any, feeds: dict[str, Any]) -> list[Any]:
 
 
 class WorkerSession(Session):
-    """If its worker has been replaced, it opens itself again in the new one."""
+    """A session in a worker process. If that worker is replaced, it reopens in the new one."""
 
     def __init__(
         self, model: Model, settings: Settings, config: dict[str, Any], part: bool
@@ -129,7 +135,8 @@ class WorkerSession(Session):
         limit = pool().time_limit(self._settings.host, narrowing=working > 1)
         host, is_first = self._settings.host, not self._has_run
         self._has_run = True
-        # An anchor keeps the device as earlier sessions left it, where the user's would be new.
+        # An anchor session keeps the device as earlier sessions left it, while the user would start
+        # with a fresh device. So any error in a whole model's first run may be inherited.
         may_inherit = is_first and not self._part and host in pool().anchors
         run = partial(self._run, feeds, limit)
         return pool().attempt(host, run, limit, doubts=RunError if may_inherit else CrashError)
@@ -191,7 +198,11 @@ class WorkerSession(Session):
         return {"value": program.encode(to_runtime(value), blobs)}
 
     def _is_worth_keeping(self, value: Any) -> bool:
-        """Parts feed each other. A whole model's inputs may be a buffer that a loader refills."""
+        """Tell whether the worker should keep a tensor, so that it is not sent again.
+
+        Parts feed each other, so their large tensors are kept. A whole model's inputs are not: they
+        may be a buffer that a data loader refills.
+        """
         return self._part and isinstance(value, np.ndarray) and value.nbytes > _WORTH_KEEPING
 
 

@@ -29,13 +29,16 @@ WRITE_FILES = (
     "session.enable_profiling",
     "session.optimized_model_filepath",
 )
-# These hold for the user's own file and provider, and not for a part or for the CPU.
+# These options suit only the user's own file and provider, not a cut-out part or a CPU run.
 _FOR_THE_WHOLE = ("session.disable_cpu_ep_fallback", "session.load_model_format")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """`options` holds attributes of SessionOptions and, where a key has a dot, config entries."""
+    """All that is needed to create an ONNX Runtime session.
+
+    `options` holds attributes of SessionOptions and, where a key has a dot, config entries.
+    """
 
     providers: tuple[tuple[str, Mapping[str, str]], ...] = ((CPU, {}),)
     level: str = OPTIMISED
@@ -43,9 +46,9 @@ class Settings:
     disabled: tuple[str, ...] = ()
     libraries: tuple[str, ...] = ()
     unsigned: bool = False  # int8 weights are shifted to uint8 before the session is made
-    environment: Mapping[str, str] = field(default_factory=dict)  # what the worker's is changed by
+    environment: Mapping[str, str] = field(default_factory=dict)  # variables to set in the worker
     python: tuple[str, ...] = ()  # the command of another interpreter to run in
-    version: str = ""  # of the runtime there
+    version: str = ""  # of ONNX Runtime in that interpreter
     is_isolated: bool = False  # even on the CPU, it runs in a worker or not at all
 
     @property
@@ -63,7 +66,10 @@ class Settings:
 
     @property
     def asks_for_exact_int8(self) -> bool:
-        """EXACT_INT8 acts through a pass that the lower levels do not run."""
+        """Tell whether exact int8 is in effect, through unsigned weights or through EXACT_INT8.
+
+        EXACT_INT8 acts through a pass that the lower optimisation levels do not run.
+        """
         runs = self.level not in (UNOPTIMISED, "ORT_ENABLE_BASIC")
         return self.unsigned or (runs and self.options.get(EXACT_INT8) == "1")
 
@@ -109,7 +115,10 @@ def _as_json(value: Any) -> Any:
 
 
 def pop_disabled(options: dict[str, Any]) -> tuple[str, ...]:
-    """Take out the config entry, which `disabled_optimizers=` would override, not add to."""
+    """Remove the config entry that disables optimisers from `options`, and return its names.
+
+    If it stayed, `disabled_optimizers=` would override it instead of adding to it.
+    """
     return tuple(
         re.findall(r"[^,;\s]+", options.pop("optimization.disable_specified_optimizers", ""))
     )

@@ -17,10 +17,11 @@ FALLBACK = "The session runs on"  # how a note of a fallback starts
 
 
 class UserSession(Session):
-    """On a device each sample first goes through `twin`, a session like it in the worker.
+    """Runs the user's own InferenceSession without changing it.
 
-    What crashes the twin is never run here, where it would end every later CUDA call.
-    `twin_results` are those of the last sample, or None if the twin had none.
+    On a device, each sample first goes through `twin`, a session like it in the worker. A sample
+    that crashes the twin is never run here, where it would break every later CUDA call.
+    `twin_results` are the twin's outputs for the last sample, or None if it gave none.
     """
 
     def __init__(self, session: Any, model: Model, provider: str, twin: Session | None) -> None:
@@ -45,8 +46,8 @@ class UserSession(Session):
 def fallback_note(session: Any, *, is_vacuous: bool) -> str:
     """Warn of a session that is not on the provider that it was made for, or may not be.
 
-    It does not remember what it was asked for, so this reads the traces that a fallback leaves.
-    `is_vacuous` says that the other side is the same model on the CPU.
+    A session does not record the providers that were asked for, so this looks for signs of a
+    fallback. `is_vacuous` says that the other side is the same model on the CPU.
     """
     providers = session.get_providers()
     asked_for_tensorrt = CUDA in getattr(session, "_fallback_providers", ())

@@ -49,7 +49,10 @@ def digest(model: Model) -> str:
 
 
 def write(path: Path, model: Model, parts: Mapping[str, Mapping[str, Array]], **facts: Any) -> None:
-    """`parts` are the `values` and the `untouched` outputs; `facts` the rest of the manifest."""
+    """Write a recording of `model` to `path`.
+
+    `parts` are the `values` and the `untouched` outputs; `facts` the rest of the manifest.
+    """
     names = {part: list(values) for part, values in parts.items()}
     manifest = {"format": FORMAT, "version": VERSION, "model": digest(model), **facts, **names}
     with atomically(path) as draft, zipfile.ZipFile(draft, "w") as archive:
@@ -60,7 +63,7 @@ def write(path: Path, model: Model, parts: Mapping[str, Mapping[str, Array]], **
 
 
 def is_archive(path: Path) -> bool:
-    """Go by the first entry, which a truncated file still has."""
+    """Tell whether a file is our recording, by its first zip entry, which survives truncation."""
     with path.open("rb") as file:
         start = file.read(64)
     return start.startswith(b"PK") and MANIFEST.encode() in start

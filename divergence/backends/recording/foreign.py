@@ -134,7 +134,10 @@ def _named_files(folder: Path, model: Model) -> Iterator[tuple[str, Path]]:
 
 
 def _by_file_name(model: Model) -> dict[str, str]:
-    """Programs put something else in place of the slashes and colons of a value's name."""
+    """Map possible file names to the model's value names.
+
+    Other programs replace the slashes and colons in a value's name when they save it.
+    """
     names = [*(each.name for each in model.inputs), *(n for op in model.nodes for n in op.outputs)]
     counts = Counter(map(_as_file_name, names))
     plain = {_as_file_name(name): name for name in names if counts[_as_file_name(name)] == 1}

@@ -38,11 +38,12 @@ def recorded_inputs(recorded: Recorded, model: Model) -> dict[str, Any]:
 
 
 def with_raw_type(recorded: Recorded, model: Model) -> Recorded:
-    """Work out which float type raw files hold, if they have the inputs.
+    """Work out which float type the raw files hold, if the recording has all the inputs.
 
-    Where an axis is open, bytes of another type fit as another number of rows. So each type is
-    tried, and judged by how near the model then comes to the first value that was recorded. A
-    file that was cut in half fits another type too: that value must be near, or of that type also.
+    Where an axis is dynamic, bytes of another type also fit, as another number of rows. So each
+    type is tried, and judged by how near the model then comes to the first recorded value. A file
+    that was cut in half fits another type too. So a type is accepted only if that first value is
+    near, or is itself a raw file of that type's size.
     """
     if not recorded.raw or not all(each.name in recorded for each in model.inputs):
         return recorded
@@ -64,7 +65,7 @@ def _refuse_big_endian_inputs(recorded: Recorded, model: Model) -> None:
     swapped = replace(recorded, swaps_inputs=True)
     inputs = attempt(lambda: recorded_inputs(swapped, model)) or {}
     telling = [name for name in inputs if name in recorded.raw and shows_byte_order(inputs[name])]
-    # A right size or loop count is huge once it is reversed, and must not be run.
+    # A correct size or loop count becomes huge when byte-swapped, and must not be run.
     may_be_right = telling and not any(_is_smaller_reversed(inputs[name]) for name in telling)
     if may_be_right and _first_value(swapped, model).error <= ALIKE:
         raise ByteOrderError.about(recorded.place_of(telling[0]))
@@ -81,6 +82,7 @@ class _Fit(NamedTuple):
 
 
 def _first_value(recorded: Recorded, model: Model) -> _Fit:
+    """Run the model on the recorded inputs, and compare it at the first recorded node result."""
     try:
         program = OnnxProgram(model, PLAIN_CPU, recorded_inputs(recorded, model), model.outputs)
         made = (name for op in program.working(program.ops) for name in op.outputs)
@@ -120,7 +122,10 @@ def _input(recorded: Recorded, declared: onnx.ValueInfoProto) -> Array:
 
 
 def _with_axes(value: Array, axes: list[int | str]) -> Array:
-    """Raise ValueError unless the value lacks just its batch axis, or one size is open at most."""
+    """Reshape a value to the declared axes, or add the batch axis if that is all it lacks.
+
+    Raise ValueError if its size does not fit, or if the reshape has several dynamic axes.
+    """
     sizes = zip(value.shape, axes[1:], strict=False)
     fits_rest = all(isinstance(axis, str) or size == axis for size, axis in sizes)
     if value.ndim + 1 == len(axes) > 2 and fits_rest:

@@ -8,7 +8,7 @@ from divergence.safety import undo_at_end
 
 
 class OpenFile:
-    """It is opened when it is first read, and closed when that public call ends."""
+    """A file that is opened on first use, and closed when the public call that used it ends."""
 
     def __init__(self, path: Path, opener: Callable[[Path], Any]) -> None:
         self.path, self._opener = path, opener

@@ -67,7 +67,10 @@ class Recording(OnnxSide):
 
 
 def _with_types(recorded: Recorded, model: Model) -> Recorded:
-    """Work out what its floats were stored as. Outputs or inputs in 16 bits give its precision."""
+    """Work out which float type a recording from another program was stored in.
+
+    If its outputs or inputs are in 16 bits, that type becomes its precision.
+    """
     if recorded.is_of_this_model:
         return recorded
     stated = recorded.precision

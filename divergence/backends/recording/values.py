@@ -39,7 +39,10 @@ class ByteOrderError(DivergenceError):
 
 @dataclass(frozen=True, eq=False)
 class Recorded:
-    """`untouched` has the outputs of a run with no inner value exposed, if there was one."""
+    """The saved values of one run, by name.
+
+    `untouched` has the outputs of a run with no inner value exposed, if there was one.
+    """
 
     readers: Readers
     untouched: Readers = field(default_factory=dict)
@@ -47,7 +50,7 @@ class Recorded:
     precision: Precision | None = None
     origin: str = ""  # what made it, if it says so
     notes: tuple[str, ...] = ()
-    files: Mapping[str, Path] = field(default_factory=dict)  # that holds each value
+    files: Mapping[str, Path] = field(default_factory=dict)  # the file that holds each value
     raw: Collection[str] = ()  # the values that are bytes, with neither a type nor a shape
     raw_floats: np.dtype[Any] | None = None  # their floats' type, if it is not the model's
     swaps_inputs: bool = False  # set only to find out whether raw inputs are big-endian
@@ -57,7 +60,7 @@ class Recorded:
         return name in self.readers
 
     def read(self, name: str, like: Any = None) -> Array:
-        """Return a value in the form of `like`, the model's own. Narrower floats stay so."""
+        """Return a value in the shape and type of `like`, the model's own. 16-bit floats stay."""
         value = self.readers[name]()
         if not isinstance(like, np.ndarray) or self.is_of_this_model:
             return value
@@ -88,7 +91,10 @@ class Recorded:
             )
 
     def _typed(self, name: str, data: Array, like: Array) -> Array:
-        """Return raw bytes as numbers. Any type but the known one must give about our values."""
+        """Interpret raw bytes as numbers.
+
+        A type other than the expected one is used only if it gives values close to `like`.
+        """
         kind, known = family(like.dtype), like.dtype
         if kind == "float" and self.raw_floats is not None and data.size != like.nbytes:
             known = self.raw_floats
@@ -106,7 +112,10 @@ class Recorded:
         return data.view(known)
 
     def _with_other_rows(self, name: str, value: Array, like: Array) -> Array:
-        """A detector may keep other boxes. Any other value must have the model's own size."""
+        """Reshape a value whose number of rows depends on the data, such as a detector's boxes.
+
+        Raise for any other value, which must have the model's own size.
+        """
         rows = with_open_rows(value, like.shape) if name in self.open_sized else None
         if rows is None:
             has = f"{value.nbytes} bytes" if name in self.raw else f"the shape {list(value.shape)}"
@@ -123,7 +132,10 @@ class Recorded:
 
 
 def shows_byte_order(value: Array) -> bool:
-    """Tell whether a value's fit proves its byte order. Any round float, reversed, is next to 0."""
+    """Tell whether a match with this value would prove its byte order.
+
+    Values next to 0 prove nothing: any round float is next to 0 once its bytes are reversed.
+    """
     if not is_float(value):
         return value.itemsize > 1 and bool(value.any())
     return bool((np.abs(value) >= ml_dtypes.finfo(value.dtype).smallest_normal).any())

@@ -18,7 +18,10 @@ _JOINS = ("cat", "concat", "concatenate")
 
 
 class Counts:
-    """A size is known by its number, so another axis of the same length passes for it."""
+    """Tracks each tensor's counts: those of its sizes that depend on the data.
+
+    A count is identified by its value, so another axis of the same length is mistaken for it.
+    """
 
     def __init__(self) -> None:
         self._sizes = WeakIdKeyDictionary()
@@ -27,7 +30,7 @@ class Counts:
         return self._sizes.get(tensor, frozenset())  # type: ignore[no-any-return]
 
     def is_count(self, query: str, tensor: torch.Tensor, answer: int) -> bool:
-        """Tell whether values decide one of the numbers that a query of a tensor's size gave."""
+        """Tell whether `answer`, from a size query on `tensor`, depends on the data."""
         return bool(self.of(tensor)) if query == "numel" else answer in self.of(tensor)
 
     def note_call(self, name: str, args: Any, kwargs: Any, results: list[torch.Tensor]) -> None:

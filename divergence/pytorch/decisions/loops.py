@@ -10,7 +10,7 @@ _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 
 
 def may_be_in_while(frame: FrameType | None, outermost: CodeType) -> bool:
-    """Tell whether the user's code has such a loop, in this frame or a caller below `outermost`."""
+    """Tell whether user code has a `while` loop, in this frame or a caller below `outermost`."""
     while frame and frame.f_code is not outermost:
         if _has_while(frame.f_code) and is_users(frame):
             return True
@@ -20,7 +20,10 @@ def may_be_in_while(frame: FrameType | None, outermost: CodeType) -> bool:
 
 @lru_cache(maxsize=1024)
 def _has_while(code: CodeType) -> bool:
-    """A `for` loop jumps back to where it takes the next item, and a `while` loop elsewhere."""
+    """Tell from its bytecode whether a function has a `while` loop.
+
+    A `for` loop jumps back to where it takes the next item, and a `while` loop elsewhere.
+    """
     steps = list(dis.get_instructions(code))
     for jump in steps:
         if jump.opcode in _JUMPS and jump.argval < jump.offset:

@@ -17,15 +17,15 @@ _KINDS = {
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
-    """How a tensor of booleans came about."""
+    """The comparison that produced a tensor of booleans."""
 
     kind: str
     left: Any
     right: Any
-    needs_all: bool = False  # of its elements to hold, where it has been reduced to one
+    needs_all: bool = False  # it was reduced with `all`, so every element must hold
 
     def margin(self) -> float | None:
-        """Return a number that is positive while it holds, and passes zero where that changes."""
+        """Return how far the comparison is from flipping: positive if true, negative if false."""
         gap = _wide(self.left) - _wide(self.right)
         if not gap.numel():
             return None
@@ -35,13 +35,16 @@ class Comparison:
 
     @property
     def token(self) -> int | None:
-        """The integer that it looks for in a tensor of integers, if it does."""
+        """The integer that an integer tensor is tested against with `==` or `!=`, if any."""
         is_search = self.kind in ("equal", "unequal") and type(self.right) is int
         return self.right if is_search and not self.left.is_floating_point() else None
 
 
 def comparison_after(name: str, args: Any, before: Comparison | None) -> Comparison | None:
-    """Return what a function's result stands for. `before` is that of its first argument."""
+    """Return the comparison that a torch function's result comes from, if any.
+
+    `before` is the comparison that its first argument comes from.
+    """
     kind = _KINDS.get(name.strip("_"))
     if kind and len(args) == 2 and all(map(_is_real, args)):
         return Comparison(kind, *map(plain, args))

@@ -1,6 +1,6 @@
 """Numbers that tell a listener when Python compares or converts them.
 
-Arithmetic on one gives another, so `x.shape[1] * 2 > limit` is heard too. Once the listener is
+Arithmetic on one gives another, so `x.shape[1] * 2 > limit` is seen too. Once the listener is
 done they act as plain numbers, since a cache in the user's code may have kept some.
 """
 
@@ -17,7 +17,10 @@ _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 
 
 class Listener(Protocol):
-    """Each method that hears a result returns the one that Python is to go on with."""
+    """Is told when a watched number is compared or converted.
+
+    `decided` and `converted` return the result that Python is to go on with.
+    """
 
     @property
     def is_done(self) -> bool: ...
@@ -30,7 +33,10 @@ class Listener(Protocol):
 
 
 class WatchedNumber:
-    """`inputs` are those whose values it comes from. A size has none."""
+    """An int or a float that reports its comparisons and conversions to `listener`.
+
+    `inputs` names the model inputs whose values it comes from. It is empty for a plain size.
+    """
 
     listener: Listener
     inputs: frozenset[str]
@@ -120,7 +126,10 @@ def _unary(operate: Operation) -> Operation:
 
 
 def _conversion(kind: type) -> Operation:
-    """`int()` and `float()` must give a plain number, whose comparisons are then not heard."""
+    """Return an `__int__` or `__float__` method that reports the conversion.
+
+    These must give a plain number, whose later comparisons cannot be watched.
+    """
 
     def method(number: WatchedNumber) -> Any:
         return kind(number.listener.converted(plain(number), number.inputs))

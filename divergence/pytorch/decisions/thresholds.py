@@ -1,7 +1,7 @@
 """Reads from a function's code the numbers that it compares with, or steps a loop by.
 
-`len()`, `int()` and `float()` give plain numbers, whose comparisons cannot be heard. Any of these
-may be what such a number meets.
+`len()`, `int()` and `float()` give plain numbers, whose comparisons cannot be watched. So such a
+number is assumed to be compared with each of these thresholds.
 """
 
 import dis
@@ -19,7 +19,7 @@ _Operand = float | tuple[str, ...]  # a constant, or a name with its attributes
 
 
 def thresholds(frame: FrameType) -> dict[_Operand, float]:
-    """Return each such number as it is now, by how the code writes it."""
+    """Return the current value of each threshold in a frame's code, keyed by constant or name."""
     found = {}
     for operand in _operands(frame.f_code):
         value = _look_up(frame, operand) if isinstance(operand, tuple) else operand

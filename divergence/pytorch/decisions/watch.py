@@ -1,7 +1,7 @@
 """Runs a module once, and notes each decision that its Python code makes.
 
 A function mode sees where a tensor's value is read, and knows which inputs that value comes from.
-It hands out sizes and read values as watched numbers, whose comparisons are heard in turn.
+It hands out sizes and read values as watched numbers, whose comparisons are noted in turn.
 """
 
 import math
@@ -40,7 +40,7 @@ from divergence.watching.lines import source_of
 _CONDITIONS = ("__bool__", "is_nonzero", "equal", "allclose", "__contains__")
 _CONVERSIONS = ("__int__", "__float__", "__index__")
 _WHOLE_CONVERSIONS = ("tolist", "numpy", "__array__")
-_TURNS = 32  # of one place in the code; later ones seldom decide anything new
+_TURNS = 32  # decisions noted for one place in the code; later ones seldom decide anything new
 
 
 class _Origin(NamedTuple):
@@ -125,7 +125,7 @@ class _Watcher(TorchFunctionMode):
         *,
         is_count: bool = False,
     ) -> bool | int:
-        """Hear a watched number's comparison. Torch's own checks of a size decide nothing."""
+        """Note a watched number's comparison, unless it is one of torch's own size checks."""
         frame = frame_outside(numbers.__file__, __file__)
         if not self.is_done and is_users(frame):
             line, is_branch = source_of(frame), isinstance(outcome, bool)
@@ -135,7 +135,10 @@ class _Watcher(TorchFunctionMode):
         return outcome
 
     def converted(self, value: float, inputs: frozenset[str], *, is_count: bool = False) -> float:
-        """Take it that a number which is now a plain one meets each threshold of its function."""
+        """Note that a watched number became a plain one.
+
+        Its later comparisons cannot be seen, so one is assumed with each threshold in the code.
+        """
         frame = _users_frame()
         if self.is_done or not math.isfinite(value):
             return value
@@ -145,7 +148,7 @@ class _Watcher(TorchFunctionMode):
             limits[0] = 0  # `if len(boxes):` holds no number
         for written, threshold in limits.items():
             level = value - threshold
-            for edge in dict.fromkeys((0, step)):  # as `>=` has it, and as `>` has
+            for edge in dict.fromkeys((0, step)):  # the boundary for `>=`, and that for `>`
                 goal = edge - step if level >= edge else edge
                 line = source_of(frame)
                 guess = Decision(level >= edge, line, level, goal, inputs, None, False, is_count)
@@ -161,7 +164,7 @@ class _Watcher(TorchFunctionMode):
                 raise RunError("a loop does not seem to end")
 
     def _check_boxes(self, boxes: torch.Tensor) -> None:
-        """Refuse boxes that are inside out, which NMS does not define, unless the user's are."""
+        """Raise for inverted boxes, which NMS does not define, unless the example has some too."""
         self.seen.needs_checks = True
         if (boxes[:, :2] > boxes[:, 2:]).any():
             if self._example and not self._example.has_inverted_boxes:
@@ -169,12 +172,15 @@ class _Watcher(TorchFunctionMode):
             self.seen.has_inverted_boxes = True
 
     def _note_attention(self, arguments: dict[str, Any]) -> None:
-        """Keys and values can be given different lengths only if they come from other inputs."""
+        """Ask for checks if attention's keys and values come from different inputs.
+
+        Only then can a made-up input give them different lengths.
+        """
         keys, values = (self._origin(arguments[name]).inputs for name in ("key", "value"))
         self.seen.needs_checks |= keys != values
 
     def _size(self, query: str, tensor: torch.Tensor, result: Any) -> Any:
-        """Return a tensor's size, watched. One that values decide comes from their inputs."""
+        """Return a size as a watched number. A data-dependent one carries its tensor's inputs."""
         if not (self._watches_sizes or self._counts.of(tensor)):
             return result
         if isinstance(result, torch.Size):
@@ -224,7 +230,7 @@ class _Watcher(TorchFunctionMode):
         token = None if tensors[0].is_floating_point() else self._token(comparison, args)
         origin = _Origin(inputs, comparison, token)
         if name == "unbind" and args and len(tensors) in self._counts.of(args[0]):
-            self.converted(len(tensors), inputs, is_count=True)  # as a loop over the tensor has it
+            self.converted(len(tensors), inputs, is_count=True)  # a `for` over it calls unbind
         self._counts.note_call(name, args, kwargs, tensors)
         for tensor in tensors:
             self._origins[tensor] = origin
@@ -237,7 +243,7 @@ class _Watcher(TorchFunctionMode):
             self._note_pieces(args, kwargs, len(tensors))
 
     def _note_pieces(self, args: Any, kwargs: Any, count: int) -> None:
-        """A split gives Python a tuple, whose length a size decides."""
+        """Note the number of pieces from a `split` as a decision, since it depends on a size."""
         frame, size = _users_frame(), args[0].size(args[2] if args[2:] else kwargs.get("dim", 0))
         goal = count * plain(args[1]) + 1
         self._add(frame, Decision(count, source_of(frame), size, goal, is_branch=False))
@@ -260,7 +266,7 @@ class _Watcher(TorchFunctionMode):
 
 
 class _OfCounts:
-    """Passes on what Python does with a size that values decide."""
+    """A listener for data-dependent sizes, which forwards to the watcher with `is_count=True`."""
 
     def __init__(self, watcher: _Watcher) -> None:
         self._watcher = watcher

@@ -24,7 +24,10 @@ from divergence.safety import ignoring_warnings
 
 @dataclass(frozen=True)
 class Attempt:
-    """`reason` is empty if the export worked. `graph` is the result without its weights."""
+    """The result of one export.
+
+    `reason` is empty if the export worked. `graph` is the result without its weights.
+    """
 
     reason: str = ""
     details: str = ""
@@ -63,7 +66,7 @@ def events(root: torch.nn.Module, happened: Callable[[str, bool, Any], None]) ->
 
 
 def uses_dynamo(options: Mapping[str, Any]) -> bool:
-    """It is the default from torch 2.9 on."""
+    """Tell whether these options select the dynamo exporter, the default from torch 2.9 on."""
     default = inspect.signature(torch.onnx.export).parameters["dynamo"].default
     return bool(options.get("dynamo", default))
 
@@ -98,7 +101,11 @@ def export(
 
 
 def _cut_short(module: Module, stop: Stop, options: dict[str, Any]) -> None:
-    """Make `forward` return all that has passed so far, so that the exporter drops none of it."""
+    """Replace `forward` by one that ends at `stop`.
+
+    It returns every tensor that has entered or left a submodule so far, so that the exporter drops
+    none of them.
+    """
     forward = module.target.forward
 
     @functools.wraps(forward)

@@ -75,7 +75,7 @@ def _part_exporter(
 ) -> Callable[[int], Attempt]:
     """Return a function that exports the pass up to one of its `count` events."""
     part = cache(lambda stop: exporter.attempt(options, stop))
-    # Ending the pass early upsets torch.export, so it only finds what fails while that traces.
+    # torch.export cannot finish a pass that ends early, so that finds only failures during tracing.
     run_on = bool(count) and not part(Stop(count - 1, False)).fails_like(whole)
     return lambda event: part(Stop(event, run_on and uses_dynamo(options)))
 

@@ -36,7 +36,10 @@ _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 
 
 class Exporter:
-    """Exports one module on one sample. `caveat` says so if that had to be in this process."""
+    """Exports one module on one sample, in another process if possible.
+
+    `caveat` is a warning for the user if the export had to run in this process.
+    """
 
     def __init__(self, module: Module, call: Arguments) -> None:
         self._module, self._call = module, call
@@ -74,7 +77,7 @@ class Exporter:
                 child.communicate()
 
     def _in_interpreter(self, options: Mapping[str, Any], stop: Stop | None) -> Attempt | None:
-        """Return None if the module cannot be sent there."""
+        """Export in a new interpreter. Return None if the module cannot be sent there."""
         if self.caveat:
             return None
         try:
@@ -125,7 +128,7 @@ def _crashed(reason: str) -> Attempt:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Also takes the two things in modules that most often do not pickle."""
+    """Also pickles locks and scripted modules, the commonest unpicklable things in a module."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) in _LOCKS:
@@ -149,7 +152,10 @@ def _pickled(value: Any) -> bytes:
 
 
 def _serve() -> None:
-    """The new interpreter. Its first request is the module, and each later one an attempt."""
+    """Serve export requests; this is the new interpreter's main function.
+
+    The first request is the module, and each later one is an attempt.
+    """
     requests: queue.Queue[Any]
     requests, replies = connect()
     try:

@@ -96,13 +96,19 @@ def _replay(ops: list[EagerOp], values: Values) -> None:
 
 
 def _reshaped(x: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
-    """An axis that keeps its size, such as the batch, keeps it for inputs of other sizes too."""
+    """Reshape `x`, reading each unchanged axis's size at run time.
+
+    An axis such as the batch then stays dynamic in the export.
+    """
     kept = [at for at, size in enumerate(sizes[: x.dim()]) if size == int(x.size(at))]
     return x.reshape([x.size(at) if at in kept else size for at, size in enumerate(sizes)])
 
 
 def _instance_norm(x: torch.Tensor, *, use_input_stats: bool, **given: Any) -> torch.Tensor:
-    """With stored statistics it is a batch norm. ONNX's own op has no input for them."""
+    """Run an instance norm, as a batch norm if it uses stored statistics.
+
+    ONNX's InstanceNormalization has no input for those statistics.
+    """
     if use_input_stats:
         return torch.nn.functional.instance_norm(x, **given)
     return torch.nn.functional.batch_norm(x, **given)
@@ -118,7 +124,10 @@ def _run(func: Any, template: Any, values: Values, written: frozenset[str]) -> l
 
 
 def _written(layers: list[Slot], target: Geometry, values: Values) -> torch.Tensor:
-    """Assign to slices where the views are that, since slices also suit inputs of other sizes."""
+    """Replay writes through views: as slice assignments if possible, or else as a gather.
+
+    Slices are preferred because they also suit inputs of other sizes.
+    """
     base, *views = layers
     slices = [_as_slices(each.geometry, target) if each.geometry else None for each in views]
     if base.geometry != target or None in slices:
@@ -146,7 +155,7 @@ def _as_slices(view: Geometry, base: Geometry) -> tuple[slice | int, ...] | None
 
 
 def _gathered(layers: list[Slot], target: Geometry, values: Values) -> torch.Tensor:
-    """Write through views without writing: pick each element from the layer that it came from."""
+    """Express writes through views as a gather: each element comes from its last writer."""
     geometries = [each.geometry for each in layers if each.geometry]
     memory = np.zeros(
         max(each.end // each.dtype.itemsize for each in [target, *geometries]), np.int64

@@ -1,4 +1,4 @@
-"""Records, as reads, what Python makes of a size that values decide.
+"""Records a `Read` whenever Python compares or converts a data-dependent size (a count).
 
 A tracer follows such a size through tensor ops. It freezes only what Python compares or converts.
 """
@@ -16,7 +16,10 @@ from divergence.pytorch.tracing.frames import frame_outside, is_users, loses_siz
 
 
 class CountReads:
-    """`read` records a value that Python took, and returns the one that it is to go on with."""
+    """Listens to the counts of a traced run.
+
+    `read` records a value that Python took, and returns the one that it is to go on with.
+    """
 
     def __init__(self, read: Callable[[Any], Any]) -> None:
         self._read: Callable[[Any], Any] | None = read
@@ -42,14 +45,14 @@ class CountReads:
 
     def note_call(self, name: str, args: Any, kwargs: Any, results: list[torch.Tensor]) -> None:
         if name == "unbind" and args and len(results) in self.counts.of(args[0]):
-            self._recorded(len(results))  # as a loop over the tensor has it
+            self._recorded(len(results))  # a `for` loop over a tensor calls unbind
         self.counts.note_call(name, args, kwargs, results)
 
     def decided(self, outcome: bool | int, level: float, goal: float, inputs: Any) -> Any:
         return self.converted(outcome, inputs) if isinstance(outcome, bool) else outcome
 
     def converted(self, value: float, inputs: Any) -> Any:
-        """Torch's own checks of a size decide nothing."""
+        """Record a count that the user's code converted. Ignore torch's own size checks."""
         is_theirs = is_users(frame_outside(numbers.__file__, __file__))
         return self._recorded(value) if is_theirs else value
 

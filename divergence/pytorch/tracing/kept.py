@@ -15,9 +15,9 @@ _SMALL = 64 << 10  # bytes; starting such an op again takes longer than the op i
 
 
 class KeptResults:
-    """It takes products and small results, while there is room.
+    """Keeps the results of matrix products, and small results, within a memory budget.
 
-    Any other op is about as quick to run again as fresh memory for its result is to get.
+    Running any other op again takes about as long as allocating fresh memory for its result.
     """
 
     def __init__(self) -> None:

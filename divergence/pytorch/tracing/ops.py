@@ -58,7 +58,7 @@ class EagerOp(Op):
     written: frozenset[str]
     place: Place
     random_state: RandomStates | None = None
-    is_altered: bool = False  # an argument that is no mere float differs from the recorded one
+    is_altered: bool = False  # an argument other than a float differs from the recorded one
 
     def arguments(self) -> list[Argument]:
         """Return the arguments that are not tensors, defaults included."""
@@ -72,11 +72,11 @@ class EagerOp(Op):
         return found
 
     def argument(self, name: str) -> Any:
-        """Return one of those by name, or None if the op has no such argument."""
+        """Return a non-tensor argument by name, or None if the op has no such argument."""
         return next((each.value for each in self.arguments() if each.name == name), None)
 
     def tensors(self) -> dict[str, str]:
-        """Return the value that each tensor argument is."""
+        """Map each tensor argument's name to the name of its value in the program."""
         args, kwargs = self.template
         given = {spec.name: value for spec, value in zip(self._specs, args, strict=False)} | kwargs
         return {name: slot.name for name, slot in given.items() if isinstance(slot, Slot)}
@@ -101,7 +101,7 @@ class EagerOp(Op):
         return self.call is None or number in flat(self.call.template, numbers.Number)
 
     def can_set(self, argument: Argument) -> bool:
-        """Tell whether an argument is in the user's hands, or a default that their call hides."""
+        """Tell whether the user can set an argument; their call may hide a default."""
         if self.call is None or argument.value != argument.default:
             return True
         is_python = inspect.isfunction(self.call.func)
@@ -122,6 +122,7 @@ class Argument(NamedTuple):
 
 
 def mapped(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+    """Copy nested lists, tuples and dicts, with `convert` applied to each instance of `kind`."""
     if isinstance(value, kind):
         return convert(value)
     if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
@@ -138,6 +139,7 @@ def own_generators(template: Any) -> Any:
 
 
 def flat(value: Any, kind: type) -> list[Any]:
+    """Return each instance of `kind` in nested lists, tuples and dicts."""
     found: list[Any] = []
     mapped(value, kind, found.append)
     return found

@@ -22,7 +22,10 @@ from divergence.random_state import gpu_kinds_in_use
 
 
 class EagerProgram(Program):
-    """`returned` holds the recorded run's outputs; `labels` names the weights."""
+    """A recorded forward pass.
+
+    `returned` holds the recorded run's outputs; `labels` names the weights.
+    """
 
     ops: Sequence[EagerOp]
     has_calls = takes_handles = True

@@ -84,7 +84,7 @@ def without_each_option(call: Call, fetch: Fetch) -> Iterator[tuple[Argument, di
 
 
 def write_through_view(layers: list[tuple[torch.Tensor, Geometry]], target: Geometry) -> Any:
-    """Lay tensors into fresh memory in turn, and read it as `target` does."""
+    """Write each tensor into fresh memory with its geometry, in turn; return the `target` view."""
     size = max(target.end, *(geometry.end for _, geometry in layers))
     memory = torch.zeros(-(-size // 16) * 16, dtype=torch.uint8, device=layers[0][0].device)
     for tensor, geometry in layers:

@@ -157,7 +157,10 @@ class _Recorder(private.DispatchMode):
 
     @contextmanager
     def tracking_modules(self) -> Iterator[None]:
-        """Global hooks leave the module's own alone, and also fire for scripted modules."""
+        """Track which submodule is running during this block.
+
+        It uses global hooks, which leave the module's own alone and also fire for scripted modules.
+        """
         names = {id(each): name for name, each in self._module.root.named_modules()}
         thread = threading.get_ident()
 
@@ -229,7 +232,10 @@ class _Recorder(private.DispatchMode):
             self._check.before_op(func, args, kwargs)
 
     def known(self, tensor: torch.Tensor) -> Slot:
-        """Name a tensor. Turning all dispatch off for that would strip a subclass of its type."""
+        """Return a tensor's slot, without recording the ops that naming it runs.
+
+        A flag does that, since turning all dispatch off would strip a tensor subclass of its type.
+        """
         self._is_naming = True
         try:
             with private.without_function_modes(), private.outside_transforms():
@@ -311,6 +317,7 @@ class _Recorder(private.DispatchMode):
         storage.views[geometry] = name, len(storage.writes)
 
     def _slot(self, tensor: torch.Tensor) -> Slot:
+        """Return the slot for a tensor's current contents, naming them first if they are new."""
         if not is_plain(tensor):
             if id(tensor) not in self._opaque:
                 self._opaque[id(tensor)] = self._constant(tensor), tensor

@@ -1,7 +1,7 @@
 """Tells which runs of a torch op are safe in the user's process.
 
-The kernels behind a torch function trust it to have checked their arguments. Given other sizes,
-flags or indices than it gave them, some divide by zero or write out of bounds.
+Kernels rely on the calling torch function to have checked their arguments. Given other sizes, flags
+or indices than in the recorded run, some divide by zero or write out of bounds.
 """
 
 from collections.abc import Mapping

@@ -14,7 +14,7 @@ def sorted_top_k(site: Site, writer: Writer) -> list[str]:
 
 @form("clip the values to the type's range before the Cast", ["Cast", "CastLike"])
 def saturating_cast(site: Site, writer: Writer) -> list[str]:
-    """NaN becomes 0."""
+    """Clip floats to the integer type's range before the Cast. NaN becomes 0."""
     dtype, ends = site.data.dtype, np.iinfo(site.result.dtype)
     low = dtype.type(max(ends.min, -largest(dtype)))
     high = dtype.type(min(ends.max, largest(dtype)))
@@ -29,7 +29,10 @@ def saturating_cast(site: Site, writer: Writer) -> list[str]:
 
 @form("keep only the last update for each position", ["ScatterND", "ScatterElements"])
 def last_update_wins(site: Site, writer: Writer) -> list[str]:
-    """The data becomes a list of rows. The updates that lose all go to a spare row at its end."""
+    """Rewrite a scatter so that the last update to each position wins.
+
+    The data is reshaped to a list of rows. Overwritten updates all go to a spare row at its end.
+    """
     data, indices, updates = site.inputs
     is_by_element = site.node.op_type == "ScatterElements"
     depth = site.data.ndim if is_by_element else site.values[indices].shape[-1]

@@ -36,7 +36,7 @@ def _by_is_nan(writer: Writer, x: str) -> str:
 
 
 def _by_comparison(writer: Writer, x: str) -> str:
-    """For a provider that has no IsNaN."""
+    """Test for NaN with `x != x`, for a provider that has no IsNaN."""
     return writer.add("Not", writer.add("Equal", x, x))
 
 
@@ -60,7 +60,10 @@ def _handing_on_nan(is_nan: _IsNan) -> Form:
 
 
 def _ranking_nan_as(rank: float, is_nan: _IsNan) -> Form:
-    """The spec does not say where NaN ranks, so this can settle it as the baseline does."""
+    """Return a form that replaces NaN with `rank` before an op that ranks values.
+
+    The spec does not say where NaN ranks, so this can make a provider agree with the baseline.
+    """
 
     def write(site: Site, writer: Writer) -> list[str] | None:
         if not _has_nan(site):

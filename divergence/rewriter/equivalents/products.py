@@ -49,7 +49,10 @@ def einsum_with_one_batch(site: Site, writer: Writer) -> list[str] | None:
 
 
 def _attention(*, aligns_ends: bool) -> Form:
-    """With more keys than queries, a causal mask lines up either their starts or their ends."""
+    """Return a form that writes MultiHeadAttention as two MatMuls and a Softmax.
+
+    With more keys than queries, a causal mask lines up either their starts or their ends.
+    """
 
     def write(site: Site, writer: Writer) -> list[str] | None:
         parts, padding = site.inputs[:3], site.values.get(site.input(_PADDING))

@@ -52,7 +52,7 @@ def axis_by_axis(site: Site, writer: Writer) -> list[str] | None:
 
 @form("write it as a sum, divided by the count", ["ReduceMean"])
 def sum_over_count(site: Site, writer: Writer) -> list[str] | None:
-    """The mean of no values is then 0."""
+    """Write ReduceMean as a sum divided by the count. The mean of no values is then 0."""
     if not (axes := reduced_axes(site)):
         return None
     count = writer.add("ReduceProd", writer.lengths(site.x, axes), keepdims=0)
@@ -66,7 +66,7 @@ def shifted_by_the_largest(site: Site, writer: Writer) -> list[str] | None:
         return None
     dtype = site.data.dtype
     ends = (writer.constant(sign * largest(dtype), dtype) for sign in (-1, 1))
-    top = writer.add("Clip", writer.along("ReduceMax", site.x, axes), *ends)  # -inf less -inf
+    top = writer.add("Clip", writer.along("ReduceMax", site.x, axes), *ends)  # -inf - -inf is NaN
     powers = writer.add("Exp", writer.add("Sub", site.x, top))
     total = writer.add("Add", writer.add("Log", writer.along("ReduceSum", powers, axes)), top)
     return [total if site.attribute("keepdims", 1) else writer.along("Squeeze", total, axes)]

@@ -1,4 +1,4 @@
-"""A node as its equivalents see it, and what they are made of."""
+"""The parts of a rewrite: the node (`Site`), a rule (`Form`) and the result (`Replacement`)."""
 
 from __future__ import annotations
 
@@ -87,7 +87,10 @@ class Replacement:
 
     @property
     def edit(self) -> NodeEdit:
-        """A node in a body was seen with its values renamed, so they are matched by position."""
+        """The edit that puts these nodes in place of the old one.
+
+        A node in a body was run with its values renamed, so values are matched by position.
+        """
         seen = self.node.proto
 
         def edit(old: onnx.NodeProto) -> list[onnx.NodeProto]:
@@ -119,7 +122,11 @@ def replacement(site: Site, chosen: Form) -> Replacement | None:
 
 
 def writer_for(node: Node, opset: int) -> Writer:
-    """The new names leave the old one out, or an option that names that would match them too."""
+    """Return a writer whose prefix is unique to this node.
+
+    The prefix omits the node's name, or an option that matches that name would match the new nodes
+    too.
+    """
     number = zlib.crc32(repr((node.path, node.outputs)).encode())
     return Writer(f"patch_{number}/", opset)
 

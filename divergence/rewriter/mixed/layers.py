@@ -1,7 +1,7 @@
 """Divides a float model and its narrow version into the layers that can be kept in float.
 
-The rules are those of ONNX Runtime's quantiser and of the float16 converters, so that keeping a
-layer here gives what leaving its names out there gives.
+The rules are those of ONNX Runtime's quantiser and of the float16 converters. So keeping a layer
+here gives the same result as telling those tools to exclude its `names`.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _ROUNDING = frozenset(
     Softmax ArgMax CumSum InstanceNormalization LayerNormalization
     BatchNormalization""".split()  # noqa: SIM905
 )
-_MERGED = ("Relu", "Clip")  # into the range of the layer before them
+_MERGED = ("Relu", "Clip")  # the quantiser folds these into the previous layer's range
 # ONNX Runtime quantises these ops' float weights at load, if their input and result are quantised.
 REQUANTISING_PASS, _REQUANTISED = "WeightBiasQuantization", ("Conv", "ConvTranspose", "Gemm")
 _LOST = 0.01  # a constant that moves by this part of itself was clamped, and not only rounded
@@ -54,7 +54,10 @@ class Layer:
 
 
 class Layers:
-    """`choices` are the layers that are narrow and could be kept, in the graph's order."""
+    """The layers of a float model and its narrow version.
+
+    `choices` are the layers that are narrow and could be kept, in the graph's order.
+    """
 
     def __init__(self, wide: Graph, narrow: Graph, pairs: Mapping[str, str]) -> None:
         self.wide, self.narrow = wide, narrow
@@ -104,7 +107,7 @@ class Layers:
         return sorted((each for each in found if not each.follows), key=lambda e: e.position)
 
     def guards(self, layer: Layer, kept: Collection[Layer]) -> list[Layer]:
-        """Return the neighbours without which the runtime would quantise a kept layer again."""
+        """Return the neighbours to keep too, or the runtime would quantise a kept layer again."""
         if not layer.inputs or layer.nodes[0].op_type not in _REQUANTISED:
             return []
         ends = layer.outputs[0], layer.inputs[0]
@@ -120,7 +123,7 @@ class Layers:
         return forms.union(*(link.floats for link in self.links.values()))
 
     def _layer(self, last: Node, outputs: list[str]) -> Layer | None:
-        """Return None where both models compute in the same way."""
+        """Return the layer that ends at `last`, or None if both models compute it alike."""
         wide, narrow = self.wide, self.narrow
         maker = narrow.producer.get(self.links[outputs[0]].root)
         if maker is None or last.op_type in SHAPE_ONLY:
@@ -177,7 +180,10 @@ class Layers:
         return node.op_type not in (*_MERGED, "Constant")
 
     def _was_clamped(self, node: Node) -> bool:
-        """A converter spares a blocked node's weights, but not the Constants that it reads."""
+        """Tell whether conversion to 16 bits clamped a Constant, rather than only rounding it.
+
+        A converter spares a blocked node's weights, but not the Constants that it reads.
+        """
         theirs = self._named.get(node.name)
         if (
             node.op_type != "Constant"

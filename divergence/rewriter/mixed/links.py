@@ -33,9 +33,10 @@ class Graph(Dataflow[Node]):
 
 @dataclass(frozen=True)
 class Link:
-    """One float value in the narrow model.
+    """How the narrow model holds one value of the float model.
 
-    A node there computes `root`, and casts or quantisation steps make its other forms from that.
+    A node of the narrow model computes `root`. Casts or quantisation steps make the value's other
+    forms from that.
     """
 
     root: str
@@ -104,7 +105,7 @@ def _cast_type(node: Node) -> int:
 
 
 def _link(wide: Graph, plain: str, narrow: Graph, root: str, steps: Iterable[Node]) -> Link | None:
-    """Return None if the root's form cannot be told."""
+    """Return the link for the float value `plain`, or None if the root's form cannot be told."""
     floats = tuple(
         node.outputs[0]
         for node in steps
@@ -125,7 +126,10 @@ def _link(wide: Graph, plain: str, narrow: Graph, root: str, steps: Iterable[Nod
 
 
 def _scaling(narrow: Graph, root: str) -> Node | None:
-    """Find a reader that takes a value as integers. It takes their scale and zero point next."""
+    """Return a new DequantizeLinear for `root`, or None if nothing reads it as integers.
+
+    A reader of quantised integers takes their scale and zero point as its next two inputs.
+    """
     name, seen = root, set[str]()
     while name not in seen:
         seen.add(name)

@@ -16,7 +16,7 @@ from divergence.rewriter.mixed.layers import Layer, Layers
 from divergence.rewriter.mixed.links import Link
 from divergence.rewriter.patch import renamed
 
-_FLOAT = "float/"  # before the float model's values, whose own names the narrow model has too
+_FLOAT = "float/"  # a prefix for the float model's values; the narrow model has the same names
 
 
 class Mixer:
@@ -125,7 +125,7 @@ class Mixer:
         return self._redirected[key]
 
     def _giving(self, output: str, changes: Mapping[str, str]) -> Node | None:
-        """An output keeps its name, whichever node now computes it."""
+        """Return the node for a graph output. A redirected one keeps its name by an Identity."""
         if output not in changes:
             return self._maker(output, changes)
         key = self._makers[output], (changes[output], output, None, None)
@@ -169,7 +169,7 @@ def _all_stored(wide: Model, narrow: Model) -> Model:
 
 
 def _name_apart(nodes: Sequence[onnx.NodeProto]) -> None:
-    """Both models may have given a node of one name, such as a Constant."""
+    """Make node names unique in place: both models may use one name, as for a Constant."""
     seen = set()
     for node in nodes:
         while node.name and node.name in seen:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from divergence.backends.ort.worker import program
 
-# It reads the program from its input, so no file is needed where it runs. An empty entry in
+# The worker reads its program from stdin, so it needs no file where it runs. An empty entry in
 # sys.path is the working folder, where a stray json.py would shadow the real one.
 _BOOTSTRAP = (
     "import sys; sys.path[:] = filter(None, sys.path); "
@@ -23,7 +23,10 @@ _OURS = ("PYTHONPATH", "PYTHONHOME", "PYTHONSTARTUP", "PYTHONUSERBASE")
 
 @dataclass(frozen=True)
 class Host:
-    """`name` is the provider's or the runtime's. With no `python`, it is this interpreter."""
+    """Where a worker runs, and what it runs.
+
+    `name` is the provider's or the runtime's. With no `python`, it is this interpreter.
+    """
 
     name: str
     python: tuple[str, ...] = ()
@@ -31,11 +34,18 @@ class Host:
     loader: bytes = b""  # a user's function, pickled, which stands in for ONNX Runtime
 
     def command(self) -> list[str]:
-        """A shell may split another machine's command again, so that has only plain flags."""
+        """Return the command that starts the worker.
+
+        A remote command gets only plain flags, so it needs no extra quoting over ssh.
+        """
         return [*self.python, "-i", "-B"] if self.python else [sys.executable, "-c", _BOOTSTRAP]
 
     def variables(self) -> dict[str, str]:
-        """Through our own paths, another interpreter could import our runtime, and then match."""
+        """Return the worker's environment.
+
+        Another interpreter does not get our PYTHONPATH and similar variables. With them it could
+        import our ONNX Runtime instead of its own, and give a false match.
+        """
         kept = {k: v for k, v in os.environ.items() if not (self.python and k in _OURS)}
         return kept | dict(self.environment)
 

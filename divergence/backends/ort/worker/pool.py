@@ -29,8 +29,8 @@ from divergence.progress import log
 TIMEOUT_VARIABLE = "DIVERGENCE_RUN_TIMEOUT"
 # A first run compiles kernels and times cuDNN's algorithms; TensorRT may build its engine in it.
 _PATIENCE_SECONDS, _BUILDING_SECONDS = 60.0, 3600.0
-_SLOWER = 100  # than the CPU, which a software GPU can come near
-_IMPATIENCE = 6  # once something has hung, the runs that only narrow it down wait this much less
+_SLOWER = 100  # times the CPU's run time is allowed; a software GPU can be nearly that slow
+_IMPATIENCE = 6  # after a hang, this divides the wait for the runs that only narrow it down
 _KILLED = -getattr(signal, "SIGKILL", 9)
 _BY_SIGNAL, _SIGNALS = 128, 64  # a shell exits with the first plus the signal's number
 
@@ -43,7 +43,10 @@ _NVIDIA_LIBRARY = re.compile(
 
 
 class Pool:
-    """`notes` are for the report. `anchors` are sessions that keep a device set up."""
+    """The worker processes of one public call, one for each host.
+
+    `notes` are for the report. `anchors` are tiny sessions that keep a device initialised.
+    """
 
     def __init__(self) -> None:
         self.notes: list[str] = []
@@ -71,7 +74,7 @@ class Pool:
             self.process(host, warm_up=warm_up)
 
     def greeting(self, host: Host) -> dict[str, Any]:
-        """Return what a worker has, or raise MachineError with its own words."""
+        """Return a worker's runtime version and providers, or raise MachineError quoting it."""
         try:
             process = self.process(host)
             return process.greeting()
@@ -113,10 +116,10 @@ class Pool:
         limit: float = 0,
         doubts: type[RunError] = CrashError,
     ) -> _T:
-        """Do something in the worker. Raise RunError if it fails, and MachineError if it cannot.
+        """Run `action` in the host's worker. Raise RunError, or MachineError for a machine fault.
 
-        An earlier run may have damaged the worker, so the errors that it `doubts` count only in a
-        fresh one.
+        An earlier run may have damaged the worker. So an error of the type `doubts` counts only in
+        a fresh worker: after one in a used or killed worker, the action is tried again.
         """
         is_used = self.process(host).runs > 0
         try:
@@ -136,17 +139,17 @@ class Pool:
         return result
 
     def flush(self) -> None:
-        """Free the device of the sessions that have been let go, in every worker."""
+        """Make every worker free the sessions and tensors that are no longer referenced here."""
         for process in self._processes.values():
             process.flush()
 
     def on_close(self, action: Callable[[], None]) -> None:
-        """Do something once the workers have ended, unless its object is gone by then."""
+        """Call a bound method after the workers have ended, if its object still exists."""
         method = WeakMethod(action)
         self._closing.callback(lambda: (alive := method()) and alive())
 
     def close(self) -> None:
-        with self._closing as stack:  # a second Ctrl-C must not spare the rest
+        with self._closing as stack:  # a second Ctrl-C must not leave other workers running
             while self._processes:
                 stack.callback(self._processes.popitem()[1].close)
 
@@ -200,7 +203,11 @@ class _KilledError(CrashError):
 
 
 def _crash_code(host: Host, process: Process, code: int | None) -> int | None:
-    """Return how a worker elsewhere died. If it did not, the link did, and no node is to blame."""
+    """Return a remote worker's exit code (negative for a signal), or None if it hung.
+
+    If there is no sign of a crash, the link was lost: raise MachineError, so that no node is
+    blamed.
+    """
     if code is None or code < 0:
         return code
     if _BY_SIGNAL < code <= _BY_SIGNAL + _SIGNALS:

@@ -38,7 +38,7 @@ class RefusedError(Exception):
 
 
 class Process:
-    """It starts at once and gets ready in the background; `greeting()` waits for that."""
+    """One worker process. It initialises in the background; `greeting()` waits for that."""
 
     def __init__(self, host: Host, setup: dict[str, Any]) -> None:
         try:
@@ -73,7 +73,7 @@ class Process:
         with suppress(OSError):  # greeting() reports a worker that died early
             self._requests.write(host.first_line())
             self._requests.flush()
-        # A prompt reads ahead, and would take what follows that line for more code.
+        # An interactive interpreter reads ahead, and would take the start request for more code.
         if not host.python and not host.loader:
             self._send_start()
 
@@ -163,7 +163,7 @@ class Process:
 
     @contextmanager
     def _within(self, limit: float) -> Iterator[None]:
-        """Stop the worker after `limit` seconds, or raise OutOfTime if the user's pass first."""
+        """Stop the worker after `limit` seconds. Raise OutOfTime if `time_limit` passes first."""
         seconds = min(limit, tracker().seconds_left)
         timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), self._stop)
         timer.daemon = True

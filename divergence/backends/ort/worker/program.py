@@ -69,7 +69,7 @@ class SharedMemory:
         self._mapped = memoryview(b"")
 
     def write(self, blobs: list[Any]) -> bool:
-        """Return False if the system gives no such memory, so that the pipe must do."""
+        """Store the blobs. Return False if the memory is not available; the pipe is then used."""
         size, has = sum(map(len, blobs)), os.fstat(self.descriptor).st_size
         try:
             if not size <= has <= max(size, _KEPT_SHARED_BYTES):
@@ -115,7 +115,7 @@ def write_message(
 def read_message(
     stream: IO[bytes], shared: SharedMemory | None = None
 ) -> tuple[dict[str, Any], list[Any]]:
-    """Raise EOFError if the other end is gone."""
+    """Return the next message's header and blobs. Raise EOFError if the other end is gone."""
     (length,) = _LENGTH.unpack(_read(stream, _LENGTH.size))
     header = json.loads(_read(stream, length))
     sizes = header.pop("sizes")
@@ -186,7 +186,10 @@ def session_options(config: dict[str, Any]) -> Any:
 
 
 def create_session(source: Any, config: dict[str, Any], weights: Any = None) -> Any:
-    """`weights` are the arrays of a model that is too large for protobuf, by name."""
+    """Create an InferenceSession from a path or bytes, with the settings in `config`.
+
+    `weights` are the arrays of a model that is too large for protobuf, by name.
+    """
     import onnxruntime as ort
 
     options = session_options(config)
@@ -218,7 +221,10 @@ def placement(session: Any) -> list[tuple[str, str, str]] | None:
 
 
 def placement_in(log: str) -> list[tuple[str, str, str]] | None:
-    """Return the same from a verbose log, which names no node if one provider has them all."""
+    """Parse each node's provider, op type and name from a verbose log.
+
+    The log names no node if one provider has them all.
+    """
     found, provider = [], ""
     for line in log.splitlines():
         said = line.partition("VerifyEachNodeIsAssignedToAnEp] ")[2]
@@ -265,7 +271,10 @@ def _refuse_packed(session: Any) -> None:
 
 
 def _wrapped(value: Packed) -> Any:
-    """The runtime's own conversion misreads int4 and strided arrays, so copy the bytes in."""
+    """Return a packed tensor as an OrtValue, by copying its bytes in.
+
+    The runtime's own conversion misreads int4 and strided arrays.
+    """
     import onnxruntime as ort
 
     wrapped = ort.OrtValue.ortvalue_from_shape_and_type(value.shape, value.element_type)
@@ -314,9 +323,10 @@ class Server:
         environment: dict[str, str],
         warm_up: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """A plugin is a library's path, or "" for the one that its package has here.
+        """Load the libraries, ONNX Runtime and its plugins; reply with its version and providers.
 
-        `warm_up` is a tiny model in hexadecimal, with a config. Loading it sets the device up.
+        A plugin is a library's path, or "" for the one in its installed package. `warm_up` is a
+        tiny model in hexadecimal, with a config. Loading it sets the device up.
         """
         sys.path[:] = path or sys.path
         os.environ.update(environment)
@@ -337,7 +347,7 @@ class Server:
     def open(
         self, number: int, model: Any, config: dict[str, Any], placed: bool, weights: dict[str, Any]
     ) -> dict[str, Any]:
-        """`model` is a path, or the pieces of a serialised model."""
+        """Create session `number`. `model` is a path, or the pieces of a serialised model."""
         source = model if isinstance(model, str) else b"".join(map(self._value, model))
         arrays = {
             name: self._value(data).view(dtype).reshape(shape)
@@ -364,14 +374,21 @@ class Server:
         return {"log": log[0]}
 
     def run(self, session: int, feeds: dict[str, Any], keep: list[int]) -> dict[str, Any]:
-        """`keep` numbers the outputs, so that they can be fed later without being sent back."""
+        """Run a session, and reply with its outputs.
+
+        `keep` numbers the outputs, so that they can be fed later without being sent back.
+        """
         values = {name: self._value(each) for name, each in feeds.items()}
         results = run_session(self._kept[session], values)
         self._kept.update(zip(keep, results))
         return {"results": [encode(each, self._to_send) for each in results]}
 
     def _value(self, reference: dict[str, Any]) -> Any:
-        """A reference holds a value, or the number of a kept one, or both, to have it kept."""
+        """Return the value that a reference in a request stands for.
+
+        A reference holds a value, or the number of a kept value. With both, the value is kept under
+        that number.
+        """
         if "value" not in reference:
             return self._kept[reference["number"]]
         value = decode(reference["value"], self._received)
@@ -382,7 +399,10 @@ class Server:
 
 @contextlib.contextmanager
 def _logging() -> Iterator[list[str]]:
-    """Give a list that gets the runtime's log at the end. All but its chatter is printed too."""
+    """Capture the runtime's log; the yielded list holds it once the block ends.
+
+    All but its verbose and info lines are then printed to stderr too.
+    """
     texts: list[str] = []
     with tempfile.TemporaryFile() as log:
         saved = os.dup(2)
@@ -398,7 +418,7 @@ def _logging() -> Iterator[list[str]]:
 
 
 def _load_libraries(paths: list[str]) -> None:
-    """One may need another that is later in the list, so go round until no more of them load."""
+    """Load shared libraries, retrying until no more load: one may need a later one in the list."""
     while paths:
         failed = []
         for path in paths:
@@ -410,7 +430,10 @@ def _load_libraries(paths: list[str]) -> None:
 
 
 def _listen(stream: IO[bytes], shared: SharedMemory | None, requests: queue.Queue[Any]) -> None:
-    """Read in a thread, so that the worker ends with its caller even while a kernel hangs."""
+    """Queue incoming requests, and exit the process when the caller closes the stream.
+
+    This runs in a thread, so that the worker ends with its caller even while a kernel hangs.
+    """
     try:
         while True:
             requests.put(read_message(stream, shared))
@@ -429,7 +452,7 @@ def connect(shared: SharedMemory | None = None) -> tuple[queue.Queue[Any], IO[by
     sys.stdout.flush()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    # So do requests. On Windows, loading a library waits for any read of the standard input.
+    # Requests get their own too: on Windows, loading a library waits for any read of stdin.
     stream = os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     replies.write(b"\n" + GREETING)
