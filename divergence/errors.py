@@ -47,7 +47,10 @@ def cannot_write(path: object, error: OSError) -> DivergenceError:
 
 def exit_reason(code: int) -> str:
     """Name the signal or the exit code that ended a child process."""
-    return signal.Signals(-code).name if code < 0 else f"exit code {code}"
+    if code >= 0:
+        return f"exit code {code}"
+    names = {each.value: each.name for each in signal.Signals}
+    return names.get(-code, f"signal {-code}")
 
 
 def first_line(error: BaseException | str, limit: int = 400) -> str:

@@ -1,20 +1,19 @@
-"""The examples in the manual and in the docstrings run."""
+"""The examples in the manual and in the docstrings run, and print what is shown."""
 
-import copy
 import doctest
 import re
+import runpy
 import shlex
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 import torch
-from applications import photo
 from graphs import normal, parse, run, set_attribute
-from modules import export
 from narrowing import narrow
 
 import divergence as dv
@@ -22,6 +21,9 @@ from divergence.causes import registry
 from divergence.pytorch.example import exported_example
 
 ROOT = Path(__file__).parents[1]
+WITH_OUTPUT = [ROOT / "README.md", *sorted(ROOT.glob("docs/guides/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+FIGURE = r"\d+(?:,\d{3})*(?:\.\d+)?(?:e[+-]\d+)?"
 
 
 @pytest.fixture
@@ -44,65 +46,95 @@ def workspace(tmp_path, monkeypatch):
         "def build(): return exported_example(numpy.zeros((1, 3, 10, 10), 'f'))[0]\n"
     )
     monkeypatch.chdir(tmp_path)
-    return {"module": module, "rewritten": copy.deepcopy(module), "x": x}
+    return {"module": module, "x": x}
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("report", "api", "causes", "precision"))]
-)
-def test_python_examples_run(page, workspace):
-    assert blocks(page, "python")
-    for block in blocks(page, "python"):
+@pytest.mark.parametrize("name", ["report", "api", "causes", "precision", "exploring"])
+def test_python_examples_run(name, workspace):
+    examples = blocks(f"docs/reference/{name}.md", "python")
+    assert examples
+    for block in examples:
         exec(block, workspace)
-
-
-def test_two_programs_print_what_their_page_shows(workspace, capsys):
-    axes = {"x": {2: "height", 3: "width"}}
-    onnx.save(
-        export(workspace["module"], workspace["x"], input_names=["x"], dynamic_axes=axes),
-        "healthy.onnx",
-    )
-    photo((240, 160)).save("photo.jpg")
-    Path("example.py").write_text(code := blocks("docs/programs.md", "python")[0])
-    exec(compile(code, "example.py", "exec"), workspace)
-    shown = blocks("docs/programs.md", "text")[0]
-    assert without_figures(capsys.readouterr().out) == without_figures(shown)
-
-
-def test_exploring_prints_what_its_page_shows(workspace, capsys):
-    for block in blocks("docs/exploring.md", "python"):
-        exec(compile(block, "example.py", "exec"), workspace)
-    assert capsys.readouterr().out.split() == blocks("docs/exploring.md", "text")[0].split()
-
-
-def without_figures(text):  # the last digits depend on the processor
-    return re.sub(r"\d[\d.e+-]*", "0", text).split()
 
 
 @pytest.mark.slow
-def test_examples_of_sides_that_are_elsewhere(workspace, old_python, openvino, capsys):
-    workspace["old_python"] = old_python
-    for block in blocks("docs/elsewhere.md", "python"):
+def test_examples_of_remote_sides(workspace, openvino, capsys):
+    for block in blocks("docs/reference/remote.md", "python"):
         exec(block, workspace)
     printed = capsys.readouterr().out
-    assert printed.count("MATCH") == 3 and "1.17.3" in printed and printed.endswith("(1, 2)\n")
+    assert printed.count("MATCH") == 2 and printed.endswith("(1, 2)\n")
 
 
 def test_command_examples_run(workspace):
-    lines = [
-        shlex.split(line, comments=True) for line in blocks("docs/cli.md", "sh")[0].splitlines()
-    ]
+    examples = blocks("docs/reference/cli.md", "sh")[0].splitlines()
     done = [
-        subprocess.run([sys.executable, "-m", *line], capture_output=True, text=True)
-        for line in lines
+        subprocess.run(
+            [sys.executable, "-m", *shlex.split(line, comments=True)], capture_output=True
+        )
+        for line in examples
     ]
     assert [each.returncode for each in done] == [0, 0, 1, 1, 0, 0, 0]
-    assert Path("fixed.onnx").exists() and Path("report.html").exists()
-    assert without_figures(done[0].stdout) == without_figures(blocks("README.md", "text")[0])
+    assert Path("fixed.onnx").exists() and Path("report.md").exists()
+
+
+def marks_for(page):
+    return pytest.mark.cuda if page.stem in ("README", "cuda") else pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    "page", [pytest.param(each, marks=marks_for(each), id=each.stem) for each in WITH_OUTPUT]
+)
+@pytest.mark.filterwarnings("ignore")
+def test_examples_print_what_their_page_shows(page, tmp_path, monkeypatch):
+    """If this fails after a change of wording, run docs/refresh.py on the page."""
+    monkeypatch.chdir(tmp_path)
+    shown = page.read_text()
+    printed = runpy.run_path(ROOT / "docs" / "refresh.py")["Example"]().refreshed(shown)
+    assert "DIVERGED" in printed
+    assert words_of(printed) == words_of(shown)
+    for ours, theirs in zip(figures_of(printed), figures_of(shown), strict=True):
+        is_rounding = max(ours, theirs) < 2e-3  # such figures depend on the processor
+        assert is_rounding or ours == pytest.approx(theirs, rel=0.25)
+
+
+def stable_part(page):
+    """Leave out versions, pytest's time, and the element that happens to be the worst."""
+    changing = r"\d+\.\d+\.\d+[\w+]*|\d+ warnings? in \S+|At\s+\[.*?\d\.\s"
+    return re.sub(changing, "", page, flags=re.DOTALL)
+
+
+def words_of(page):
+    text = re.sub(r"agree\s+exactly|agree\s+\(largest\s+gap\s+\S+\)", "agree", stable_part(page))
+    return re.sub(FIGURE, "0", re.sub(r"^E\b", "", text, flags=re.MULTILINE)).split()
+
+
+def figures_of(page):
+    text = re.sub(r"\(largest\s+gap\s+\S+\)", "", stable_part(page))
+    return [float(each.replace(",", "")) for each in re.findall(FIGURE, text)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http)([^)\s]+)\)", page.read_text()):
+        name, _, anchor = target.partition("#")
+        file = page.parent / name if name else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            assert anchor in anchors, target
+
+
+def test_reference_names_every_flag_and_cause():
+    flags = re.findall(r'"(--[a-z-]+)"', (ROOT / "divergence/cli/options.py").read_text())
+    page = (ROOT / "docs/reference/cli.md").read_text()
+    assert [flag for flag in flags if f"`{flag}" not in page] == ["--version"]
+    page = (ROOT / "docs/reference/causes.md").read_text()
+    assert [name for name in typing.get_args(dv.CauseName) if f"`{name}`" not in page] == []
 
 
 def test_docstring_examples_run(workspace):

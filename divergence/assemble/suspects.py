@@ -107,7 +107,9 @@ def _suspect(
             explanation += diagnosis.if_unfixed
         explanation += _advice(diagnosis)
     # A patch mends this file. The advice mends the next export too.
-    lasting = diagnosis.advice if fix and fix.is_patch and result.stage.kind == "export" else ""
+    mends_the_module = any(each.change for each in diagnosis.remedies)
+    is_only_a_patch = fix and fix.is_patch and not mends_the_module
+    lasting = diagnosis.advice if is_only_a_patch and result.stage.kind == "export" else ""
     if also_try := diagnosis.also_try or lasting:
         explanation += f" Another way, unchecked: {also_try}"
     computing = search.subject.computing(group)

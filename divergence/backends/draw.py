@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from divergence.backends.feeds import listing, signature
+from divergence.dialect import either
 from divergence.errors import DivergenceError
 from divergence.graph.model import Model
 from divergence.numerics.dtypes import family
@@ -78,13 +79,14 @@ def _draw_one(
     if value.type.HasField("optional_type"):
         return None
     dtype, axes = signature(value)
+    advice = either("Pass inputs.", "Give --inputs, or --shape.")
     if dtype is None or (axes is None and shape is None):
-        raise DivergenceError(f"Input {value.name!r} has no tensor shape to draw. Pass inputs.")
+        raise DivergenceError(f"Input {value.name!r} has no tensor shape to draw. {advice}")
     if shape is None:
         assert axes is not None
         shape = [_extent(axes, at, sizes) for at in range(len(axes))]
     if math.prod(shape) > MAX_ELEMENTS:
-        raise DivergenceError(f"Input {value.name!r} would have over 2**30 elements. Pass inputs.")
+        raise DivergenceError(f"Input {value.name!r} would have over 2**30 elements. {advice}")
     name = value.name.lower()
     if family(dtype) == "text":
         return np.asarray(rng.integers(0, 10, shape)).astype(str).astype(object)

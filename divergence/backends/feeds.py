@@ -184,4 +184,4 @@ def _shape_advice(shape: tuple[int, ...], axes: list[int | str]) -> str:
             return f"It looks channels last: move the channels before height and width{batch}."
         if _shape_fits((*shape[:-3], *shape[-2:], shape[-3]), axes):
             return "The graph looks channels last: move the channels to the end."
-    return "Pass that shape, or export the model with this axis dynamic."
+    return "Pass that shape, or export the model with dynamic axes."

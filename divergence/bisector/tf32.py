@@ -65,7 +65,9 @@ def search_tf32(result: StageResult) -> StageResult:
     if _changes_answer(result):
         return result.noting(*notes, "TF32 changes an answer, but no op did so when run again.")
     if moves_too_far:
-        return result.noting(*notes, "TF32 moves the outputs far, but no product when run again.")
+        return result.noting(
+            *notes, "TF32 moves the outputs far, but no single product moved when it was run again."
+        )
     return replace(result, shown=Account.ROUNDING)
 
 

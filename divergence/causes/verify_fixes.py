@@ -246,7 +246,7 @@ def _as_fix(successes: list[tuple[_Offer, _Success]]) -> Fix:
     said, model = list[str](), None
     for offer, success in successes:
         patched = success.outcome.models[offer.side] if offer.remedy.patch else None
-        which = "use fix.model, to " if patched and said else ""
+        which = "use the patched model, to " if patched and said else ""
         said.append(f"{which}{offer.remedy.description}; {success.words}")
         model = patched or model
     return Fix(" Or ".join(said), model is not None, model)

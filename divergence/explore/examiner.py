@@ -170,7 +170,7 @@ class Examiner:
         branch = self._turned_branch(failing) if may_be_branch and has_time else None
         line = branch and branch.line
         if line and report.first and not (is_frozen and line == report.first.source):
-            sentences.append(f"For it, Python takes another way at {line}.")
+            sentences.append(f"On it, Python takes another branch at {line}.")
         is_about_sizes = is_frozen or line or run.candidate.raised
         if failing.needs.sizes and (not is_about_sizes or self._follows_values(branch)):
             sentences.append("A size may matter only through the values that it brings.")

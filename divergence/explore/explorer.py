@@ -107,8 +107,8 @@ class _Explorer:
         )
         notes = list(self._examiner.notes)
         if self._is_pinned:
-            fixed, free = either("where=", "mask"), either("A function", "An input's name")
-            notes.append(f"A fixed {fixed} pins the sizes and the padding. {free} would not.")
+            how = either("pass a function as where=", "give --where an input's name")
+            notes.append(f"A fixed mask pins the sizes and the padding. To vary them, {how}.")
         if not is_cut_short:
             declared = dimensions if self._example.has_graph else []
             notes += words.what_it_missed(trials.counted, declared, self._branches)

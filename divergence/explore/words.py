@@ -142,7 +142,10 @@ def what_it_missed(
             if decisions[site].is_branch and site not in each.other_side:
                 turns[decisions[site].line] = _changes(recipe)
         for line, size in list(turns.items())[:_SHOWN]:
-            yield f"The branch at {line} turns near {size}, which is too large to try unasked."
+            yield (
+                f"The branch at {line} turns near {size}, which is too large to make up. To check "
+                "it, pass a sample of that size."
+            )
 
 
 def _lines(branches: Sequence[Branches], counted: list[Recipe], *, are_turned: bool) -> list[str]:

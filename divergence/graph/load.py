@@ -103,7 +103,7 @@ def _parse(data: Any, what: str) -> tuple[onnx.ModelProto, dict[str, tuple[int, 
     if data[4:8] == _ORT_FORMAT:
         raise DivergenceError(
             f"{what} is in ORT format, whose nodes cannot be cut out. Pass the .onnx file that it "
-            "was converted from. To compare its results with that, use a Recording of them."
+            "was converted from. To compare its results with that, pass them as a recording."
         )
     head = data[:64].lstrip(b"\xef\xbb\xbf")
     for signature, problem in _NOT_ONNX.items():

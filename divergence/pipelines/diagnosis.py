@@ -285,14 +285,14 @@ class _Inquiry:
         lone = next(filter(None, (each.unpaired_output for each in pairs)), "")
         if lone and not is_named and not self._lingers:
             found.notes.append(
-                f"With every paired call put right, the result still differs. The cause may be in "
+                f"With every paired call corrected, the result still differs. The cause may be in "
                 f"output {lone!r}, which only the candidate's model has, or in the code after it."
             )
             return False
         kept = list(filter(None, (beside_input_faults(each, self._inputs) for each in faults)))
         if faults and not kept:
             found.notes.append(
-                "With every call put right the result still differs, through this fault or "
+                "With every call corrected the result still differs, through this fault or "
                 "another. Mend this one, and run again."
             )
         found.faults += kept

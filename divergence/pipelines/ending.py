@@ -53,7 +53,7 @@ def postprocessing_faults(
         words = f"{_call_counts(*uneven[0])} {named.words}".strip()
         found = {CALLS: (lead, Named(CALLS, words))}
     start = "Every call agrees, but the result does not"
-    start = start if is_alone else "With every call put right, the result still differs"
+    start = start if is_alone else "With every call corrected, the result still differs"
     faults = []
     for name, named in found.values() or [(lead, _unrecognised(ours[lead]))]:
         values = ours[name], theirs[name]
@@ -156,4 +156,4 @@ def _unrecognised(value: Array) -> Named:
         "float": "Check how the outputs are pooled, combined and converted.",
     }
     check = advice.get(family(value.dtype), "Check how it is picked or computed from the outputs.")
-    return Named("", f"No usual slip explains it. {check}")
+    return Named("", f"No usual mistake explains it. {check}")

@@ -23,7 +23,7 @@ def with_evidence(
         if not found.step.is_substituted:
             evidence = _without_substitution(found.step, searches)
         elif is_cured:
-            others = "" if is_alone else ", and with the other suspects put right"
+            others = "" if is_alone else ", and with the other suspects corrected"
             evidence = f"{_GIVEN}{others}, the candidate's result agrees."
         else:
             evidence = _in_its_calls(found.step, guided)

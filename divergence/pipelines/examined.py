@@ -192,7 +192,7 @@ class ExaminedCall:
         )
         if self.is_later and not named.kind:
             return Named(
-                "", "No usual slip explains it. Check how it is made from the earlier outputs."
+                "", "No usual mistake explains it. Check how it is made from the earlier outputs."
             )
         return named
 
@@ -204,7 +204,7 @@ class ExaminedCall:
             earlier = self._guided.steps[: self._pair.position]
             do_agree = all(each.pair.gap.may_be_rounding and not each.differing for each in earlier)
             start = (
-                _LATER_DIFFERS if do_agree else "With the earlier calls put right, it still differs"
+                _LATER_DIFFERS if do_agree else "With the earlier calls corrected, it still differs"
             )
         seen = f"{start}: {gap}.{_also_in(names)}"
         place = place_of(self._pair)

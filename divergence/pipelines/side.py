@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from divergence.backends.ort.side import is_session
+from divergence.dialect import either
 from divergence.errors import DivergenceError
 from divergence.graph.load import is_model
 from divergence.pytorch.side import is_module
@@ -116,8 +117,12 @@ def _refuse_misfit(
         if signature:
             signature.bind(*args, **kwargs)
     except TypeError as error:
-        advice = "A tuple is spread and a mapping gives keywords; (sample,) passes either whole."
+        advice = either(
+            "A tuple is spread and a mapping gives keywords; (sample,) passes either whole.",
+            "Each --inputs argument is one sample, and a file's named arrays are its keywords.",
+        )
+        if sample is None:
+            advice = either("Pass one as the third argument.", "Give one with --inputs.")
         raise DivergenceError(
-            f"The sample does not fit {pipeline.name}{signature}: {error}. "
-            + ("Pass one as the third argument." if sample is None else advice)
+            f"The sample does not fit {pipeline.name}{signature}: {error}. {advice}"
         ) from None

@@ -34,7 +34,7 @@ def explain_input(name: str, inputs: Inputs) -> Named:
     """Return the first explanation that fits. If none does, its kind is empty."""
     ours, theirs = inputs.ours[name], inputs.theirs[name]
     found = next(filter(None, _explanations(name, inputs)), None)
-    return found or Named("", f"No usual slip explains it. {_what_to_check(ours, theirs)}")
+    return found or Named("", f"No usual mistake explains it. {_what_to_check(ours, theirs)}")
 
 
 def explain_state(name: str, inputs: Inputs) -> Named:
@@ -146,7 +146,8 @@ def _nearest_slips(ours: Array, theirs: Array, sides: Sides) -> Named | None:
     return Named(
         "slips",
         f"{1 - least / before:.0%} of that difference (in rms) is as if, in {sides.theirs}, "
-        f"{'; and '.join(best)}. No usual slip explains the rest. {_what_to_check(ours, theirs)}",
+        f"{'; and '.join(best)}. No usual mistake explains the rest. "
+        + _what_to_check(ours, theirs),
     )
 
 

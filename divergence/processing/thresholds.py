@@ -132,7 +132,7 @@ def _limits(kept: Array, dropped: Array) -> str:
 
 def _in_words(scores: str, limits: list[str], counts: list[int], sides: Sides) -> Named:
     words = (
-        f"the threshold on {scores} is another: {sides.theirs} keeps {counts[1]} values, with it "
-        f"{limits[1]}, and {sides.ours} {counts[0]}, with it {limits[0]}"
+        f"the threshold on {scores} differs: {sides.theirs} keeps {counts[1]} values with a "
+        f"threshold {limits[1]}, and {sides.ours} {counts[0]} with one {limits[0]}"
     )
     return Named(THRESHOLD, sentence(words))

@@ -7,6 +7,7 @@ import numpy as np
 
 from divergence.numerics.dtypes import Array
 from divergence.processing.words import Named, Sides, numbers, sentence
+from divergence.report.text import counted
 
 _FEWEST = 3  # ids; fewer are likelier a size or a label
 _MOST_ROWS = 32  # of a batch, that are looked at
@@ -134,7 +135,11 @@ def _padding(ours: _Row, theirs: _Row, sides: Sides) -> Named | None:
 
 
 def _padded(row: _Row) -> str:
-    return f"{len(row.padding)} of padding on the {row.side}" if row.side else "no padding"
+    return (
+        f"{counted(len(row.padding), 'padding token')} on the {row.side}"
+        if row.side
+        else "no padding"
+    )
 
 
 def _edits(ours: list[int], theirs: list[int], sides: Sides) -> Named | None:
@@ -163,9 +168,8 @@ def _lacks(
     )
     if place and count > 1 and len(set(whole[start:end])) == 1:
         side = "left" if place == "start" else "right"
-        return Named(
-            "padding", f"{sides.ours} has {count} more of padding (id {whole[start]}) on the {side}"
-        )
+        more = counted(count, "more padding token")
+        return Named("padding", f"{sides.ours} has {more} (id {whole[start]}) on the {side}")
     if place and count <= (_MOST_SPECIAL if place == "start" else 1):
         usual = "BOS or CLS" if place == "start" else "EOS or SEP"
         if is_missing:

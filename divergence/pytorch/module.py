@@ -19,7 +19,7 @@ from divergence.numerics.fingerprint import Fingerprint
 from divergence.numerics.handle import on_host
 from divergence.pytorch import tf32, tree
 from divergence.pytorch.handles import held
-from divergence.pytorch.private import has_compiled_parts
+from divergence.pytorch.private import has_compiled_parts, uncompiled
 from divergence.pytorch.side import Eager
 from divergence.pytorch.signature import Arguments, Signature
 from divergence.pytorch.snapshot import Snapshot
@@ -88,7 +88,7 @@ class Module:
     @property
     def class_name(self) -> str:
         """The name of the user's class, also behind `torch.compile` or TorchScript."""
-        inner = getattr(self.target, "_orig_mod", self.target)
+        inner = uncompiled(self.target)
         return str(getattr(inner, "original_name", type(inner).__name__))
 
     @property
@@ -222,7 +222,7 @@ class Module:
         return (
             f"The keys {list(call.args[0])} are not among forward's parameters "
             f"{self.signature.names}, and it raised when given them as one dict. Rename them, or "
-            "pass a tuple."
+            f"{either('pass a tuple', 'give one .npy file for each, in order')}."
         )
 
     def _type_mistake(self, call: Arguments, error: RuntimeError) -> str | None:

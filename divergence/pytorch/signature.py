@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from divergence.dialect import either
 from divergence.errors import DivergenceError
 from divergence.numerics.dtypes import Array
 from divergence.pytorch import tree
@@ -165,9 +166,13 @@ class Signature:
                 problem = problem or error
                 continue
             return self.named(args, kwargs)
+        advice = either(
+            "Pass a tuple of its positional arguments, or a mapping by argument name.",
+            "Give --inputs one .npy file for each, or an .npz with those names.",
+        )
         raise DivergenceError(
             f"The inputs do not fit forward({', '.join(self._signature.parameters)}): {problem}. "
-            "Pass a tuple of its positional arguments, or a mapping by argument name."
+            + advice
         )
 
     def _readings(self, inputs: Any) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:

@@ -159,7 +159,7 @@ def versions(report: ReportData) -> dict[str, str]:
 def background(report: ReportData) -> Iterator[str]:
     """Yield the models, the inputs and the main versions, in brief."""
     if report.models:
-        yield f"Models: {title(report)}"
+        yield f"{'Models' if len(set(report.models)) > 1 else 'Model'}: {title(report)}"
     if report.input_shapes:
         inputs = [f"{name} {form}".strip() for name, form in report.input_shapes.items()]
         yield f"Inputs: {listed(inputs, _NAMED_INPUTS)}"
@@ -237,6 +237,8 @@ def subheads(report: ReportData) -> Iterator[str]:
 
 def where(suspect: Suspect) -> str:
     module = "the top module" if suspect.module == "" else suspect.module
+    if suspect.module:
+        module = f"module {suspect.module}"
     return ", ".join(str(part) for part in (module, suspect.source, suspect.context) if part)
 
 
@@ -265,7 +267,11 @@ def _detail(lead: str, suspect: Suspect, how_to_save: str) -> Iterator[str]:
     yield paragraph(suspect.observation, "  ")
     yield paragraph(f"Cause ({suspect.cause}): {suspect.explanation}", "  ")
     if suspect.fix:
-        more = f" {how_to_save} writes that model." if how_to_save and suspect.fix.is_patch else ""
+        more = (
+            f" {how_to_save} writes the patched model."
+            if how_to_save and suspect.fix.is_patch
+            else ""
+        )
         yield paragraph(f"Fix (checked): {suspect.fix.description}{more}", "  ")
 
 

@@ -50,7 +50,10 @@ def diagnose_row(
     With `is_flipped`, the batch is the reference.
     """
     if together.raised:
-        note = "The side runs on each row, but not on the batch. Explore it against its module."
+        note = (
+            "The side runs on each row, but not on the batch. To find the node, compare it with "
+            "its module on that batch."
+        )
         return RowDiagnosis(Account.UNEXPLAINED, note=note)
     tracker().begin("Following one row through its batch")
     batch, single = _program(together), _program(alone)

@@ -150,7 +150,7 @@ def test_one_fault_in_many_places_is_one_row_with_one_fix():
         model, _ = set_attribute(model, "LayerNormalization", "epsilon", 0.1, at)
     report = dv.find_first_divergence(module, model, x)
     assert sorted(s.cause for s in report.suspects) == ["attribute"] * 14 + ["weights"]
-    rows = [line for line in str(report).splitlines() if line.endswith(("attribute", "weights"))]
+    rows = [line for line in str(report).splitlines() if "%  " in line]
     assert len(rows) == 2 and sum("and 13 more" in row for row in rows) == 1
     assert_fixed(report.first.fix, module, x)
 

@@ -1,4 +1,4 @@
-"""The page on sides that are elsewhere: its snippets run, on the real components."""
+"""The page on remote sides: its snippets run, on the real components."""
 
 import re
 import subprocess
@@ -12,7 +12,7 @@ from graphs import change_weight, mlp, run
 
 import divergence as dv
 
-PAGE = (Path(__file__).parents[2] / "docs" / "elsewhere.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "reference" / "remote.md").read_text()
 DRIVER = """
 import * as ort from "onnxruntime-web";
 import { readFileSync } from "node:fs";

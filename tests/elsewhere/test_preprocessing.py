@@ -57,7 +57,7 @@ def test_slip_is_named(words, with_inputs):
 
 def test_none_is_named_unless_it_reproduces_the_outputs():
     assert compare(IMAGE, IMAGE[:, ::-1] ** 2, with_inputs=False).verdict == "inconclusive"
-    assert "No usual slip" in compare(IMAGE, IMAGE**2, with_inputs=True).first.explanation
+    assert "No usual mistake" in compare(IMAGE, IMAGE**2, with_inputs=True).first.explanation
 
 
 def test_a_slip_beside_another_resize_is_named_with_its_share():
@@ -68,7 +68,7 @@ def test_a_slip_beside_another_resize_is_named_with_its_share():
     )
     share = 1 - np.linalg.norm(resized - IMAGE) / np.linalg.norm(resized[:, ::-1] - IMAGE)
     assert f"{share:.0%} of that difference" in both and "BGR" in both
-    assert alone.startswith("No usual slip") and unrelated.startswith("No usual slip")
+    assert alone.startswith("No usual mistake") and unrelated.startswith("No usual slip")
 
 
 def test_other_inputs_do_not_hide_a_second_fault(tmp_path):

@@ -218,7 +218,7 @@ def test_a_branch_that_a_traced_module_lacks_is_named():
         module, torch.jit.trace(module, example), example, explore=True
     )
     line = halved.__code__.co_firstlineno + 1
-    assert report.explored.endswith(f"another way at test_found_inputs.py:{line}.")
+    assert report.explored.endswith(f"another branch at test_found_inputs.py:{line}.")
 
 
 def test_a_count_that_python_read_is_named_by_its_line():

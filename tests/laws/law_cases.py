@@ -169,7 +169,7 @@ def plain_gap(reference, candidate, sample):
 
 
 def plain_metric(metric, expected, actual):
-    """Return a metric of one output, as `docs/precision.md` defines it."""
+    """Return a metric of one output, as `docs/reference/precision.md` defines it."""
     expected, actual = np.asarray(expected, float), np.asarray(actual, float)
     if metric == "rms":
         return np.linalg.norm(actual - expected) / np.linalg.norm(expected)

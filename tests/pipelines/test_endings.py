@@ -73,7 +73,7 @@ MISTAKES = {
         lambda y: str(LABELS[y[0].argmax()]),
         lambda y: str(LABELS[y[0].argmax() - 1]),
     ),
-    "No usual slip": (lambda y: y, lambda y: y + y**2),
+    "No usual mistake": (lambda y: y, lambda y: y + y**2),
 }
 
 
@@ -188,7 +188,7 @@ def test_rows_that_share_a_buffer_are_not_called_scaled():
     found = only_suspect(*programs(lambda y: y, lambda y: y[[-1] * len(y)]), X)
     assert "one buffer is reused" in found.explanation
     found = only_suspect(*programs(lambda y: y, lambda y: y[[2] * len(y)]), X)
-    assert "No usual slip" in found.explanation
+    assert "No usual mistake" in found.explanation
 
 
 def test_list_of_lists_of_records_is_named_by_its_outer_index():
@@ -212,4 +212,4 @@ def test_small_values_that_differ_beside_large_ones_get_no_false_name(rows):
         return lambda y: np.hstack([y[:rows, :4] * 1e5, change(y[:rows, 4:]) * 1e-3])
 
     found = only_suspect(*programs(ending(lambda y: y), ending(lambda y: y + y**2)), X)
-    assert "No usual slip" in found.explanation
+    assert "No usual mistake" in found.explanation

@@ -66,12 +66,12 @@ PICTURES = {
     "crop": (
         lambda i: normalised(bilinear(i, (69, 46)).crop((14, 3, 54, 43))),
         "to 69x46 (bilinear, as in Pillow), then cuts out 40x40 at (14, 3)",
-        "crop is another",
+        "crop differs",
     ),
     "crop first": (
         lambda i: normalised(bilinear(i.crop((50, 20, 150, 120)), (40, 40))),
         "crops it to 47.6% of its width",
-        "crop is another",
+        "crop differs",
     ),
     "rotated": (lambda i: normalised(cropped(i).rotate(-90)), "90 degrees clockwise", ""),
     "bgr": (lambda i: normalised(np.asarray(cropped(i))[..., ::-1]), "BGR", "BGR"),
@@ -114,7 +114,7 @@ def test_all_mistakes_at_once_from_any_form_of_sample(form):
 def test_another_picture_gets_no_name():
     other = normalised(cropped(photo(seed=5)))
     for sample in (PHOTO, None):
-        assert explained(normalised(cropped(PHOTO)), other, sample).startswith("No usual slip")
+        assert explained(normalised(cropped(PHOTO)), other, sample).startswith("No usual mistake")
 
 
 def test_same_mean_and_deviation_are_not_called_different():
@@ -177,7 +177,7 @@ def spectrogram(wave):
         (
             voice(16000),
             np.random.default_rng(0).normal(size=(1, 8000)).astype("f"),
-            "No usual slip",
+            "No usual mistake",
         ),
     ],
 )

@@ -143,7 +143,7 @@ def _cannot_load(backend: OrtBackend, error: RunError) -> DivergenceError:
         )
     options, version = backend.settings.options, f" {backend.settings.version}".rstrip()
     return DivergenceError(
-        f"ONNX Runtime{version} cannot load the model: {error} Check it with onnx.checker; it "
-        f"may need a newer runtime, another provider or {libraries}."
+        f"ONNX Runtime{version} cannot load the model: {str(error).rstrip('.')}. Check it with "
+        f"onnx.checker; it may need a newer runtime, another provider or {libraries}."
         + (f" Try it without {entries('session_options', options)} too." if options else "")
     )

@@ -14,6 +14,7 @@ from divergence.backends.ort.options_object import read_options, refuse_provider
 from divergence.backends.ort.provider_options import spelled
 from divergence.backends.ort.worker.pool import pool
 from divergence.backends.side import OnnxSide
+from divergence.dialect import either, option_with
 from divergence.errors import DivergenceError, MachineError
 from divergence.graph.load import load_model
 from divergence.report.data import PathLike
@@ -85,7 +86,8 @@ def _command(python: Any) -> tuple[str, ...]:
     )
     if not (is_list and words and words[0]):
         raise DivergenceError(
-            f"python={python!r} is not usable. Give an interpreter's path, or a command as a list."
+            f"{option_with('python', python)} is not usable. Give an interpreter's path, or a "
+            f"command {either('as a list', 'in quotes')}."
         )
     return tuple(map(os.fspath, words))
 

@@ -79,7 +79,7 @@ def read(path: Path, model: Model) -> Recorded:
     if manifest["model"] != digest(model):
         raise DivergenceError(
             f"The recording {path} is of another model: its nodes or its weights differ. Pass the "
-            "model that was recorded to Recording, and the other one as the other side."
+            "model that was recorded with it, and the other one as the other side."
         )
     values, untouched = (
         {

@@ -30,8 +30,8 @@ from divergence.graph.tensor_files import (
 from divergence.numerics.dtypes import Array
 
 _FORMS = (
-    "Pass what record() wrote, a mapping of arrays, an .npz, a .safetensors, what Polygraphy "
-    "saved, a test_data_set folder, or a folder of <name>.bin or <name>.npy files."
+    "A recording is what `record` wrote, named arrays (as in an .npz or a .safetensors), what "
+    "Polygraphy saved, a test_data_set folder, or a folder of <name>.bin or <name>.npy files."
 )
 _RAW = (".bin", ".raw")
 

@@ -116,7 +116,7 @@ def _input(recorded: Recorded, declared: onnx.ValueInfoProto) -> Array:
         has = f"{stored.size} bytes" if name in recorded.raw else f"shape {list(stored.shape)}"
         raise DivergenceError(
             f"The recorded input {recorded.place_of(name)} should be {dtype}{axes}, which cannot "
-            f"be made of its {has}. Check that it is whole, or pass the inputs as arrays."
+            f"be made of its {has}. Check that it is whole, or give your own inputs too."
         ) from None
     return in_type(value, dtype)
 

@@ -86,8 +86,8 @@ class Recorded:
         if is_text or (is_integer and not is_whole(like).all()):
             raise DivergenceError(
                 f"The recorded {self.place_of(name)} holds {value.dtype}, and the model gives "
-                f"{like.dtype}. Save it as numbers of that type: not as text, quantised steps, or "
-                "the bits of 16-bit floats."
+                f"{like.dtype}. Save it as numbers of that type: not as text, quantised integers, "
+                "or the bits of 16-bit floats."
             )
 
     def _typed(self, name: str, data: Array, like: Array) -> Array:

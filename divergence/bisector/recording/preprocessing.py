@@ -17,6 +17,7 @@ from divergence.bisector.recording.postprocessing import changed_output
 from divergence.comparison.agreement import Agreement
 from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.variants import GraphVariant
+from divergence.dialect import either
 from divergence.numerics.arithmetic import rounded_to
 from divergence.numerics.compare import agree, compare, is_close
 from divergence.numerics.dtypes import Array, as_wide
@@ -77,10 +78,11 @@ class _Inquiry:
 
     def _evidence(self, after: Agreement) -> str:
         if self._is_rounding(after):
-            return f"Fed that run's input, the model gives its outputs, to {after.error:.0e}."
+            how = f"to within {after.error:.0e}" if after.error else "exactly"
+            return f"Fed that run's input, the model gives the recorded outputs {how}."
         return (
             f"Even fed that run's input, the model's outputs are off by {after.error:.1e}: to "
-            "search for that too, compare without inputs."
+            f"search for that too, leave out {either('your own inputs', '--inputs')}."
         )
 
     def _after_the_model(self) -> Mismatch | None:
@@ -115,7 +117,7 @@ class _Inquiry:
                 after = self._with({name: made})
                 log.debug("input %r, %s: error %.1e", name, words, after.error)
                 if self._is_rounding(after) and after.error < before.error / RESOLVED:
-                    seen = "This input was not recorded, so the usual slips were tried on yours."
+                    seen = "This input was not recorded, so the usual mistakes were tried on yours."
                     explanation = f"{by_slips(words, SIDES).words} {self._evidence(after)}"
                     return Mismatch("inputs", name, self._feeds[name], made, seen, explanation)
         return None

@@ -77,7 +77,7 @@ def search_recording(result: StageResult, recorded: Recorded) -> StageResult:
 def _outputs_alone(result: StageResult, search: Search, nodes: list[Op]) -> StageResult:
     """Handle a recording with no inner values: no node is checked, but rounding can be measured."""
     search.unchecked = dict.fromkeys(nodes, "no value inside the model was recorded")
-    advice = f"The recording has only outputs, which cannot tell a node. {how_to_promote(nodes)}"
+    advice = f"The recording has only outputs, so no node can be named. {how_to_promote(nodes)}"
     notes = [] if result.is_within_rounding else [advice]
     return result.noting(*notes, search=search)
 

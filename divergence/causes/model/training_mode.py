@@ -53,9 +53,11 @@ def _batch_norm(case: Case) -> Diagnosis | None:
             keep = Remedy("deploy a graph that normalises with batch statistics", patch)
             template = (
                 "{layer} is in training mode in {side}, so it normalises with this batch's "
-                "statistics; the other side uses fixed ones. {shown}"
+                "statistics; the other side uses fixed ones{folded}. {shown}"
             )
-            evidence = Evidence(template, layer=layer, side=side, shown=words)
+            is_folded = node and node.op_type in ("Conv", "ConvTranspose", "Gemm")
+            folded = f", folded into the {node.op_type}" if node and is_folded else ""
+            evidence = Evidence(template, layer=layer, side=side, shown=words, folded=folded)
             remedies, node = ((_EVAL, keep), node) if patch else ((_EVAL,), None)
             return Diagnosis(
                 "training-mode", evidence, remedies, _advice(case, _NORM_ADVICE), op.place, node

@@ -54,7 +54,7 @@ def unchecked_advice(case: Case) -> str:
     ]
     keep = f"Keep it in float, with nodes_to_exclude={names}." if names else "Keep it in float."
     planner = either("plan_precision()", "`divergence plan`")
-    return f"{keep} {planner} on the float file finds all the nodes that this takes."
+    return f"{keep} {planner} on the float file finds all the nodes to keep."
 
 
 def _layers(case: Case) -> Layers | None:

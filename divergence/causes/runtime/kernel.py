@@ -91,7 +91,7 @@ def _differs_alone(case: Case) -> Diagnosis:
 
 def _among_neighbours(case: Case, is_refused: bool) -> Diagnosis:
     template = "It differs only among its neighbours"
-    template += ", which {subject} may fuse with it or need to take it.{example}"
+    template += ". Perhaps {subject} fuses them, or takes this node only beside them.{example}"
     if is_refused:
         template = "It differs among its neighbours, and {subject} does not run it alone.{example}"
     elif _is_within_input_rounding(case):

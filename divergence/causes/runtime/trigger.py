@@ -33,9 +33,9 @@ def trigger(case: Case) -> Evidence | None:
     needs = attempt(lambda: list(_needs(case, Specimen.of(case.search, case.finding))))
     if not needs:
         return None
-    template = " The fault needs {needs}: without {which}, the two agree."
-    which = "any one of those" if len(needs) > 1 else "that"
-    return Evidence(template, needs="; and ".join(needs), which=which)
+    template = " The fault needs {needs}. {without}, the two agree."
+    without = "If any one of those is taken away" if len(needs) > 1 else "Without that"
+    return Evidence(template, needs=", and ".join(needs), without=without)
 
 
 @once_per_search
@@ -68,7 +68,7 @@ def _size(specimen: Specimen) -> Iterator[str]:
     lengths = " by ".join(str(length_of(smallest, each)) for each in bounds)
     axes = " and ".join(str(at) for _, at in bounds)
     about = "about " if grows_slowly else ""
-    words = f"a size from {about}{lengths} on, along {'axes' if bounds[1:] else 'axis'} {axes}"
+    words = f"a size of {about}{lengths} or more along {'axes' if bounds[1:] else 'axis'} {axes}"
     yield words + count_past_range(smallest)
 
 

@@ -99,7 +99,7 @@ _VALUES = (
     Values(lambda _: "NaN in its input", _without_nan, is_rare=True),
     Values(lambda _: "infinity in its input", _without_infinity, is_rare=True),
     Values(lambda _: "NaN or infinity", _finite, is_rare=True),
-    Values(lambda _: "values that lie far from zero, beside their spread", _centred),
+    Values(lambda _: "values that lie far from zero, relative to their spread", _centred),
     Values(_large_values, _for_a_small_sum),
     Values(_large_values, _scaled_down),
     Values(lambda _: "negative values", np.abs, is_ordinary=True),

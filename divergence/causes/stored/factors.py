@@ -48,5 +48,5 @@ def _diagnosis(case: Case, name: str, value: Array, how: str) -> Diagnosis:
         "It agrees once {how}, as if only one of the two sides applied that factor to it.", how=how
     )
     patch = weight_patch(case, {name: value}, private=True)
-    remedies = (Remedy(f"store {name!r} so", patch, gist="store it so"),) if patch else ()
+    remedies = (Remedy(f"rescale {name!r}", patch, gist="rescale it"),) if patch else ()
     return Diagnosis("translation", words, remedies, node=first_reader(case, name))

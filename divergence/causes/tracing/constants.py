@@ -152,5 +152,5 @@ def _held_constant(case: Case, op: Op, label: str) -> Diagnosis:
         " The graph is right only for inputs that give it."
     )
     words = Evidence(template, call=call_name(op), name=label)
-    advice = "Keep the value in sight of the exporter (no .data or numpy()), and export again."
+    advice = "Keep the value a traced tensor (no .data or numpy()), and export again."
     return Diagnosis("frozen-value", words, advice=advice, place=case.baseline.place(op))

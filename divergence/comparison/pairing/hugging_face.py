@@ -22,6 +22,7 @@ import onnx
 
 from divergence.backends.feeds import signature
 from divergence.comparison.pairing.binding import plain_name
+from divergence.dialect import either
 from divergence.errors import DivergenceError
 from divergence.graph.model import Model
 from divergence.numerics.dtypes import Array
@@ -207,9 +208,10 @@ class _Step(NamedTuple):
         if self.past or not (slot or name.startswith("past")):
             return None
         if slot and slot.is_cross and not self.is_merged:
+            later = either("samples=calls[1:]", "the inputs of such a step")
             raise DivergenceError(
                 "This graph takes only the steps after the first, whose cache is filled. Pass "
-                "samples=calls[1:], or compare with the merged decoder."
+                f"{later}, or compare with the merged decoder."
             )
         shape = [size if isinstance(size, int) else 0 for size in axes]
         return np.zeros([self.batch, *shape[1:]] if isinstance(axes[0], str) else shape)

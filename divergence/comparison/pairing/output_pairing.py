@@ -139,7 +139,7 @@ def select_pair(name: Any, pairs: Pairs, given_to: str) -> tuple[str, str]:
                 return pair
     known = sorted({name for pair in pairs for name in _names(pair)})
     raise DivergenceError(
-        f"{given_to} names {name!r}, which both sides do not have. Choose from {known}."
+        f"{given_to} names {name!r}, which is not an output of both sides. Choose from {known}."
     )
 
 

@@ -124,7 +124,7 @@ def _geometry(aligned: _Aligned, ours: Array, theirs: Array, sides: Sides) -> It
     if abs(np.log(across / down)) > 0.03:
         words = f"one side stretches the picture: {sides.theirs} shows {extent}"
     elif np.abs(np.log(shown)).max() > 0.015:
-        words = f"the crop is another: {sides.theirs} shows {extent}"
+        words = f"the crop differs: {sides.theirs} shows {extent}"
     elif max(abs(x), abs(y)) > 0.25:
         moved = f"{round(x, 1) + 0.0:g} across and {round(y, 1) + 0.0:g} down"
         words = f"the picture of {sides.theirs} is shifted, by {moved}, in pixels"

@@ -140,7 +140,7 @@ def test_position_of_a_value_is_no_size(webgpu):
     x = normal(1, 300)
     x[0, 200] = np.nan
     model = parse("g (float[1,300] x) => (float[1,300] y) { y = Relu(x) }")
-    assert "size from" not in against(webgpu, model, x).first.explanation
+    assert "a size of" not in against(webgpu, model, x).first.explanation
 
 
 def test_overflows_get_one_patch_and_a_harmless_one_is_passed_over(provider):
