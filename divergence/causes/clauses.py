@@ -15,7 +15,7 @@ from divergence.numerics.dtypes import Array, as_wide, epsilon, is_float
 from divergence.numerics.handle import on_host
 from divergence.numerics.tolerances import DRIFT_ULPS
 from divergence.program.op_types import LAYOUT
-from divergence.program.program import Op, Program, products
+from divergence.program.program import Op, Program, in_order, products
 from divergence.report.text import listed
 from divergence.search.finding import Kind
 
@@ -84,7 +84,8 @@ def fusion_advice(case: Case) -> str:
 
 def ops_with_arguments(program: Program, ops: list[Op]) -> str:
     """List a region's ops, each with its attributes or the arguments that were given."""
-    shown = program.computing(ops) or program.working(ops) or ops
+    writes = [op for op in program.working(ops) if op.op_type == "write_through_view"]
+    shown = in_order({*program.computing(ops), *writes}) or program.working(ops) or ops
     return listed([_with_arguments(program, op) for op in shown], 6) or "nothing"
 
 

@@ -137,7 +137,7 @@ def _lead(report: ReportData, first: Suspect) -> str:
 
 def title(report: ReportData) -> str:
     """Name the models, or the sides where an older report does not hold those."""
-    return " vs ".join(dict.fromkeys(report.models or (report.reference, report.candidate)))
+    return " vs ".join(report.models or (report.reference, report.candidate))
 
 
 def compared(report: ReportData) -> Iterator[tuple[str, str]]:
@@ -159,7 +159,7 @@ def versions(report: ReportData) -> dict[str, str]:
 def background(report: ReportData) -> Iterator[str]:
     """Yield the models, the inputs and the main versions, in brief."""
     if report.models:
-        yield f"{'Models' if len(set(report.models)) > 1 else 'Model'}: {title(report)}"
+        yield f"Models: {title(report)}"
     if report.input_shapes:
         inputs = [f"{name} {form}".strip() for name, form in report.input_shapes.items()]
         yield f"Inputs: {listed(inputs, _NAMED_INPUTS)}"
