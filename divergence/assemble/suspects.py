@@ -110,8 +110,10 @@ def _suspect(
     mends_the_module = any(each.change for each in diagnosis.remedies)
     is_only_a_patch = fix and fix.is_patch and not mends_the_module
     lasting = diagnosis.advice if is_only_a_patch and result.stage.kind == "export" else ""
-    if also_try := diagnosis.also_try or lasting:
-        explanation += f" Another way, unchecked: {also_try}"
+    if diagnosis.also_try:
+        explanation += f" Worth trying (unchecked): {diagnosis.also_try}"
+    elif lasting:
+        explanation += f" For the next export (unchecked): {lasting}"
     computing = search.subject.computing(group)
     is_inner = (
         any(op is not node and op.index < node.index for op in computing) and not diagnosis.node

@@ -132,7 +132,7 @@ def _what_was_tried(result: StageResult) -> str:
         return why_too_strict(result.agreement)
     if failure := subject.failure:
         return f"{subject.label} fails on the whole model, but on no part of it: {failure.message}"
-    words = f"In the {stage.kind} step, no op that was compared explains the error of {error:.1e}."
+    words = f"In the {stage.kind} step, no op was found to explain a relative error of {error:.1e}."
     if result.noise and not explains(result.noise, result.agreement):
         words += f" Nor does rounding, which moves these outputs by {result.noise.error:.1e}."
     if any(not each.is_graph and each.module.is_compiled for each in (stage.baseline, subject)):

@@ -94,7 +94,7 @@ class FixTrial:
         """Check remedies on a second input: return None if they fail, or else a caveat or ""."""
         left = self._allowed(changes, share)
         if (after := outcome.second) is None:
-            return " No second input could be made."
+            return " It was checked only on your own inputs, since no other could be made."
         if (resized := self._second(changes, resize=True)) is None:
             same_size = self._second(changes, resize=False)
             return "" if same_size and self._holds(same_size, after, left) else None

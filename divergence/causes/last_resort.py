@@ -47,8 +47,8 @@ def _baselines_region(case: Case) -> Remedy:
     if finding.local.changes_form:
         patch = replace(patch, infers_types=True)
     if search.baseline.has_calls:
-        gist = "use nodes that were exported from those lines alone"
-        description = f"use nodes for {listed(op_types, 5)} that were exported alone"
+        gist = "put in new nodes for those lines"
+        description = f"put in new nodes for {listed(op_types, 5)}, which we exported on their own"
         return Remedy(description, patch, gist=gist, may_hold_sizes=True)
     baseline = Wording(case.result.stage).baseline
     gist = f"use {baseline}'s own nodes there"

@@ -237,7 +237,7 @@ class _Checker:
             is_worse = after.relative_rms > 2 * self._with_tf32.agreement.relative_rms
             if is_worse or after.error == math.inf:
                 return None
-            words += f" without TF32 (with it, their error is {after.error:.0e})"
+            words += f", without TF32. With it, their relative error is {after.error:.0e}"
         return _Success(f"{words}.{reservation}", outcome, differing)
 
 
@@ -278,8 +278,10 @@ def _result(trial: FixTrial, outcome: Outcome, where: str, differing: set[int]) 
         limit = "tolerance" if after.acceptance.has_tolerance else "target"
         return f"the outputs then agree within your {limit}{where}"
     if all(map(trial.is_gone, everyone)):
-        error = max(each.error for each in everyone)
-        return f"the outputs then agree {f'to {error:.0e}' if error else 'exactly'}{where}"
+        if not any(each.error for each in everyone):
+            return f"the outputs then agree exactly{where}"
+        gap = max(seen.worst for each in everyone for seen in each.differences)
+        return f"the outputs then agree{where} (largest gap {gap:.1g})"
     if trial.is_gone(after):
         return "the outputs then agree for this sample, and differ less for the others"
     change = (

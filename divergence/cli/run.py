@@ -43,6 +43,7 @@ def run(options: argparse.Namespace) -> int:
         print(plan := compare.plan(options), file=results, flush=True)
         for path in options.save:
             plan.save(path)
+            print(f"Wrote {path}.", file=results, flush=True)
         return EXIT_CODES["match" if plan.meets_target else "diverged"]
     report = demo.run() if options.command == "demo" else compare.run(options)
     print(report, file=results, flush=True)

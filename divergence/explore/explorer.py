@@ -44,6 +44,8 @@ class _Explorer:
     ) -> None:
         self._screen, self._conclusion = screen, conclusion
         self._example = example = Example(conclusion.end_to_end.runs)
+        if not callable(where) and not example.run.acceptance.masks:
+            where = None  # a mask of ones leaves nothing out, so it pins nothing
         self._is_pinned = bool(where) and not callable(where)
         self._roles = find_roles(example.arrays)
         self._dimensions = Dimensions(example, self._roles, are_pinned=self._is_pinned)
@@ -115,6 +117,9 @@ class _Explorer:
         if trials.candidate_refuses:
             notes.append(words.what_only_the_candidate_refused(trials.candidate_refuses))
         report = assemble(self._conclusion, self._screen.fallback, notes, is_explored=True)
+        if self._is_pinned and self._has_sizes_or_padding():
+            caveat = "a fixed mask kept other sizes and padding from being tried"
+            report = replace(report, caveats=(*report.caveats, caveat))
         if unsearched := len(self._examiner.unexplained()):
             caveat = f"{counted(unsearched, 'made-up input')} with other outputs went unsearched"
             report = replace(report, caveats=(*report.caveats, caveat))
@@ -123,3 +128,8 @@ class _Explorer:
         if not (trials.made_up or self._is_pinned or is_cut_short):
             explored = _NOTHING
         return replace(report, explored=explored, samples=report.samples + len(trials.counted))
+
+    def _has_sizes_or_padding(self) -> bool:
+        """Tell whether there would be any to vary, without a fixed mask."""
+        dimensions = Dimensions(self._example, self._roles, are_pinned=False)
+        return bool(dimensions.free or Maker(self._example, self._roles, dimensions).paddings)

@@ -107,7 +107,7 @@ def what_it_covered(
 ) -> str:
     recipes = [each.recipe for each in agreeing]
     if not recipes:
-        return "No made-up input was seen to agree."
+        return "This match rests on your own samples alone: exploring confirmed no other input."
     parts = []
     for dimension in dimensions:
         sizes = {dimension.size, *(each.size_of(dimension) for each in recipes)}

@@ -292,8 +292,8 @@ class _Inquiry:
         kept = list(filter(None, (beside_input_faults(each, self._inputs) for each in faults)))
         if faults and not kept:
             found.notes.append(
-                "With every call corrected the result still differs, through this fault or "
-                "another. Mend this one, and run again."
+                "There may be a second fault, after the last call: the result still differs when "
+                "every call is corrected. Mend this fault, and run again."
             )
         found.faults += kept
         return False

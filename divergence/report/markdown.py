@@ -11,11 +11,17 @@ from divergence.report import text
 from divergence.report.data import ReportData
 
 _LISTED = 50
+_LEGEND = (  # its reader may never have used this library
+    'Written by `divergence`, which runs each op of two sides on the same inputs. "eager" is '
+    "PyTorch. Each step changes one thing on the way from the reference to the candidate. A "
+    'checked fix was run on the whole model. "impact" is an op\'s share of the output error.'
+)
 
 
 def render(report: ReportData) -> str:
     parts = [f"### {_inline(text.title(report))}: {report.verdict}"]
     parts.append(_block(text.findings(report, points_to_more=False)))
+    parts += [_LEGEND] * bool(report.first)
     parts += ["**What was compared**", _block(_aligned(text.compared(report)))]
     parts += ["**Versions**", _block(_aligned(text.versions(report).items()))]
     return "\n\n".join(parts) + "\n"

@@ -175,7 +175,7 @@ def _rows(plan: PrecisionPlan) -> Iterator[tuple[str, ...]]:
 
 
 def _how_to(plan: PrecisionPlan) -> str:
-    saving = either("plan.save(path)", "--save mixed.onnx")
+    saving = either("plan.save(path)", "the model that --save writes")
     return f"Use {saving}, or {'quantise' if plan.quantised else 'convert'} again with"
 
 

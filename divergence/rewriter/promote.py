@@ -64,7 +64,7 @@ def how_to_promote(nodes: Sequence[Op]) -> str:
         "With no names it promotes every value"
     )
     command = (
-        f"Record these values there too: `divergence record --values {shlex.join(names)}`. "
-        "Without that flag it records every value"
+        "Record some inner values there too, with `divergence record MODEL RECORDING --inputs "
+        f"FILE --values {shlex.join(names)}`. Without --values it records every value"
     )
     return f"{either(python, command)}, which finds the node in one go unless a fusion is at fault."

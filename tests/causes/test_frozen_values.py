@@ -204,6 +204,21 @@ def test_branch_that_has_no_else():
     assert (first.cause, first.source.text) == ("frozen-value", "if x.sum() > 0:")
 
 
+def test_branch_on_an_input_that_an_unrelated_fault_reads():
+    def attend(scores, mask, zeroes=False):
+        if not mask.all():
+            scores = scores.masked_fill(mask == 0, -1e4)
+        y = (scores.softmax(-1) + 1).sin().cumsum(1).tanh()
+        return y * mask if zeroes else y
+
+    scores, mask = torch.randn(3, 8), torch.ones(3, 8)
+    model = export(Op(lambda a, b: attend(a, b, zeroes=True)), (scores, mask))
+    mask[0, 5:] = 0
+    scores[0, 5:] += 2
+    first = dv.find_first_divergence(Op(attend), model, (scores, mask)).first
+    assert (first.cause, first.source.text) == ("frozen-value", "if not mask.all():")
+
+
 class Tempered(nn.Module):
     def __init__(self, temperature, number):
         super().__init__()

@@ -398,7 +398,12 @@ def test_a_target_is_for_the_users_samples_and_hides_no_frozen_size():
 def test_a_fixed_where_pins_the_sizes_and_a_function_does_not():
     module, model, example = encoder("long")
     name = model.graph.output[0].name
-    pinned = dv.assert_consistent(module, model, example, where={name: [True]})
+    mask = np.ones(module(*example).shape, bool)
+    with pytest.raises(AssertionError, match="frozen-value"):
+        dv.assert_consistent(module, model, example, where={name: mask})
+    mask.flat[0] = False
+    with pytest.warns(UserWarning, match="fixed mask kept other sizes"):
+        pinned = dv.assert_consistent(module, model, example, where={name: mask})
     assert pinned.samples == 1 and "pins the sizes" in str(pinned)
     with pytest.raises(AssertionError, match="frozen-value"):
         dv.assert_consistent(module, model, example, where=lambda it: {name: it[1].any(1)})

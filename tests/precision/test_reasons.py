@@ -228,3 +228,16 @@ def test_resize_on_integers_is_rounding():
     report = dv.find_first_divergence(model, narrow("QOperator", model, [sample]), sample)
     causes = {suspect.op_type: suspect.cause for suspect in report.suspects}
     assert causes["Resize"] == "precision" and set(causes.values()) == {"precision"}
+
+
+def test_table_whose_integers_also_feed_a_product():
+    """The quantiser hands the rows to the MatMul as they are, and dequantises them for the Add."""
+    model = parse(
+        """g (int64[2,7] ids) => (float[2,7,16] y) {
+            rows = Gather(table, ids)  mixed = MatMul(rows, w)  y = Add(rows, mixed) }""",
+        table=normal(50, 16),
+        w=normal(16, 16, seed=1, scale=0.1),
+    )
+    ids = np.arange(14).reshape(2, 7)
+    report = dv.find_first_divergence(model, narrow("dynamic", model, [{"ids": ids}]), ids)
+    assert {each.cause for each in report.suspects} == {"precision"}

@@ -78,7 +78,7 @@ class _Inquiry:
 
     def _evidence(self, after: Agreement) -> str:
         if self._is_rounding(after):
-            how = f"to within {after.error:.0e}" if after.error else "exactly"
+            how = "up to rounding" if after.error else "exactly"
             return f"Fed that run's input, the model gives the recorded outputs {how}."
         return (
             f"Even fed that run's input, the model's outputs are off by {after.error:.1e}: to "

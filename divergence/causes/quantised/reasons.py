@@ -56,15 +56,15 @@ def _of_a_weight(case: Case, weight: Weight, error: float) -> Iterator[Reason]:
     peak, typical = float(np.abs(exact).max()), float(np.median(np.abs(exact)))
     facts = {"peak": peak, "typical": typical, "step": float(weight.scale.item())}
     template = (
-        "An outlier takes its weights' range: one of {peak:.3g} sets a step of {step:.2g} for all, "
-        "and a typical one is {typical:.2g}."
+        "An outlier takes its weights' range: a weight of {peak:.3g} sets a step of {step:.2g} for "
+        "all, and a typical weight is only {typical:.2g}."
     )
     if (axis := weight.channel_axis) is not None:
         others = tuple(at for at in range(exact.ndim) if at != axis % exact.ndim)
         steps = np.abs(exact).max(others, keepdims=True) * (facts["step"] / peak)
         rounded = np.rint(exact / np.where(steps == 0, 1, steps)) * steps
         if (after := error_with_weight(case, weight, rounded)[1]) < _HELPS * error:
-            template += " A scale for each channel takes {gone:.0%} of that error away."
+            template += " A scale for each channel takes {gone:.0%} of this layer's error away."
             yield Reason(
                 Evidence(template, gone=1 - after / error, **facts),
                 "Quantise with per_channel=True.",

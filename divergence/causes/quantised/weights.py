@@ -102,10 +102,11 @@ def _read_by(case: Case, node: Node) -> Iterator[Weight]:
         if len(scales) == 1:
             yield _weight(names[1], stored[names[1]], scales[0], stored.get(names[3]), node)
     elif node.op_type == "Gather" and _is_levels(stored.get(names[0])):
-        for reader in case.subject.consumers[node.outputs[0]][:1]:
+        for reader in case.subject.consumers[node.outputs[0]]:
             if reader in case.nodes and reader.op_type == "DequantizeLinear":
                 scale, zero = [*map(case.subject_value, reader.inputs[1:]), None][:2]
                 yield _weight(names[0], stored[names[0]], scale, zero, node)
+                break
     elif node.op_type == "DequantizeLinear" or computes_in_integers(node.op_type):
         for at, name in enumerate(node.proto.input):
             levels, scale, zero = map(stored.get, names[at : at + 3])

@@ -22,7 +22,7 @@ from divergence.comparison.second_input import resized
 from divergence.comparison.variants import ModuleVariant
 from divergence.graph.model import Axis, dynamic_axes
 from divergence.numerics.dtypes import Array, family
-from divergence.program.program import Op, Program, boundary
+from divergence.program.program import Op, Program, boundary, in_order
 from divergence.random_state import same_random_state
 from divergence.safety import attempt
 
@@ -71,11 +71,16 @@ def holds_this_path(case: Case, other: Program, ops: list[Op]) -> bool:
     that only this run executes.
     """
     program, pairs = case.baseline, case.search.pairs
-    fed = {pairs[name].target for name in boundary(case.subject.live) if name in pairs}
+    lines = {program.place(op) for op in program.computing(ops)} - set(map(other.place, other.live))
+    readers = set(case.subject.live)
+    for each in case.search.findings:  # an unrelated fault may read that input for its own reasons
+        if each is not case.finding and lines.isdisjoint(map(program.place, each.region.ops)):
+            readers.difference_update(each.region.nodes)
+    read = [name for name in boundary(in_order(readers)) if name in case.subject.feeds]
+    fed = {pairs[name].target for name in read if name in pairs}
     needed = [set(boundary(each.live)) & each.feeds.keys() for each in (program, other)]
     if fed & (needed[0] - needed[1]):
         return True
-    lines = {program.place(op) for op in program.computing(ops)} - set(map(other.place, other.live))
     faulty = {op for each in case.search.findings for op in each.region.ops}
     right = [op for op in program.computing(program.live) if program.place(op) in lines]
     # The graph also gets an op right that both branches have, each on a line of its own.
