@@ -68,7 +68,7 @@ def test_a_slip_beside_another_resize_is_named_with_its_share():
     )
     share = 1 - np.linalg.norm(resized - IMAGE) / np.linalg.norm(resized[:, ::-1] - IMAGE)
     assert f"{share:.0%} of that difference" in both and "BGR" in both
-    assert alone.startswith("No usual mistake") and unrelated.startswith("No usual slip")
+    assert alone.startswith("No usual mistake") and unrelated.startswith("No usual mistake")
 
 
 def test_other_inputs_do_not_hide_a_second_fault(tmp_path):
