@@ -88,7 +88,7 @@ def assemble_programs(found: Diagnosis, summary: Summary) -> Report:
 
 
 def _models_of(run: Run) -> str:
-    labels = list(dict.fromkeys(call.model.label for call in run.calls))
+    labels = list(dict.fromkeys(call.model.label for call in run.model_calls))
     return listed(labels, 4) or "a program that called no model"
 
 

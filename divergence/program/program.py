@@ -80,7 +80,10 @@ class Source:
     text: str
 
     def __str__(self) -> str:
-        return f"{Path(self.file).name}:{self.line}"
+        path = Path(self.file)
+        if path.parent.name.startswith("ipykernel_"):  # such a file's name is only a hash
+            return f"a notebook cell, line {self.line}"
+        return f"{path.name}:{self.line}"
 
 
 @dataclass(frozen=True)

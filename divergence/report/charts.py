@@ -11,6 +11,7 @@ from divergence.report.text import safe
 _LOW, _HIGH = -8, 1  # powers of ten
 _LEFT, _WIDTH, _TOP, _HEIGHT = 48, 860, 26, 180
 _MARKED = 50
+_SHRINKS_TO = 0.75  # of a plot's width, below which it scrolls instead
 
 
 def escape(text: object) -> str:
@@ -19,6 +20,7 @@ def escape(text: object) -> str:
 
 def svg(width: float, height: float, title: str, parts: Iterable[str]) -> str:
     size = f'width="{width:.0f}" height="{height:.0f}" viewBox="0 0 {width:.0f} {height:.0f}"'
+    size += f' style="min-width:{_SHRINKS_TO * width:.0f}px"'
     return scrolling(f'<svg {size} role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>')
 
 

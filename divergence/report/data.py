@@ -282,7 +282,8 @@ class Row:
         step: The position in `Report.steps` of the stage that checked it.
         stage: That stage's name.
         error: Its own error; None if it was checked only within a group.
-        accumulated: Its error with both sides run freely, if that is known.
+        accumulated: Its error with what it inherits, if that is known. In a provider step, it
+            starts again after each suspect.
         inputs: The positions of the rows that feed it.
     """
 

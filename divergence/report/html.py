@@ -15,7 +15,8 @@ _DETAILED = 50
 _LISTED = 200
 _OWN_ERROR = (
     "A node's own error is how far its result is off on identical inputs, relative to the size of "
-    "its values. The accumulated error also holds what it inherits."
+    "its values. The accumulated error also holds what it inherits. In a provider step, each "
+    "suspect's result is corrected on the way, so it starts again after a suspect."
 )
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
@@ -85,12 +86,12 @@ def _is_in(suspect: Suspect, row: Row) -> bool:
 
 def _suspects(ranked: list[tuple[int, Suspect]], first: Suspect | None) -> Iterator[str]:
     if ranked:
-        header = "#", "node", "op", "module", "stage", "impact", "cause"
+        header = "#", "impact", "cause", "op", "node", "module", "stage"  # long names scroll away
         rows = []
         for rank, each in ranked:
             mark = " (first)" if each is first and len(ranked) > 1 else ""
-            place = each.label, each.op_type, text.module_name(each.module), each.stage
-            rows.append((f"{rank}{mark}", *place, text.impact(each), each.cause))
+            place = each.op_type, each.label, text.module_name(each.module), each.stage
+            rows.append((f"{rank}{mark}", text.impact(each), each.cause, *place))
         yield table(header, rows)
     if len(ranked) > 1:
         legend = text.impact_legend([each for _, each in ranked])

@@ -103,7 +103,9 @@ def test_first_suspect_is_marked_wherever_it_ranks(tmp_path):
     assert row.split()[:2] == ["10", "mm1"]
     assert "and 3 more" in str(report)
     assert row in saved(report, tmp_path / "r.md")
-    assert "<td>10 (first)</td><td>mm1</td>" in saved(report, tmp_path / "r.html")
+    assert re.search(
+        r"<td>10 \(first\)(</td><td>[^<]*){3}</td><td>mm1<", saved(report, tmp_path / "r.html")
+    )
 
 
 def test_node_that_gives_an_image_shows_both(tmp_path):
@@ -137,3 +139,8 @@ def test_swapped_inputs_are_called_that():
 
 def test_any_signal_has_a_name():
     assert [exit_reason(code) for code in (-11, -35, 3)] == ["SIGSEGV", "signal 35", "exit code 3"]
+
+
+def test_line_in_a_notebook_has_no_file_name():
+    assert str(dv.Source("/tmp/ipykernel_71/3842402986.py", 8, "")) == "a notebook cell, line 8"
+    assert str(dv.Source("/home/me/model.py", 8, "")) == "model.py:8"
