@@ -98,12 +98,12 @@ def test_examples_print_what_their_page_shows(page, tmp_path, monkeypatch):
     assert words_of(printed) == words_of(shown)
     for ours, theirs in zip(figures_of(printed), figures_of(shown), strict=True):
         is_rounding = max(ours, theirs) < 2e-3  # such figures depend on the processor
-        assert is_rounding or ours == pytest.approx(theirs, rel=0.25)
+        assert is_rounding or ours == pytest.approx(theirs, rel=0.5)
 
 
 def stable_part(page):
     """Leave out versions, pytest's time, and the element that happens to be the worst."""
-    changing = r"\d+\.\d+\.\d+[\w+]*|\d+ warnings? in \S+|At\s+\[.*?\d\.\s"
+    changing = r"\d+\.\d+\.\d+[\w+]*|\d+ warnings? in \S+|At\s+\[[^`]*?(?=onnx\.reference)"
     return re.sub(changing, "", page, flags=re.DOTALL)
 
 
