@@ -96,7 +96,8 @@ def _against_rounding(ratio: float) -> str:
     if ratio < _CLEARLY_PAST:
         return ""
     rounded = float(f"{ratio:.2g}")
-    return f". The worst gap is {rounded:,.{int(rounded < 10)}f} times what rounding explains"
+    times = f"{rounded:,.{int(rounded < 10)}f}" if rounded < 1e6 else "over a million"
+    return f". The worst gap is {times} times what rounding explains"
 
 
 def call_name(op: Op) -> str:

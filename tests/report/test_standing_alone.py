@@ -16,6 +16,7 @@ from PIL import Image
 from report.test_report import diverged
 
 import divergence as dv
+from divergence.assemble.subjects import input_forms
 from divergence.errors import exit_reason
 
 
@@ -144,3 +145,13 @@ def test_any_signal_has_a_name():
 def test_line_in_a_notebook_has_no_file_name():
     assert str(dv.Source("/tmp/ipykernel_71/3842402986.py", 8, "")) == "a notebook cell, line 8"
     assert str(dv.Source("/home/me/model.py", 8, "")) == "model.py:8"
+
+
+def test_any_sample_gets_a_short_description():
+    class Shy:
+        shape = dtype = property(lambda self: 1 / 0)
+
+    loop = []
+    loop.append(loop)
+    forms = input_forms({"shy": Shy(), "loop": loop, "rows": [np.ones(2)] * 1000})
+    assert forms == {"shy": "Shy", "loop.0.0": "list[1]", "rows": "list[1000]"}
