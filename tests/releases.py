@@ -16,7 +16,7 @@ NEEDS = {
     ("onnxruntime", "1.24", "its root of an infinity is NaN"): """
         test_overflow_that_later_ops_make_finite""",
     ("onnxruntime", "1.24", "its passes have other names"): """
-        test_each_wrong_fusion_is_found_with_its_pass
+        test_each_wrong_fusion_is_found_with_its_pass test_fix_for_a_wrong_fusion_can_be_pasted
         test_session_is_a_side_with_its_own_settings""",
     ("onnxruntime", "1.24", "its static int8 models clip sums, even with reduce_range"): """
         test_quantised_layer_that_hurts_most_ranks_first[static]

@@ -21,7 +21,10 @@ _ROWS, _DETAILED = 6, 3
 _CELL, _MODULE_CELL, _LONGEST = 36, 32, 200
 _BETWEEN_MODELS = ("model", "export", "post-export")
 # These are to be pasted, so they stay on one line.
-_SETTING = re.compile(r"session_options=\{.*?\}|--(session-option|where|where-not) ('.*?'|\S+)")
+_SETTING = re.compile(
+    r"session_options=\{.*?\}|--disable-optimizers( \w+)+"
+    r"|--(session-option|provider-option|where|where-not) ('.*?'|\S+)"
+)
 _MAIN_LIBRARIES = "divergence", "onnxruntime", "torch", "onnx"
 _LIBRARIES = *_MAIN_LIBRARIES, "numpy", "python"
 _NAMED_INPUTS = 4

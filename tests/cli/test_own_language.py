@@ -108,7 +108,7 @@ def test_fix_for_a_wrong_fusion_can_be_pasted():
     onnx.save(model, "fused.onnx")
     np.savez("fused.npz", **feeds)
     line = "compare fused.onnx --inputs fused.npz"
-    flag = re.search(r"--disable-optimizers [\w\s]+", said(line))[0]
+    flag = re.search(r"--disable-optimizers [\w ]+", said(line))[0]
     assert said(f"{line} {flag}").startswith("MATCH")
 
 
