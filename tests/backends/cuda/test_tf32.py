@@ -33,7 +33,7 @@ def test_fault_smaller_than_tf32_is_found(device, op_type):
     device.set(wrong_kernel=f"{op_type}:2e-4")
     report = against_cuda(*small_network())
     assert [(s.op_type, s.cause) for s in report.suspects] == [(op_type, "kernel")]
-    assert "without TF32 (with it, their error is" in report.first.fix.description
+    assert "without TF32. With it, their relative error is" in report.first.fix.description
 
 
 def test_wrong_fusion_is_found_beside_tf32():
