@@ -61,3 +61,28 @@ def disabled_optimizers(names: Sequence[str]) -> str:
 def without_reproducer() -> str:
     """Return what to do where no reproducer can be written."""
     return either("Use values().", "Share what --save and --save-inputs write instead.")
+
+
+def reproducer() -> str:
+    """Name the way to write a suspect's reproducer."""
+    return either("save_reproducer()", "--reproducer")
+
+
+def comparing() -> str:
+    """Name the way to compare two sides."""
+    return either("find_first_divergence()", "`divergence compare`")
+
+
+def planning() -> str:
+    """Name the way to find the nodes to keep in float."""
+    return either("plan_precision()", "`divergence plan`")
+
+
+def remote_side() -> str:
+    """Name the ways to run a side that was so far only recorded."""
+    return either("OnnxRuntime(python=...) or CustomRuntime", "--python")
+
+
+def no_optimizer() -> str:
+    """Name the setting that turns the optimiser off."""
+    return either_setting("optimize=False", "--optimize none")

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from divergence.comparison.stages import Stage
-from divergence.dialect import either
 from divergence.errors import LoadError
 from divergence.numerics.compare import brief
 from divergence.program.program import Op
@@ -121,11 +120,6 @@ def show(value: Any) -> str:
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(show, value[:6])) + (", ...]" if len(value) > 6 else "]")
     return f"{value:.7g}" if isinstance(value, float) else repr(value)
-
-
-def reproducer() -> str:
-    """Name the way to write a suspect's reproducer."""
-    return either("save_reproducer()", "--reproducer")
 
 
 def everywhere(places: int) -> str:

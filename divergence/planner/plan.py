@@ -10,7 +10,7 @@ from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.screen import Screen
 from divergence.comparison.stages import narrowness
 from divergence.comparison.variants import GraphVariant
-from divergence.dialect import either
+from divergence.dialect import comparing, either
 from divergence.errors import DivergenceError
 from divergence.mapper.align import align
 from divergence.planner.choice import ENOUGH_SAMPLES, Choice
@@ -93,16 +93,12 @@ def _gathered(
     return runs, left_out
 
 
-def _comparing() -> str:
-    return either("find_first_divergence()", "`divergence compare`")
-
-
 def _refuse_failure(run: SampleRun) -> None:
     for which, side in (("float", run.reference), ("other", run.candidate)):
         if failure := side.failure:
             raise DivergenceError(
                 f"The {which} model fails on sample {run.index}: {failure.message.rstrip('.')}. "
-                f"{_comparing()} names the node."
+                f"{comparing()} names the node."
             )
 
 
@@ -162,7 +158,7 @@ def _search(
         if least > target:
             notes.append(
                 f"Even with every layer in float the score is {least:.3g}, so the models differ in "
-                f"more than precision. {_comparing()} tells where."
+                f"more than precision. {comparing()} tells where."
             )
             choice.aim_at(least)
         if not is_ranked:

@@ -16,7 +16,7 @@ from divergence.report.data import BY_TARGET, OUTSIDE_MODELS, CallPair, ReportDa
 
 WIDTH = 100
 CALL_HEADER = "call", "outcome", "reference", "candidate", "made at"
-FIRST_MARK = "<- first"
+_FIRST_MARK = "<- first"
 _ROWS, _DETAILED = 6, 3
 _CELL, _MODULE_CELL, _LONGEST = 36, 32, 200
 _BETWEEN_MODELS = ("model", "export", "post-export")
@@ -349,7 +349,7 @@ def _ranking(
         cause = f"{leader.cause} ({leader.stage})" if has_several_stages else leader.cause
         if leader.sample is not None:
             cause += f", in sample {leader.sample}"
-        mark = FIRST_MARK if leader is first and len(shown) > 1 else ""
+        mark = _FIRST_MARK if leader is first and len(shown) > 1 else ""
         place = _places(node, fault), leader.op_type, module
         rows.append((str(rank), *place, _total_impact(fault), cause, mark))
     lines = table(("#", "node", "op", "module", "impact", "cause", ""), rows)

@@ -12,7 +12,7 @@ from divergence.backends.ort.provider_options import in_effect, is_on
 from divergence.backends.ort.providers import CPU, CUDA, NVIDIA, TENSORRT, is_before
 from divergence.backends.ort.session import RECORDS_PLACEMENT, Session, open_session
 from divergence.backends.ort.settings import EXACT_INT8, OPTIMISED, UNOPTIMISED, Settings
-from divergence.dialect import either_setting, entries
+from divergence.dialect import either_setting, entries, no_optimizer
 from divergence.graph.model import Model
 from divergence.numerics.arithmetic import Precision
 from divergence.rewriter.uint8_weights import with_unsigned_weights
@@ -85,7 +85,7 @@ class OrtBackend(Backend):
         if switch == "no tf32" and self.provider in NVIDIA:
             return f"set {_TF32_OVERRIDE}=0 before Python starts"
         if switch == "no optimizer":
-            return f"pass {either_setting('optimize=False', '--optimize none')} (ORT_DISABLE_ALL)"
+            return f"pass {no_optimizer()} (ORT_DISABLE_ALL)"
         return ""
 
     @property

@@ -16,7 +16,7 @@ from divergence.backends.ort.user_session import UserSession, fallback_note
 from divergence.backends.ort.worker.pool import pool
 from divergence.backends.probes import check_device
 from divergence.backends.side import GraphSide, Loaded
-from divergence.dialect import either_setting, entries
+from divergence.dialect import either_setting, entries, no_optimizer
 from divergence.errors import CrashError, DivergenceError, LoadError, RunError
 from divergence.graph.mixed_types import mismatches
 from divergence.graph.model import Model
@@ -134,7 +134,7 @@ def _cannot_load(backend: OrtBackend, error: RunError) -> DivergenceError:
         return DivergenceError(
             f"{backend.provider} works, but cannot load this model: {str(error).rstrip('.')}. It "
             f"may lack an op or a type, or need {libraries}. Try "
-            f"{either_setting('optimize=False', '--optimize none')} too."
+            f"{no_optimizer()} too."
         )
     if "IR version" in str(error):
         return DivergenceError(

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from divergence.backends.recording.values import Recorded
-from divergence.dialect import either, option
+from divergence.dialect import option, remote_side
 from divergence.numerics.compare import Failure
 from divergence.program.evaluator import Evaluator
 from divergence.program.program import Op, boundary
@@ -20,10 +20,9 @@ from divergence.search.state import Search
 
 
 def _hidden_fusion_note() -> str:
-    live = either("OnnxRuntime(python=...) or CustomRuntime", "--python")
     return (
         "The outputs were right once the inner values were exposed, so a fusion is at fault. "
-        f"Record only a few with {option('values')}, or search that side through {live}."
+        f"Record only a few with {option('values')}, or search that side through {remote_side()}."
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from divergence.causes.case import Case, once_per_search
 from divergence.causes.cause import Remedy
-from divergence.dialect import either
+from divergence.dialect import planning
 from divergence.numerics.values import peak
 from divergence.program.op_types import MATMUL_LIKE
 from divergence.rewriter.mixed.layers import Layer, Layers
@@ -53,8 +53,7 @@ def unchecked_advice(case: Case) -> str:
         if node.name and node.op_type in MATMUL_LIKE
     ]
     keep = f"Keep it in float, with nodes_to_exclude={names}." if names else "Keep it in float."
-    planner = either("plan_precision()", "`divergence plan`")
-    return f"{keep} {planner} on the float file finds all the nodes to keep."
+    return f"{keep} {planning()} on the float file finds all the nodes to keep."
 
 
 def _layers(case: Case) -> Layers | None:

@@ -15,7 +15,7 @@ from divergence.causes.quantised.simulation import simulated_error
 from divergence.causes.quantised.weights import Weight, quantised_weights
 from divergence.causes.quantised.wrong_weights import other_weights, scaled_weights
 from divergence.causes.stored.patch import first_reader
-from divergence.dialect import either
+from divergence.dialect import planning
 from divergence.numerics.dtypes import as_wide, is_float
 from divergence.numerics.metrics import measure
 from divergence.numerics.tolerances import FLOAT32_TOLERANCE, INT8_RMS, NO_ROUNDING_RMS
@@ -103,8 +103,7 @@ def _infinite_scale(case: Case) -> Diagnosis | None:
         "The scale {name!r} is not finite, which is what calibration gives for a tensor that holds "
         "an infinity, such as a mask's. With a finite scale, its result is finite."
     )
-    planner = either("plan_precision()", "`divergence plan`")
-    other = f"Use a finite mask constant, or let {planner} find all the nodes to keep."
+    other = f"Use a finite mask constant, or let {planning()} find all the nodes to keep."
     words, remedy = Evidence(template, name=broken[0]), keep_unquantised(case, [], with_own=True)
     if remedy is None:
         return Diagnosis("non-finite", words, advice=other)

@@ -8,10 +8,11 @@ from divergence.backends.ort.schemas import attributes_of
 from divergence.causes.case import Case
 from divergence.causes.cause import AN_EXPORT, Diagnosis, Need, cause
 from divergence.causes.clauses import example, magnified_later
-from divergence.causes.messages import Evidence, reproducer
+from divergence.causes.messages import Evidence
 from divergence.causes.runner import CouldNotRunError
 from divergence.causes.second_runtime import is_affordable, reference_program, reference_result
 from divergence.causes.trace_guards import cannot_be_frozen
+from divergence.dialect import reproducer
 from divergence.graph.dataflow import Node
 from divergence.graph.model import Model
 from divergence.graph.products import is_foreign

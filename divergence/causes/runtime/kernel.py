@@ -5,11 +5,12 @@ import numpy as np
 from divergence.causes.case import Case
 from divergence.causes.cause import Diagnosis, Need, cause
 from divergence.causes.clauses import example, magnified_later
-from divergence.causes.messages import Evidence, reproducer
+from divergence.causes.messages import Evidence
 from divergence.causes.remedies import keep_on_cpu
 from divergence.causes.runtime.device_patch import device_patch
 from divergence.causes.runtime.trigger import trigger
 from divergence.causes.second_runtime import third_opinion
+from divergence.dialect import reproducer
 from divergence.errors import CrashError, HangError
 from divergence.numerics.compare import Failure, compare
 from divergence.numerics.dtypes import as_wide, epsilon, is_float

@@ -7,7 +7,7 @@ from divergence.causes.cause import ONE_GRAPH, Diagnosis, Need, cause
 from divergence.causes.clauses import example, magnified_later
 from divergence.causes.messages import Evidence
 from divergence.causes.second_runtime import third_opinion
-from divergence.dialect import either, option_with
+from divergence.dialect import option_with, remote_side
 from divergence.numerics.compare import agree
 from divergence.numerics.dtypes import is_float
 from divergence.numerics.values import decimals
@@ -76,8 +76,7 @@ def recorded(case: Case) -> Diagnosis | None:
     if has_weights and not graph.backend.recorded.is_of_this_model:
         template += " That is its kernel's fault only if that run had the same weights."
     more = Evidence(" {it}", it=magnified_later(case)) if case.finding.amplifier else example(case)
-    live = either("OnnxRuntime(python=...) or CustomRuntime", "--python")
-    advice = f"To try remedies, run that side through {live}."
+    advice = f"To try remedies, run that side through {remote_side()}."
     return Diagnosis(
         "kernel", Evidence(template, more=more, opinion=third_opinion(case)), advice=advice
     )
