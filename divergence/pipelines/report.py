@@ -89,7 +89,7 @@ def assemble_programs(found: Diagnosis, summary: Summary) -> Report:
 
 def _models_of(run: Run) -> str:
     labels = list(dict.fromkeys(call.model.label for call in run.model_calls))
-    return listed(labels, 4) or "a program that called no model"
+    return listed(labels, 4) or "no model that was seen"
 
 
 def _with_nodes(report: Report, searches: list[ModelSearch], position: int) -> Report:

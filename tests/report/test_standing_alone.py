@@ -75,6 +75,7 @@ def test_a_programs_sample_is_described_and_its_text_is_not_shown(tmp_path):
     (path := tmp_path / "photo.jpg").touch()
     sample = "my secret", str(path), Image.new("RGB", (4, 3)), [1, 2], 0.5
     report = dv.find_first_divergence(lambda *_: 1.0, lambda *_: 1.0, sample)
+    assert report.models == ("no model that was seen",) * 2  # it may have called another runtime
     assert list(report.input_shapes.values()) == [
         "a text of 9 characters",
         "photo.jpg",
