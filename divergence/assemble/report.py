@@ -168,7 +168,7 @@ def _untried_sizes(conclusion: Conclusion) -> str:
     if not once:
         return ""
     return (
-        f"Only one size of {listed(once, 3)} was tried, though the file takes any. "
+        f"The file takes any size along {listed(once, 3)}, but only one size was tried. "
         f"{option_with('explore', True)} tries others."
     )
 

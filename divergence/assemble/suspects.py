@@ -191,7 +191,7 @@ def _refutation(diagnosis: Diagnosis) -> str:
     if not diagnosis.remedies:  # only the last resort was tried
         return _advice(diagnosis)
     tried = diagnosis.remedies[0].description
-    return f" Tried: {tried}. That helps this sample, but not every other, so it is no fix."
+    return f" Tried: {tried}. That helps this sample, but not all the others, so it is no fix."
 
 
 def _advice(diagnosis: Diagnosis) -> str:

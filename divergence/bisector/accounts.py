@@ -87,7 +87,7 @@ def account_for(result: StageResult, search: Search) -> StageResult:
     wrong = [each for each in faults if each.local.kind is not Kind.AMPLIFIES]
     if len(wrong) > 1 and impact_together(search, wrong).matters:
         return replace(result, shown=Account.FAULT)
-    return result.noting(_what_was_tried(result))
+    return result.noting(_what_was_tried(result), *result.notes_if_unexplained)
 
 
 def _as_rounding(result: StageResult, search: Search) -> StageResult | None:

@@ -96,7 +96,7 @@ def _against_rounding(ratio: float) -> str:
         return ""
     rounded = float(f"{ratio:.2g}")
     times = f"{rounded:,.{int(rounded < 10)}f}" if rounded < 1e6 else "over a million"
-    return f". The worst gap is {times} times what rounding explains"
+    return f". That is {times} times the tolerance for rounding"
 
 
 def call_name(op: Op) -> str:

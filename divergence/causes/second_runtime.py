@@ -69,8 +69,8 @@ def third_opinion(case: Case) -> Evidence | None:
         template = f" {{witness}} agrees with {other}. onnx.reference does not, but it has faults "
         return Evidence(template + "of its own.", witness=witness)
     if nearer != stage.flipped:
-        template = f" onnx.reference, in float64, is nearer {backed} than {other}. It has "
-        return Evidence(template + "faults of its own, so check the op's spec.")
+        template = f" Which side is right is not known: onnx.reference is nearer {backed}, but it "
+        return Evidence(template + "has faults of its own. Check the op's spec.")
     return Evidence(f" onnx.reference, in float64, sides with {backed}.")
 
 

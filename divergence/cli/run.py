@@ -49,7 +49,9 @@ def run(options: argparse.Namespace) -> int:
     print(report, file=results, flush=True)
     for path in options.save:
         report.save(path)
-    if options.save_inputs:
+    if options.save_inputs and report.verdict == "match":
+        _tell("the sides match, so --save-inputs wrote nothing.")
+    elif options.save_inputs:
         samples.save(report.inputs, Path(options.save_inputs))
     _save_extras(options, report.first)
     if options.command == "demo":

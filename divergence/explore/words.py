@@ -71,10 +71,12 @@ def _other_changes(recipe: Recipe, padding: str | None = None) -> list[str]:
 
 
 def _padding_that_fails(recipe: Recipe, trials: Trials) -> str | None:
-    """Return a phrase for both left and right padding if both fail, so neither is blamed."""
-    sides = {replace(recipe, padding=side) for side in ("left", "right")}
+    """Name each side on which padding fails, so that no one way to pad is blamed for all."""
+    if recipe.padding in ("own", "none"):
+        return None
     failed = {each.recipe for each in trials.counted if each.differs}
-    return "padding on the left or the right" if recipe in sides and sides <= failed else None
+    sides = [side for side in ("left", "right") if replace(recipe, padding=side) in failed]
+    return f"padding on the {' or the '.join(sides)}" if sides else None
 
 
 def _along(dimension: Dimension, failing: Failing, trials: Trials) -> tuple[str, str]:
@@ -112,7 +114,7 @@ def what_it_covered(
     for dimension in dimensions:
         sizes = {dimension.size, *(each.size_of(dimension) for each in recipes)}
         if len(sizes) > 1:
-            parts.append(f"sizes from {min(sizes)} to {max(sizes)} along {dimension}")
+            parts.append(f"some sizes from {min(sizes)} to {max(sizes)} along {dimension}")
     parts = [listed(parts, _SHOWN)] if parts[_SHOWN:] else parts
     if sides := [side for side in ("right", "left") if any(e.padding == side for e in recipes)]:
         parts.append(f"padding on the {' and the '.join(sides)}")

@@ -29,6 +29,7 @@ RESOLVED = 30
 MOST_OF, MUCH_OF, SOME_OF, TRACE_OF = 1 / 4, 1 / 8, 1 / 16, 1 / 64
 # Sigmoid and similar ops are computed as a difference from 1, so even a tiny result is off by this.
 ULPS_OF_ONE = 4 * 2.0**-23
+GATE_GAIN = 8  # the most that SiLU multiplies that by; in ONNX Runtime it is 4.7, at -17.7
 INT8_RMS = 0.05  # eight bits seldom move an op without weights this far
 _INT4_RMS = 0.15  # four bits move a product by about a tenth
 NO_ROUNDING_RMS = 0.5  # no quantisation moves a result this far, relative to its rms

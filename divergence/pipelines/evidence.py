@@ -10,7 +10,7 @@ from divergence.pipelines.models import ModelSearch
 from divergence.processing.results import POOLING, SCALE
 from divergence.safety import describe_error
 
-_GIVEN = "Given the reference's value here"
+_GIVEN = "When fed the reference's value here"
 
 
 def with_evidence(
@@ -63,7 +63,7 @@ def why_unfinished(guided: Guided) -> list[str]:
     if guided.run.error is None:
         return []
     return [
-        f"Given the reference's values, the candidate raised {describe_error(guided.run.error)}. "
+        f"Fed the reference's values, the candidate raised {describe_error(guided.run.error)}. "
         "What follows that was not compared."
     ]
 

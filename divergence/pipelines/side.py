@@ -50,8 +50,8 @@ def resolve_pipelines(reference: Any, candidate: Any) -> tuple[Pipeline, Pipelin
     if first.name != second.name:
         return first, second
     return (
-        Pipeline(first.function, name=f"{first.name} reference"),
-        Pipeline(second.function, name=f"{second.name} candidate"),
+        Pipeline(first.function, name=f"{first.name} (reference)"),
+        Pipeline(second.function, name=f"{second.name} (candidate)"),
     )
 
 

@@ -55,7 +55,7 @@ def describe_gap(ours: Array, theirs: Array) -> str:
     one, other = _shown(ours[at], theirs[at])
     if ours.size == 1:
         return f"it is {other}, not {one}"
-    return f"{seen.count} of {seen.size} values differ, first at {list(at)}: {other} for {one}"
+    return f"{seen.count} of {seen.size} values differ, first at {list(at)}: {other}, not {one}"
 
 
 def _shown(ours: Any, theirs: Any) -> tuple[str, str]:

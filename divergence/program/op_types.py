@@ -62,6 +62,7 @@ COUNTING = _names("NonZero NonMaxSuppression Unique Compress If Loop")  # data d
 CHOOSING = RANKING | STEPPED
 WHOLE_NUMBERS = _names("Floor Ceil Round Sign Hardmax floor ceil round trunc sign")
 SATURATING = _names("Sigmoid Tanh Erf Softplus Elu sigmoid tanh erf softplus elu")
+GATED = _names("silu silu_ glu")  # a value times a Sigmoid, in one op
 # Each result mixes all of the input, so even a zero is off by the rounding of the large ones.
 FOURIER = _names("DFT STFT _fft_r2c _fft_c2c _fft_c2r")
 # ONNX ops only: torch tags its own. For an op of either kind, ask `Program.draws`.

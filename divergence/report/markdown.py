@@ -5,26 +5,36 @@ addresses, `@user` and `#12` even where Markdown's own marks are escaped, but ne
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from divergence.report import text
 from divergence.report.data import ReportData
 
 _LISTED = 50
-_LEGEND = (  # its reader may never have used this library
-    'Written by `divergence`, which runs each op of two sides on the same inputs. "eager" is '
-    "PyTorch. Each step changes one thing on the way from the reference to the candidate. A "
-    'checked fix was run on the whole model. "impact" is an op\'s share of the output error.'
-)
 
 
 def render(report: ReportData) -> str:
-    parts = [f"### {_inline(text.title(report))}: {report.verdict}"]
-    parts.append(_block(text.findings(report, points_to_more=False)))
-    parts += [_LEGEND] * bool(report.first)
+    heading = f"### {_inline(text.title(report))}: {report.verdict}"
+    if report.first and report.verdict == "diverged":
+        heading += f" at {_inline(report.first.op_type)}"
+    parts = [heading, _block(text.findings(report, points_to_more=False))]
+    if report.first:
+        parts.append(" ".join(_legend(report)))
     parts += ["**What was compared**", _block(_aligned(text.compared(report)))]
     parts += ["**Versions**", _block(_aligned(text.versions(report).items()))]
     return "\n\n".join(parts) + "\n"
+
+
+def _legend(report: ReportData) -> Iterator[str]:
+    """Explain the terms that this report uses. Its reader may never have used this library."""
+    yield "Written by `divergence`, which runs each op of two sides on the same inputs."
+    if "eager" in f"{report.reference} {report.candidate}":
+        yield '"eager" is PyTorch.'
+    if len(report.steps) > 1:
+        yield "Each step changes one thing on the way from the reference to the candidate."
+    if any(each.fix for each in report.suspects):
+        yield "A checked fix was run on the whole model."
+    yield '"impact" is an op\'s share of the output error.'
 
 
 def _aligned(items: Iterable[tuple[str, str]]) -> list[str]:

@@ -26,7 +26,7 @@ _SETTING = re.compile(
     r"|--(session-option|provider-option|where|where-not) ('.*?'|\S+)"
 )
 _MAIN_LIBRARIES = "divergence", "onnxruntime", "torch", "onnx"
-_LIBRARIES = *_MAIN_LIBRARIES, "numpy", "python"
+_LIBRARIES = *_MAIN_LIBRARIES, "onnxruntime-ep-webgpu", "numpy", "python", "platform"
 _NAMED_INPUTS = 4
 _METRICS = {
     "rms": "relative rms error",
@@ -151,6 +151,8 @@ def compared(report: ReportData) -> Iterator[tuple[str, str]]:
         yield role, ", ".join(dict.fromkeys(parts))
         if (settings := report.environment.get(role, label)) not in label:
             yield f"{role}'s settings", settings
+        if origin := report.environment.get(f"{role}_graph"):
+            yield f"{role}'s graph", origin
     for name, form in report.input_shapes.items():
         yield f"input {name!r}" if name else "input", form
 
@@ -387,6 +389,16 @@ def _samples(report: ReportData) -> str:
     return f"{count} samples {verb}{which}; this report is for the worst, at index {worst}."
 
 
+def _why_unchecked(report: ReportData, count: int) -> str:
+    if not report.unchecked:
+        return ""
+    first = report.unchecked[0]
+    if count > 1 and all(each.reason == first.reason for each in report.unchecked):
+        return f" {count} were not checked, such as {first.node!r}: {first.reason}."
+    which = f", one of {count}," if count > 1 else ""
+    return f" Node {first.node!r}{which} was not checked: {first.reason}."
+
+
 def footnotes(report: ReportData) -> Iterator[str]:
     """Yield what was and was not checked."""
     if report.samples > 1 and not report.explored:
@@ -395,11 +407,7 @@ def footnotes(report: ReportData) -> Iterator[str]:
         nodes = {(row.node, row.path) for row in report.figures}
         unchecked = {each.node for each in report.unchecked}
         total, skipped = len(nodes), sum(name in unchecked for name, _ in nodes)
-        which = f", one of {skipped}," if skipped > 1 else ""
-        why = "".join(
-            f" Node {u.node!r}{which} was not checked: {u.reason}." for u in report.unchecked[:1]
-        )
-        yield f"Checked {total - skipped} of {total} nodes.{why}"
+        yield f"Checked {total - skipped} of {total} nodes.{_why_unchecked(report, skipped)}"
     elif report.verdict == "match" and not (report.calls and report.suspects):
         yield f"Only the outputs were compared; {option_with('thorough', True)} checks every node."
     if report.fallback:

@@ -1,8 +1,8 @@
 """Runs model.onnx on the inputs in data.npz, and compares the result with the expected one.
 
-Needs only onnxruntime and numpy. The provider and its settings are in config.json. For another
-runtime, name the function that loads a file in it: `python reproduce.py package.module:load`.
-Exits with 1 if the fault shows, and with 0 if it does not.
+Needs numpy, and onnxruntime with the provider that config.json names. For another runtime, name the
+function that loads a file in it: `python reproduce.py package.module:load`.
+Exits with 1 if the fault shows, with 0 if it does not, and with 2 if the model cannot be loaded.
 """
 
 from __future__ import annotations
@@ -68,7 +68,11 @@ def open_session(config: dict[str, Any], disabled: list[str]) -> Any:
 def difference(config: dict[str, Any], disabled: list[str]) -> str:
     """Describe how the result differs from the expected one, or return an empty string."""
     data = np.load(HERE / "data.npz")
-    run = open_other(config) if "runtime" in config else open_session(config, disabled)
+    try:
+        run = open_other(config) if "runtime" in config else open_session(config, disabled)
+    except Exception as error:
+        print(f"The model cannot be loaded here: {error!r}")
+        sys.exit(2)
     expected = data["output_0"]
     try:
         results = run({name: data[f"input_{at}"] for at, name in enumerate(config["inputs"])})

@@ -12,6 +12,7 @@ from divergence.numerics.handle import Handle, holds_floats, on_host
 from divergence.numerics.metrics import gain_and_rest
 from divergence.numerics.tolerances import (
     FLOAT32_TOLERANCE,
+    GATE_GAIN,
     MOST_OF,
     NOISE_MARGIN,
     ULPS_OF_ONE,
@@ -23,7 +24,7 @@ from divergence.numerics.tolerances import (
     ulp_of,
 )
 from divergence.numerics.values import shaped_like
-from divergence.program.op_types import FOURIER, SATURATING, TOTALS
+from divergence.program.op_types import FOURIER, GATED, SATURATING, TOTALS
 from divergence.search.arithmetic import is_their_rounding
 from divergence.search.choices import chooses
 from divergence.search.finding import Finding, Kind, LocalError, Region, Tensors
@@ -54,6 +55,8 @@ def measure_region(
         steps = max(len(search.baseline.computing(region.ops)), 1)
         tolerance = min(tolerance * math.sqrt(steps), accumulated_rounding(tolerance))
     seen = compare(tensors.expected, tensors.actual, tolerance)
+    if search.within_rounding and _is_rounding_of_a_gate(search, region, tensors, seen.worst):
+        return Finding(region, LocalError(seen, max(tolerance, seen.error)), tensors)
     if 0 < seen.worst <= ULPS_OF_ONE and _saturates(search, region):
         tolerance = max(tolerance, seen.error)
     precision = search.subject.precision if seen.error > tolerance else None
@@ -108,6 +111,15 @@ def _saturates(search: Search, region: Region) -> bool:
     """Tell whether each side is the same single op, such as Sigmoid, accurate only to ulps of 1."""
     ops = [*search.subject.computing(region.nodes), *search.baseline.computing(region.ops)]
     return len(ops) == 2 and ops[0].op_type.lower() == ops[1].op_type.lower() in SATURATING
+
+
+def _is_rounding_of_a_gate(search: Search, region: Region, tensors: Tensors, gap: float) -> bool:
+    """Tell whether one op such as SiLU is off only by its Sigmoid's ulps of 1, times its input."""
+    ops = search.baseline.computing(region.ops)
+    if len(ops) != 1 or ops[0].op_type not in GATED or not 0 < gap <= GATE_GAIN * ULPS_OF_ONE:
+        return False
+    inputs = filter(holds_floats, tensors.baseline_inputs.values())
+    return any(gap <= ULPS_OF_ONE * max(each.max(), -each.min()) for each in inputs)
 
 
 def _terms(region: Region, tensors: Tensors) -> int:

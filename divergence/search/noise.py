@@ -15,13 +15,14 @@ from divergence.numerics.handle import Handle, holds_floats, on_host
 from divergence.numerics.tolerances import NOISE_MARGIN, perturb_one_ulp, random_signs, ulp_of
 from divergence.numerics.values import scale_of
 from divergence.program.evaluator import Evaluator
-from divergence.program.op_types import CHOOSING, FOURIER, LAYOUT, RECURRENT, SATURATING
+from divergence.program.op_types import CHOOSING, FOURIER, GATED, LAYOUT, RECURRENT, SATURATING
 from divergence.progress import log, tracker
 from divergence.search.drift import Drift
 from divergence.search.finding import Finding, Kind, LocalError
 from divergence.search.state import Search
 
 _ULPS = 4  # a healthy op is off by a few
+_ULPS_OF_ONE = dict.fromkeys(SATURATING, 1) | dict.fromkeys(GATED, _ULPS)
 
 
 def measure_noise(search: Search, tolerance: float) -> Agreement:
@@ -92,8 +93,9 @@ def _noisy(search: Search, tolerance: float) -> Evaluator:
             return _with_error_of_the_whole(on_host(value), op.index, size)
         if name not in program.input_dependent:
             return value
-        saturates = op is not None and op.op_type in SATURATING
-        return _moved(value, op.index if op else 0, size, saturates=saturates)
+        if op is None:
+            return _moved(value, 0, size)
+        return _moved(value, op.index, size, _ULPS_OF_ONE.get(op.op_type, 0))
 
     pins = {name: partial(perturb, name, value) for name, value in program.feeds.items()}
     drawn = (name for op in program.live if program.draws(op) for name in op.outputs)
@@ -101,17 +103,17 @@ def _noisy(search: Search, tolerance: float) -> Evaluator:
     return Evaluator(program, pins, keep=0, observe=perturb)
 
 
-def _moved(value: Array | Handle, seed: int, size: float, *, saturates: bool) -> Array | Handle:
+def _moved(value: Array | Handle, seed: int, size: float, ulps_of_one: int = 0) -> Array | Handle:
     """Perturb a value by a relative `size`. Whole numbers, such as counts, stay as they are.
 
-    The result of an op that `saturates` is also moved by an ulp of 1.
+    The result of an op such as Sigmoid is also moved by some `ulps_of_one`, however small it is.
     """
     if isinstance(value, Handle):
         ulp = epsilon(value.dtype)
-        return value.perturbed(random_signs(value.size, seed), max(size, ulp), ulp * saturates)
+        return value.perturbed(random_signs(value.size, seed), max(size, ulp), ulp * ulps_of_one)
     moved = perturb_one_ulp(value, seed, size)
-    if saturates:
-        moved = moved + (perturb_one_ulp(np.ones_like(value), seed) - 1)
+    if ulps_of_one:
+        moved = moved + ulps_of_one * (perturb_one_ulp(np.ones_like(value), seed) - 1)
     return np.where(is_whole(value), value, moved)
 
 

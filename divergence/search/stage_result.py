@@ -48,6 +48,7 @@ class StageResult:
     left_out: frozenset[NodePath] = frozenset()
     varies: bool = False  # a variant was seen to give other outputs when it ran again
     notes: tuple[str, ...] = ()
+    notes_if_unexplained: tuple[str, ...] = ()  # left out if rounding turns out to be the reason
 
     def noting(self, *notes: str, **changes: Any) -> StageResult:
         """Return a copy with more notes, and any other changes."""

@@ -61,6 +61,16 @@ def shows_in_fresh_process(folder):
     return done.returncode == 1 and "FAULT SHOWN" in done.stdout
 
 
+def test_reproducer_that_cannot_load_does_not_exit_as_if_the_fault_showed(tmp_path):
+    model, feeds = wrong_fusions()
+    dv.find_first_divergence(unoptimised(model), model, feeds).first.save_reproducer(tmp_path)
+    (tmp_path / "onnxruntime.py").write_text("raise ImportError('not installed')")
+    done = subprocess.run(
+        [sys.executable, tmp_path / "reproduce.py"], capture_output=True, text=True
+    )
+    assert done.returncode == 2 and "not installed" in done.stdout
+
+
 def test_each_wrong_fusion_is_found_with_its_pass(tmp_path):
     model, feeds = wrong_fusions()
     report = dv.find_first_divergence(unoptimised(model), model, feeds)

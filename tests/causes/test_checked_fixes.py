@@ -77,7 +77,7 @@ def test_patch_that_suits_one_input_is_no_fix(copied_answer):
 
 def test_patch_that_suits_one_input_is_said_to(copied_answer, no_last_resort):
     first = dv.find_first_divergence(*copied_answer, normal(3, 4, seed=1)).first
-    assert first.fix is None and "helps this sample, but not every other" in first.explanation
+    assert first.fix is None and "helps this sample, but not all the" in first.explanation
 
 
 @pytest.mark.parametrize("stop", [None, RuntimeError, OutOfTime])

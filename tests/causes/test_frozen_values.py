@@ -143,7 +143,7 @@ def test_sizes_that_were_not_tried_are_mentioned():
         [torch.randn(n, 8) for n in (3, 3, 4)],
     )
     (note,) = dv.find_first_divergence(module, model, samples=samples[:2]).notes
-    assert "Only one size of axis 0 of 'x'" in note
+    assert "any size along axis 0 of 'x', but only one" in note
     assert not dv.find_first_divergence(module, model, samples=samples).notes
     assert not dv.find_first_divergence(module, export(module, samples[0]), samples[0]).notes
 
@@ -234,3 +234,29 @@ def test_number_that_is_read_from_a_parameter_is_not_frozen(number):
     first = dv.find_first_divergence(module, export(Tempered(0.7, number), x), x).first
     assert first.cause == "weights"
     np.testing.assert_allclose(run(first.fix.model, [9 * x])[0], module(9 * x), atol=1e-5)
+
+
+class DropsItsMask(nn.Module):
+    """As in transformers, the inner test of the mask is skipped while tracing."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 8)
+
+    def attend(self, x, mask):
+        if mask is not None and (torch.jit.is_tracing() or not mask.all()):
+            x = x - 10 * (1 - mask)
+        return x.softmax(-1)
+
+    def forward(self, x, mask):
+        given = None if mask.all() else mask
+        return self.attend(self.layer(x), given) * mask
+
+
+def test_of_two_conditions_that_give_the_graphs_result_the_earlier_is_blamed():
+    module, x, full = DropsItsMask().eval(), torch.randn(3, 8), torch.ones(3, 8)
+    padded = (torch.arange(8) < 5).float().expand(3, 8).clone()
+    first = dv.find_first_divergence(module, export(module, (x, full)), (x, padded)).first
+    assert first.cause == "frozen-value"
+    assert first.source.text == "given = None if mask.all() else mask"
+    assert f"later condition at test_frozen_values.py:{first.source.line - 5}" in first.explanation

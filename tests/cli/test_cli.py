@@ -260,3 +260,36 @@ def test_exploring_hands_over_the_input_that_fails(command, tmp_path):
     assert done.returncode == 1 and "from 10 along 't'" in " ".join(done.stdout.split())
     assert np.load(tmp_path / "found.npz")["ids"].shape == (1, 10)
     assert command("cut.onnx", "--inputs", "found.npz").returncode == 1
+
+
+def test_a_match_saves_no_inputs_so_a_gate_can_run_again(command, tmp_path):
+    np.savez(tmp_path / "sample.npz", ids=IDS, mask=MASK)
+    done = command("--inputs", "sample.npz", "--save-inputs", "found.npz")
+    assert done.returncode == 0 and "--save-inputs wrote nothing" in done.stderr
+    assert not (tmp_path / "found.npz").exists()
+
+
+@pytest.mark.slow
+def test_both_sides_get_a_custom_op_library(command, tmp_path):
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "-q",
+        "--no-deps",
+        "--target",
+        tmp_path / "x",
+    ]
+    subprocess.run([*install, "onnxruntime-extensions"], check=True)
+    (library,) = tmp_path.glob("x/onnxruntime_extensions/*.so")
+    text = """g (float[8] x) => (float[8] y) {
+        low, high = ai.onnx.contrib.NegPos(x)  scaled = Mul(high, w)  y = Add(scaled, low) }"""
+    for name, factor in (("good é.onnx", 1), ("bad.onnx", 2)):
+        model = parse(text, w=factor * normal(8))
+        model.opset_import.add(domain="ai.onnx.contrib", version=1)
+        onnx.save(model, tmp_path / name)
+    refused = command("bad.onnx")
+    assert refused.returncode == 2 and "--custom-op-library" in refused.stderr
+    done = command("bad.onnx", "--custom-op-library", library)
+    assert done.returncode == 1 and "Mul 'scaled'" in done.stdout and "(weights)" in done.stdout

@@ -88,6 +88,27 @@ def test_sigmoid_of_an_empty_mask_is_no_alarm(shift):
     assert dv.find_first_divergence(module, export(module, x), x).verdict == "match"
 
 
+@pytest.mark.parametrize("shift", [-12, -17])
+@pytest.mark.parametrize(
+    "gate",
+    [
+        torch.nn.functional.silu,
+        torch.nn.SiLU(inplace=True),
+        lambda x: torch.nn.functional.glu(torch.cat([x, x], 1)),
+    ],
+)
+def test_channels_that_a_silu_switches_off_are_no_alarm(gate, shift):
+    bias = torch.tensor([shift] * 16 + [0.0] * 48)
+    module, x = Op(lambda x: gate(x + bias)), torch.randn(32, 64) / 2
+    assert dv.find_first_divergence(module, export(module, x), x).verdict == "match"
+
+
+def test_a_wrong_silu_is_found_on_tiny_values_too():
+    x = torch.randn(32, 64) * 3e-7
+    silu, wrong = Op(torch.nn.functional.silu), Op(lambda x: x * 0.501)
+    assert dv.find_first_divergence(silu, export(wrong, x), x).verdict == "diverged"
+
+
 def test_stale_weights_within_float16s_tolerance_are_not_rounding():
     model, feeds = mlp(layers=1)
     stale = change_weight(model, "w0", lambda w: w * (1 + normal(32, 32, seed=9, scale=4e-3)))

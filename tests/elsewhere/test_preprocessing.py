@@ -140,3 +140,18 @@ def test_last_kernel_that_is_off_by_a_factor_is_no_postprocessing():
     flat, y = run(dv.promote_outputs(MODEL, ["flat"]), {"x": IMAGE})[::-1]
     recording = dv.Recording(MODEL, {"x": IMAGE, "flat": flat, "y": y * 2})
     assert dv.find_first_divergence(MODEL, recording).first.op_type == "MatMul"
+
+
+@pytest.mark.parametrize("with_inputs", [True, False])
+def test_a_small_second_fault_is_not_called_rounding(with_inputs):
+    first = compare(IMAGE, IMAGE[:, ::-1], with_inputs=with_inputs, shift=3e-4).first
+    assert "BGR" in first.explanation and first.estimated
+    assert "up to rounding" not in first.explanation
+    assert "differ by up to 0.0003" in first.explanation
+
+
+@pytest.mark.parametrize(("shift", "verdict"), [(0, "match"), (3e-4, "inconclusive")])
+def test_outputs_alone_ask_for_inner_values_unless_it_is_rounding(shift, verdict):
+    report = compare(IMAGE, IMAGE, with_inputs=True, shift=shift)
+    assert report.verdict == verdict
+    assert ("promote_outputs" in str(report)) == bool(shift)

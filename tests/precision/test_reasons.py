@@ -241,3 +241,13 @@ def test_table_whose_integers_also_feed_a_product():
     ids = np.arange(14).reshape(2, 7)
     report = dv.find_first_divergence(model, narrow("dynamic", model, [{"ids": ids}]), ids)
     assert {each.cause for each in report.suspects} == {"precision"}
+
+
+def test_a_louder_column_is_not_called_an_outlier():
+    v = np.sign(normal(32, 32, seed=1)) * (0.1 + normal(32, 32, seed=3, scale=0.02))
+    v[:, 0] *= 7
+    model = parse("g (float[n,32] x) => (float[n,32] y) { y = MatMul(x, v) }", v=v)
+    x = {"x": np.eye(32, dtype=np.float32)}  # which quantises without loss
+    first = dv.find_first_divergence(model, narrow("dynamic", model, [x]), x, target=1e-4).first
+    assert "share one scale" in first.explanation and "per_channel=True" in first.explanation
+    assert "outlier" not in first.explanation

@@ -171,9 +171,9 @@ def test_device_and_host_describe_what_is_not_finite_alike(wrong):
     assert BYTES["downloaded"] < 100
 
 
-@pytest.mark.parametrize("saturates", [False, True])
-def test_device_and_host_round_otherwise_alike(saturates):
+@pytest.mark.parametrize("ulps_of_one", [0, 1, 4])
+def test_device_and_host_round_otherwise_alike(ulps_of_one):
     values = np.maximum(normal(50, 100), 0)
-    there = _moved(held(to_torch(values).to(DEVICE)), 3, 1e-3, saturates=saturates).numpy()
-    np.testing.assert_allclose(there, _moved(values, 3, 1e-3, saturates=saturates), rtol=3e-7)
+    there = _moved(held(to_torch(values).to(DEVICE)), 3, 1e-3, ulps_of_one).numpy()
+    np.testing.assert_allclose(there, _moved(values, 3, 1e-3, ulps_of_one), rtol=3e-7)
     assert ((there == values) == (values == 0)).all()

@@ -1,5 +1,6 @@
 """A report can be understood by someone who has only the report."""
 
+import importlib.metadata
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -156,3 +157,21 @@ def test_any_sample_gets_a_short_description():
     loop.append(loop)
     forms = input_forms({"shy": Shy(), "loop": loop, "rows": [np.ones(2)] * 1000})
     assert forms == {"shy": "Shy", "loop.0.0": "list[1]", "rows": "list[1000]"}
+
+
+def test_markdown_names_the_op_and_the_graphs_origin_and_explains_only_its_own_terms(tmp_path):
+    model, feeds = mlp()
+    other = change_weight(model, "w1", lambda w: w * 2)
+    other.producer_name, other.producer_version = "converter", "1.2"
+    report = dv.find_first_divergence(model, other, feeds)
+    markdown = saved(report, tmp_path / "r.md")
+    assert markdown.splitlines()[0].endswith("diverged at `MatMul`")
+    assert f"opset {model.opset_import[0].version}, written by converter 1.2" in markdown
+    assert "eager" not in markdown and "checked fix" in markdown
+
+
+def test_webgpus_own_release_is_named(webgpu, tmp_path):
+    model, feeds = mlp()
+    report = dv.find_first_divergence(model, dv.OnnxRuntime(model, webgpu), feeds)
+    release = importlib.metadata.version("onnxruntime-ep-webgpu")
+    assert re.search(f"onnxruntime-ep-webgpu +{release}", saved(report, tmp_path / "r.md"))

@@ -21,7 +21,7 @@ from divergence.dialect import either
 from divergence.numerics.arithmetic import rounded_to
 from divergence.numerics.compare import agree, compare, is_close
 from divergence.numerics.dtypes import Array, as_wide
-from divergence.numerics.tolerances import RESOLVED
+from divergence.numerics.tolerances import FLOAT32_TOLERANCE, RESOLVED
 from divergence.numerics.values import decimals
 from divergence.processing.inputs import Inputs, by_slips, explain_input
 from divergence.processing.slips import slipped
@@ -71,24 +71,28 @@ class _Inquiry:
             f"The recorded input is not the one that you gave: {compare(ours, theirs).describe()}."
         )
         how = explain_input(name, Inputs(self._feeds, known, sides=SIDES)).words
-        explanation = f"{how} {self._evidence(after)}"
+        remedy = f"leave out {either('your own inputs', '--inputs')}"
+        explanation = f"{how} {self._evidence(after, remedy)}"
         return Mismatch(
-            "inputs", name, ours, theirs, observation, explanation, self._is_rounding(after)
+            "inputs", name, ours, theirs, observation, explanation, self._leaves_nothing(after)
         )
 
-    def _evidence(self, after: Agreement) -> str:
-        if self._is_rounding(after):
+    def _evidence(self, after: Agreement, remedy: str) -> str:
+        """Say what is left once the model gets that run's input, and how to search for that."""
+        if self._leaves_nothing(after):
             how = "up to rounding" if after.error else "exactly"
             return f"Fed that run's input, the model gives the recorded outputs {how}."
+        left = max(after.differences, key=lambda each: each.error).describe()
+        doubt = " That may be rounding or another fault." if self._may_be_rounding(after) else ""
         return (
-            f"Even fed that run's input, the model's outputs are off by {after.error:.1e}: to "
-            f"search for that too, leave out {either('your own inputs', '--inputs')}."
+            f"Even fed that run's input, the outputs are not the recorded ones: {left}.{doubt} "
+            f"To search for that too, {remedy}."
         )
 
     def _after_the_model(self) -> Mismatch | None:
         seen = self._with({})
         differing = [at for at, each in enumerate(seen.differences) if each.error > _UNDER_ANY_SLIP]
-        if self._is_rounding(seen) or not differing:
+        if self._may_be_rounding(seen) or not differing:
             return None
         found = changed_output(self._variant, self._recorded, self._own_outputs, differing)
         return found and replace(found, name=self._shown[found.name])
@@ -106,7 +110,7 @@ class _Inquiry:
 
     def _from_outputs(self, names: list[str]) -> Mismatch | None:
         """Try the usual preprocessing mistakes on unrecorded inputs, until the outputs match."""
-        if self._is_rounding(before := self._with({})):
+        if self._may_be_rounding(before := self._with({})):
             return None
         combinations = budgets.PREPROCESSING_WORK // self._variant.model.size
         for name in names:
@@ -116,10 +120,12 @@ class _Inquiry:
                     break
                 after = self._with({name: made})
                 log.debug("input %r, %s: error %.1e", name, words, after.error)
-                if self._is_rounding(after) and after.error < before.error / RESOLVED:
+                if self._may_be_rounding(after) and after.error < before.error / RESOLVED:
                     seen = "This input was not recorded, so the usual mistakes were tried on yours."
-                    explanation = f"{by_slips(words, SIDES).words} {self._evidence(after)}"
-                    return Mismatch("inputs", name, self._feeds[name], made, seen, explanation)
+                    evidence = self._evidence(after, "mend this input first")
+                    explanation = f"{by_slips(words, SIDES).words} {evidence}"
+                    ours, is_whole = self._feeds[name], self._leaves_nothing(after)
+                    return Mismatch("inputs", name, ours, made, seen, explanation, is_whole)
         return None
 
     def _starts_right(self) -> bool:
@@ -148,5 +154,10 @@ class _Inquiry:
         results = run_model(variant.model, self._session, {**variant.given, **changed})
         return [results[name] for name in variant.names]
 
-    def _is_rounding(self, agreement: Agreement) -> bool:
+    def _leaves_nothing(self, agreement: Agreement) -> bool:
+        """Tell whether outputs are as near as each side's last op could round them."""
+        tolerance = max(self._variant.backend.rounding, FLOAT32_TOLERANCE)
+        return agreement.agrees or agreement.error <= 2 * tolerance
+
+    def _may_be_rounding(self, agreement: Agreement) -> bool:
         return agreement.is_within_rounding(self._variant.backend.rounding)

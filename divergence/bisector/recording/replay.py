@@ -77,8 +77,9 @@ def _outputs_alone(result: StageResult, search: Search, nodes: list[Op]) -> Stag
     """Handle a recording with no inner values: no node is checked, but rounding can be measured."""
     search.unchecked = dict.fromkeys(nodes, "no value inside the model was recorded")
     advice = f"The recording has only outputs, so no node can be named. {how_to_promote(nodes)}"
-    notes = [] if result.is_within_rounding else [advice]
-    return result.noting(*notes, search=search)
+    if result.is_within_rounding:
+        return replace(result, search=search, notes_if_unexplained=(advice,))
+    return result.noting(advice, search=search)
 
 
 def _replay(search: _RecordedSearch, names: list[str]) -> None:

@@ -146,7 +146,10 @@ def _without_options(case: Case, ops: list[EagerOp]) -> Iterator[Edit[Diagnosis]
 def _ignored(case: Case, op: EagerOp, argument: Argument) -> Diagnosis:
     plain = isinstance(argument.value, int | float | str | list | tuple)
     given = f"{argument.name}={show(argument.value)}" if plain else argument.name
-    template = "The export ignores {given}: {call} gives the graph's result without it.{example}"
+    template = (
+        "The export ignores {given}: called without it, PyTorch's {call} gives the graph's result."
+        "{example}"
+    )
     words = Evidence(template, given=given, call=call_name(op), example=example(case))
     advice = "Write that argument's effect out with other ops, or try the other exporter."
     return Diagnosis("translation", words, advice=advice, place=op.place)

@@ -15,6 +15,7 @@ from divergence.program.program import boundary
 _HELPS = 0.5  # a change counts as the reason if it leaves less than this share of the error
 _APART = 8  # the ratio between two groups of values, with none between them
 _GROUP = 0.02  # of the values; fewer large ones are outliers
+_OUTLIER = 12  # times the median magnitude; a million normal draws reach about 7
 
 
 class Reason(NamedTuple):
@@ -55,10 +56,12 @@ def _of_a_weight(case: Case, weight: Weight, error: float) -> Iterator[Reason]:
         return
     peak, typical = float(np.abs(exact).max()), float(np.median(np.abs(exact)))
     facts = {"peak": peak, "typical": typical, "step": float(weight.scale.item())}
-    template = (
-        "An outlier takes its weights' range: a weight of {peak:.3g} sets a step of {step:.2g} for "
-        "all, and a typical weight is only {typical:.2g}."
-    )
+    template = "Its weights share one scale: the largest, {peak:.3g}, sets a step of {step:.2g}."
+    if peak > _OUTLIER * typical:
+        template = (
+            "An outlier takes its weights' range: a weight of {peak:.3g} sets a step of {step:.2g} "
+            "for all, and a typical weight is only {typical:.2g}."
+        )
     if (axis := weight.channel_axis) is not None:
         others = tuple(at for at in range(exact.ndim) if at != axis % exact.ndim)
         steps = np.abs(exact).max(others, keepdims=True) * (facts["step"] / peak)

@@ -88,7 +88,7 @@ def _why_none(outcomes: list[tuple[str, Outcome]]) -> str:
     if not outcomes:
         return "no other way to write it is known"
     if len(outcomes) == 1:
-        return f"the one other way ({outcomes[0][0]}) {outcomes[0][1].value}"
+        return f"the one other way to write it ({outcomes[0][0]}) {outcomes[0][1].value}"
     counts = Counter(outcome.value for _, outcome in outcomes)
     results = " and ".join(f"{count} {words}" for words, count in counts.items())
     return f"of {len(outcomes)} other ways to write it, {results}"

@@ -33,9 +33,10 @@ def trigger(case: Case) -> Evidence | None:
     needs = attempt(lambda: list(_needs(case, Specimen.of(case.search, case.finding))))
     if not needs:
         return None
-    template = " The fault needs {needs}. {without}, the two agree."
-    without = "If any one of those is taken away" if len(needs) > 1 else "Without that"
-    return Evidence(template, needs=", and ".join(needs), without=without)
+    if len(needs) == 1:
+        return Evidence(" The fault needs {need}. Without that, the two agree.", need=needs[0])
+    template = " The fault needs each of these: {needs}. Without any one of them, the two agree."
+    return Evidence(template, needs="; ".join(needs))
 
 
 @once_per_search

@@ -89,7 +89,7 @@ def _large_values(specimen: Specimen) -> str:
     means = dict.fromkeys(("ReduceMean", "GlobalAveragePool"), result * _terms(specimen))
     total = {**means, "ReduceL2": result**2}.get(op_type, 0.0)
     if _passes_range(specimen, total):
-        return f"a sum ({total:.3g}) past {_range_of(specimen)}"
+        return f"a sum (up to {total:.3g}) past {_range_of(specimen)}"
     if _passes_range(specimen, top * top):
         return f"values (up to {top:.3g}) whose squares pass {_range_of(specimen)}"
     return f"values as large as these (up to {top:.3g})"

@@ -46,13 +46,8 @@ def _branch(case: Case, kind: type) -> Diagnosis | None:
         if not _other_way_reproduces(case, read, answer):
             continue
         if isinstance(answer, bool):
-            template = (
-                "The condition at {line} is {value} for this input. The graph holds only the other "
-                "branch, the one that the export's example took: PyTorch gives the graph's result "
-                "when it is made to take it. The graph is right only for inputs that take it."
-            )
-            advice = _AS_TENSOR_OPS
-        elif isinstance(answer, float):
+            return _blame_condition(case, read)
+        if isinstance(answer, float):
             template = (
                 "Python reads {value:show} from a tensor at {line}, and that decides what runs. "
                 "With {answer:show} instead, PyTorch takes the branch that the graph holds."
@@ -69,6 +64,30 @@ def _branch(case: Case, kind: type) -> Diagnosis | None:
         )
         return Diagnosis("frozen-value", words, advice=advice, place=read.place)
     return None
+
+
+def _blame_condition(case: Case, found: Read) -> Diagnosis:
+    """Blame a condition that reproduces the graph, or an earlier one that does so too.
+
+    Tracing may never have reached the later one: an `if` that drops a mask also skips a library's
+    own test of that mask. The reruns cannot tell which it was, so both are named.
+    """
+    earliest: dict[Source | None, Read] = {}
+    for read in case.baseline.reads[: case.baseline.reads.index(found)]:
+        if type(read.value) is bool and read.place.source != found.place.source:
+            earliest.setdefault(read.place.source, read)
+    tried = list(earliest.values())[: budgets.MODULE_RERUNS]
+    read = next((it for it in tried if _other_way_reproduces(case, it, not it.value)), found)
+    template = (
+        "The condition at {line} is {value} for this input. The graph holds only the other "
+        "branch, the one that the export's example took: PyTorch gives the graph's result "
+        "when it is made to take it. The graph is right only for inputs that take it."
+    )
+    if read is not found:
+        template += " Turning the later condition at {later} gives that result too."
+    line, later = (each.place.source or "a branch" for each in (read, found))
+    words = Evidence(template, line=line, value=read.value, later=later)
+    return Diagnosis("frozen-value", words, advice=_AS_TENSOR_OPS, place=read.place)
 
 
 def _other_answers(case: Case, value: Any) -> list[Any]:

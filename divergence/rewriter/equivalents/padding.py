@@ -58,7 +58,7 @@ def padded_first(site: Site, writer: Writer) -> list[str] | None:
     return [result]
 
 
-@form("combine one Slice for each position in its window", ("MaxPool", "AveragePool"))
+@form("compute the pooling with Slices and elementwise ops", ("MaxPool", "AveragePool"))
 def from_slices(site: Site, writer: Writer) -> list[str] | None:
     pads, kernel = _window_pads(site), np.array(site.attribute("kernel_shape"))
     if pads is None or kernel.prod() > _MOST_SLICES or not is_float(site.data):
