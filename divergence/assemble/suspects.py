@@ -47,7 +47,8 @@ class _Handle:
         try:
             with public_call(), workers():
                 passes = self.result.passes.get(self.finding.region, ())
-                return save_reproducer(self.search, self.finding, passes, folder, versions())
+                libraries = versions([self.result.stage.subject])
+                return save_reproducer(self.search, self.finding, passes, folder, libraries)
         finally:
             self.search.release()
 

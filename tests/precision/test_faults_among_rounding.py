@@ -228,7 +228,7 @@ def test_overflow_that_the_outputs_do_not_show_has_no_share(factor):
 def test_quantised_layer_is_not_held_to_the_rounding_of_float32():
     module, x = nn.Sequential(nn.Linear(32, 32), nn.Tanh()).eval(), torch.randn(6, 32)
     first = dv.find_first_divergence(module, narrowed("dynamic", module, x), x).first
-    assert first.cause == "precision" and "rounding explains" not in first.observation
+    assert first.cause == "precision" and "tolerance" not in first.observation
 
 
 def in_int8(right, wrong, form="QDQ"):

@@ -42,7 +42,7 @@ def test_sides_and_steps_have_names_of_their_own():
 def test_the_op_has_one_figure_and_it_is_explained():
     report = diverged()
     _, expected, actual = report.first.values()
-    gap, times = re.findall(r"(?:up to|gap is) ([\d.,]*\d)", report.first.observation)
+    gap, times = re.findall(r"(?:up to|That is) ([\d.,]*\d)", report.first.observation)
     assert float(gap) == pytest.approx(abs(actual - expected).max(), rel=0.05)
     assert float(times.replace(",", "")) == pytest.approx(report.first.error / 3e-5, rel=0.05)
     other = replace(report.suspects[1], cause="unknown")

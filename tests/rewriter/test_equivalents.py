@@ -56,9 +56,9 @@ NODES = [
     ("Elu<alpha=0.3>(x)", ROWS, {}, "defines it by"),
     ('Conv<auto_pad="SAME_LOWER", strides=[2,2]>(x, a)', IMAGE, {"a": KERNEL}, "its pads", "own"),
     ("Conv<pads=[2,0], dilations=[2]>(x, a)", IMAGE[..., 0], {"a": KERNEL[..., 0]}, "two dim"),
-    (f"MaxPool<{WINDOW}, dilations=[1,2]>(x)", IMAGE - 9, {}, "its own", "one Slice", "nothing"),
-    (f"AveragePool<{WINDOW}>(x)", IMAGE, {}, "its own", "one Slice"),
-    ("AveragePool<kernel_shape=[2,3], strides=[2,2], ceil_mode=1>(x)", IMAGE, {}, "one Slice"),
+    (f"MaxPool<{WINDOW}, dilations=[1,2]>(x)", IMAGE - 9, {}, "its own", "Slices", "nothing"),
+    (f"AveragePool<{WINDOW}>(x)", IMAGE, {}, "its own", "Slices"),
+    ("AveragePool<kernel_shape=[2,3], strides=[2,2], ceil_mode=1>(x)", IMAGE, {}, "Slices"),
     ("ConvTranspose<strides=[2,2], output_shape=[14,16]>(x, a)", IMAGE, {"a": KERNEL}, "crop"),
     ("ConvTranspose<pads=[1,0,0,2]>(x, a)", IMAGE, {"a": KERNEL}, "crop"),
     (

@@ -121,7 +121,7 @@ def test_sum_past_the_range_is_named_and_every_mean_is_widened(provider):
     )
     x = (60 + normal(2, 2000, scale=10)).astype(np.float16)
     first = against(provider, model, x).first
-    assert "a sum (1.2e+05) past float16's range" in first.explanation
+    assert "a sum (up to 1.2e+05) past float16's range" in first.explanation
     assert "in both places" in first.fix.description
     longer = [np.tile(x, 40)]
     assert np.allclose(run(model, longer), run_on(provider, first.fix.model, longer), rtol=2e-3)

@@ -19,8 +19,8 @@ OPEN_IN_THE_SPEC = {
 }
 # What WebGPU's fault needs, for each case that it gets wrong and that has a patch.
 PATCHED = {
-    "reduce_l1_noop": "negative values, and noop_with_empty_axes=1",
-    "cumsum_half_stalls": "or more along axis 0, and the type float16",
+    "reduce_l1_noop": "negative values; noop_with_empty_axes=1",
+    "cumsum_half_stalls": "or more along axis 0; the type float16",
     "topk_with_nan": "needs NaN",
     "resize_linear_channels_last": "needs mode='linear'",
     "resize_cubic_antialias": "needs antialias=1",
