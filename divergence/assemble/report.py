@@ -19,7 +19,7 @@ from divergence.comparison.pairing.masks import masked_input_note
 from divergence.comparison.sample_run import SampleRun
 from divergence.comparison.stages import narrowness
 from divergence.dialect import option_with
-from divergence.graph.model import Model, dynamic_axes
+from divergence.graph.model import Model, axis_name, dynamic_axes
 from divergence.inquiry import Conclusion, Searched
 from divergence.numerics.dtypes import is_float
 from divergence.numerics.metrics import measure, signal_to_noise
@@ -162,9 +162,10 @@ def _untried_sizes(conclusion: Conclusion) -> str:
     if conclusion.verdict != "match" or runs[0].has_recording or not (are_all_kept and model):
         return ""
     once = []
-    for (name, at), *_ in dynamic_axes(model):
+    for axes in dynamic_axes(model):
+        name, at = axes[0]
         if len({run.shapes.get(name, ())[at : at + 1] for run in runs}) == 1:
-            once.append(f"axis {at} of {name!r}")
+            once.append(axis_name(model, axes))
     if not once:
         return ""
     return (

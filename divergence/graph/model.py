@@ -254,3 +254,11 @@ def dynamic_axes(model: Model) -> list[list[Axis]]:
             if not axis.HasField("dim_value"):
                 groups.setdefault(axis.dim_param or (value.name, at), []).append((value.name, at))
     return list(groups.values())
+
+
+def axis_name(model: Model, axes: list[Axis]) -> str:
+    """Name a group of dynamic axes by the file's name for it, and by its first place."""
+    name, at = axes[0]
+    value = next(each for each in model.inputs if each.name == name)
+    place, label = f"axis {at} of {name!r}", value.type.tensor_type.shape.dim[at].dim_param
+    return f"{label!r} ({place})" if label else place

@@ -133,7 +133,8 @@ def _verdict(plan: PrecisionPlan) -> str:
 
 
 def _headline(plan: PrecisionPlan) -> str:
-    how = "as it is" if not plan.nodes else f"with {len(plan.nodes)} of {plan.total} nodes in float"
+    kept = f"with {len(plan.nodes)} of {plan.total} low-precision nodes back in float"
+    how = kept if plan.nodes else "as it is"
     metric = text.metric_label(plan.metric)
     but = f", but {plan.left_out}" if plan.left_out else ""
     return f"{how}, {metric} is {plan.score:.3g}; the target is {plan.target:.3g}{but}"

@@ -12,7 +12,14 @@ import numpy as np
 
 from divergence.dialect import either, option_with
 from divergence.numerics.compare import brief
-from divergence.report.data import BY_TARGET, OUTSIDE_MODELS, CallPair, ReportData, Suspect
+from divergence.report.data import (
+    BY_TARGET,
+    OUTSIDE_MODELS,
+    CallPair,
+    ReportData,
+    Suspect,
+    by_where,
+)
 
 WIDTH = 100
 CALL_HEADER = "call", "outcome", "reference", "candidate", "made at"
@@ -211,7 +218,8 @@ def _by_outputs(report: ReportData) -> str:
 
 
 def _but(caveats: Sequence[str]) -> str:
-    return f", but {' and '.join(caveats)}" if caveats else ""
+    said = [f"{each} as you asked" if each == by_where() else each for each in caveats]
+    return f", but {' and '.join(said)}" if said else ""
 
 
 def steps(report: ReportData) -> Iterator[tuple[str, str]]:

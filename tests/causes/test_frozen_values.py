@@ -143,7 +143,7 @@ def test_sizes_that_were_not_tried_are_mentioned():
         [torch.randn(n, 8) for n in (3, 3, 4)],
     )
     (note,) = dv.find_first_divergence(module, model, samples=samples[:2]).notes
-    assert "any size along axis 0 of 'x', but only one" in note
+    assert "any size along 'length' (axis 0 of 'x'), but only one" in note
     assert not dv.find_first_divergence(module, model, samples=samples).notes
     assert not dv.find_first_divergence(module, export(module, samples[0]), samples[0]).notes
 

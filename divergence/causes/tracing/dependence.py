@@ -20,7 +20,7 @@ from divergence.causes.case import Case, once_per_search
 from divergence.causes.messages import Evidence
 from divergence.comparison.second_input import resized
 from divergence.comparison.variants import ModuleVariant
-from divergence.graph.model import Axis, dynamic_axes
+from divergence.graph.model import Axis, axis_name, dynamic_axes
 from divergence.numerics.dtypes import Array, family
 from divergence.program.program import Op, Program, boundary, in_order
 from divergence.random_state import same_random_state
@@ -41,7 +41,7 @@ def decider(case: Case, look_at: Callable[[Program], object]) -> str | None:
 
 def is_fixed(case: Case, look_at: Callable[[Program], object]) -> bool:
     """Tell whether `look_at` sees the same in all other runs, with each dynamic axis resized."""
-    resizings = {f"the size of {axis_name(axes)}" for axes in _open_axes(case)}
+    resizings = {_size_of(case, axes) for axes in _open_axes(case)}
     return not decider(case, look_at) and resizings <= dict(copy(_other_runs(case))).keys()
 
 
@@ -95,8 +95,8 @@ def affordable_runs(case: Case) -> int:
     return budgets.affordable(budgets.OTHER_INPUT_ELEMENTS, elements, *bounds)
 
 
-def axis_name(axes: list[Axis]) -> str:
-    return " and ".join(f"axis {at} of {name!r}" for name, at in axes[:2])
+def _size_of(case: Case, axes: list[Axis]) -> str:
+    return f"the size of {axis_name(case.result.stage.graphs[1].model, axes)}"
 
 
 @once_per_search
@@ -154,7 +154,7 @@ def _other_calls(case: Case, variant: ModuleVariant) -> Iterator[tuple[str, Argu
 def _with_size(case: Case, call: Arguments, axes: list[Axis], size: int) -> tuple[str, Arguments]:
     feeds = resized(case.result.stage.graphs[1].given, dict.fromkeys(axes, size))
     changed = {case.search.pairs[name].target: feeds[name] for name, _ in axes}
-    return f"the size of {axis_name(axes)}", call.with_leaves(changed)
+    return _size_of(case, axes), call.with_leaves(changed)
 
 
 def _open_axes(case: Case) -> list[list[Axis]]:

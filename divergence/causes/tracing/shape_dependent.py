@@ -12,11 +12,11 @@ from divergence import budgets
 from divergence.causes.case import Case, once_per_search
 from divergence.causes.cause import AN_EXPORT, Diagnosis, Need, cause
 from divergence.causes.messages import Evidence, call_name
-from divergence.causes.tracing.dependence import affordable_runs, axis_name, holds_this_path
+from divergence.causes.tracing.dependence import affordable_runs, holds_this_path
 from divergence.comparison.agreement import Acceptance, Agreement
 from divergence.comparison.sample_run import Shapes
 from divergence.comparison.second_input import other_sizes, resized
-from divergence.graph.model import Axis, dynamic_axes
+from divergence.graph.model import Axis, axis_name, dynamic_axes
 from divergence.graph.products import is_foreign
 from divergence.program.op_types import SHAPE_ONLY
 from divergence.program.program import Call, Op, Place, Program, boundary, results_of
@@ -151,7 +151,8 @@ def _try(case: Case, sizes: _Sizes) -> _Run | None:
     outputs = list(other.returned.values()), subject.varied(given=feeds).outputs
     if not Agreement(*outputs, Acceptance()).resolves(case.result.agreement):
         return None
-    return " and ".join(f"{axis_name(axes)} at size {size}" for axes, size in sizes), other
+    named = [f"{axis_name(subject.model, axes)} at size {size}" for axes, size in sizes]
+    return " and ".join(named), other
 
 
 def _sizes_of(shapes: Shapes, groups: list[list[Axis]], feeds: dict[str, Any]) -> _Sizes:
