@@ -73,7 +73,7 @@ def test_size_from_which_a_mean_fails_is_named_and_is_the_reproducers(tmp_path):
         "g (float16[3,n] x) => (float16[3,1] y) { y = ReduceMean(x, axes) }", axes=np.array([1])
     )
     first = against_cuda(model, (0.1 + normal(3, 100_000, scale=0.1)).astype(np.float16)).first
-    assert "needs a size of 65505 or more along axis 1" in first.explanation
+    assert "these: a size of 65505 or more along axis 1" in first.explanation
     assert np.load(first.save_reproducer(tmp_path / "bug") / "data.npz")["input_0"].shape == (
         1,
         65505,
