@@ -41,6 +41,8 @@ def by_module(rows: Sequence[Row], suspects: Sequence[Suspect]) -> str:
     for rank, suspect in enumerate(suspects):
         for module in root.down_to(suspect.module):
             module.suspects += 1
+            if not module.nodes:  # it was folded into another module's node
+                module.worst = max(module.worst, suspect.error)
             module.is_open |= rank < _LEADING
     header = _line("module", "nodes", "largest own error")
     return f"<div class=dv-tree><b>{header}</b>{_children(root, _expanded(root))}</div>"

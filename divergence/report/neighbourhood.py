@@ -25,7 +25,9 @@ def neighbourhood(report: ReportData, suspect: Suspect) -> str:
     for at in shown:
         layers[depth[at]].append(at)
     names = dict(zip(shown, shortened([rows[at].node for at in shown], _NAME), strict=True))
-    titles = {at: _title(rows[at], is_blamed=at == centre) for at in shown}
+    titles = {at: rows[at].op_type for at in shown}
+    if 0 < suspect.error < 1:  # its group's, since the node alone may be right
+        titles[centre] += f", off by {percent(suspect.error)}"
     box = round(_LETTER * max(_NAME, *map(len, [*names.values(), *titles.values()]))) + 16
     width = max(map(len, layers.values())) * (box + _GAP) + 2 * _GAP
     across, down = box + _GAP, _BOX_HEIGHT + _GAP
@@ -61,11 +63,6 @@ def _edge(start: tuple[float, float], end: tuple[float, float], box: int) -> str
     swing = box * 0.8 if y2 - y1 > _GAP and abs(x1 - x2) < box / 2 else 0
     curve = f"M{x1:.0f} {y1}C{x1 + swing:.0f} {y1 + 12} {x2 + swing:.0f} {y2 - 12} {x2:.0f} {y2}"
     return f'<path class="dv-edge" d="{curve}m-4 -6l4 6l4 -6"/>'
-
-
-def _title(row: Row, *, is_blamed: bool) -> str:
-    has_figure = is_blamed and row.error is not None and 0 < row.error < 1
-    return row.op_type + (f", off by {percent(row.error or 0)}" if has_figure else "")
 
 
 def _box(row: Row, lines: tuple[str, str], at: tuple[float, float], box: int, blamed: bool) -> str:

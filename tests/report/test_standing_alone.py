@@ -19,6 +19,7 @@ from report.test_report import diverged
 import divergence as dv
 from divergence.assemble.subjects import input_forms
 from divergence.errors import exit_reason
+from divergence.report.text import percent
 
 
 def saved(report, path):
@@ -175,3 +176,12 @@ def test_webgpus_own_release_is_named(webgpu, tmp_path):
     report = dv.find_first_divergence(model, dv.OnnxRuntime(model, webgpu), feeds)
     release = importlib.metadata.version("onnxruntime-ep-webgpu")
     assert re.search(f"onnxruntime-ep-webgpu +{release}", saved(report, tmp_path / "r.md"))
+
+
+def test_pictures_give_a_folded_layer_the_suspects_error(tmp_path):
+    nn, x = torch.nn, torch.rand(2, 3, 16, 16)
+    module = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
+    report = dv.find_first_divergence(module, export(module, x), x)
+    page, figure = saved(report, tmp_path / "r.html"), percent(report.first.error)
+    assert (report.first.module, report.first.cause) == ("1", "training-mode")
+    assert f"Conv, off by {figure}" in page and f"{figure}, 1 suspect" in page
